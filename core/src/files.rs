@@ -1,0 +1,129 @@
+//! Errors that name their file, and the few file operations that every part needs.
+
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use crashlab_env::{File, Fs, OpenMode};
+
+use crate::codec::Malformed;
+
+/// A file could not be used.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum FileError {
+    /// A call failed.
+    #[error("cannot {action} {}: {source}", path.display())]
+    #[non_exhaustive]
+    Io {
+        /// What was tried.
+        action: &'static str,
+        /// On which file.
+        path: PathBuf,
+        /// The system's error.
+        source: Arc<io::Error>,
+    },
+    /// The contents are not what was written.
+    #[error("{} is damaged at offset {offset}: {reason}", path.display())]
+    #[non_exhaustive]
+    Damaged {
+        /// The file.
+        path: PathBuf,
+        /// Where the damaged record starts.
+        offset: u64,
+        /// How that shows.
+        reason: &'static str,
+    },
+    /// The file is intact, in a format that this version does not read.
+    #[error("{} has format version {version}, which this program does not read", path.display())]
+    #[non_exhaustive]
+    Version {
+        /// The file.
+        path: PathBuf,
+        /// Its version.
+        version: u32,
+    },
+}
+
+impl FileError {
+    pub(crate) fn is(&self, kind: ErrorKind) -> bool {
+        matches!(self, Self::Io { source, .. } if source.kind() == kind)
+    }
+}
+
+impl Malformed {
+    pub(crate) fn at(self, path: &Path, offset: u64) -> FileError {
+        match self {
+            Self::Damaged(reason) => FileError::Damaged { path: path.into(), offset, reason },
+            Self::Version(version) => FileError::Version { path: path.into(), version },
+        }
+    }
+}
+
+pub(crate) trait Doing<T> {
+    /// Says what the failed call was doing, and to which file.
+    fn doing(self, action: &'static str, path: &Path) -> Result<T, FileError>;
+}
+
+impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
+    fn doing(self, action: &'static str, path: &Path) -> Result<T, FileError> {
+        self.map_err(|e| FileError::Io { action, path: path.into(), source: Arc::new(e.into()) })
+    }
+}
+
+/// Turns one kind of error into `None`.
+pub(crate) fn unless<T>(
+    kind: ErrorKind,
+    result: Result<T, FileError>,
+) -> Result<Option<T>, FileError> {
+    match result {
+        Err(error) if error.is(kind) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+pub(crate) async fn read_whole(fs: &impl Fs, path: &Path) -> Result<Bytes, FileError> {
+    let file = fs.open(path, OpenMode::Read).await.doing("open", path)?;
+    file.read_at(0, usize::MAX).await.doing("read", path)
+}
+
+pub(crate) async fn remove_if_present(fs: &impl Fs, path: &Path) -> Result<(), FileError> {
+    unless(ErrorKind::NotFound, fs.remove_file(path).await.doing("remove", path)).map(drop)
+}
+
+/// Creates a file that is sure to be a new one. A leftover of that name is unlinked and never
+/// reused: after a crash it can be a second name of the file that it was renamed to.
+pub(crate) async fn create_fresh<F: Fs>(fs: &F, path: &Path) -> Result<F::File, FileError> {
+    let create = async || fs.open(path, OpenMode::CreateNew).await.doing("create", path);
+    if let Some(file) = unless(ErrorKind::AlreadyExists, create().await)? {
+        return Ok(file);
+    }
+    remove_if_present(fs, path).await?;
+    create().await
+}
+
+/// Makes sure that `dir` durably exists. Its parent must already.
+pub(crate) async fn ensure_dir(fs: &impl Fs, dir: &Path) -> Result<(), FileError> {
+    unless(ErrorKind::AlreadyExists, fs.create_dir(dir).await.doing("create", dir))?;
+    // Even if it existed: its creator may have died before this sync.
+    let parent = dir.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
+    fs.sync_dir(parent).await.doing("sync", parent)
+}
+
+/// The names in `dir` that are text.
+pub(crate) async fn names_in(fs: &impl Fs, dir: &Path) -> Result<Vec<String>, FileError> {
+    let entries = fs.list(dir).await.doing("list", dir)?;
+    Ok(entries.into_iter().filter_map(|entry| entry.name.into_string().ok()).collect())
+}
+
+/// The name of a numbered file, such as `000007.log`.
+pub(crate) fn numbered(number: u64, extension: &str) -> String {
+    format!("{number:06}.{extension}")
+}
+
+/// The number, if `name` is exactly what [`numbered`] gives for it.
+pub(crate) fn number_of(name: &str, extension: &str) -> Option<u64> {
+    let number = name.strip_suffix(extension)?.strip_suffix('.')?.parse().ok()?;
+    (numbered(number, extension) == name).then_some(number)
+}

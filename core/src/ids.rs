@@ -1,0 +1,36 @@
+//! Numbers that must not be mistaken for one another.
+
+use std::fmt;
+
+macro_rules! ids {
+    ($($(#[$doc:meta])* $name:ident;)*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name(pub u64);
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.fmt(f)
+            }
+        }
+    )*};
+}
+
+ids! {
+    /// A region: one single-writer shard.
+    RegionId;
+    /// A position in one region's log. Entries count from 1, so 0 means "before any".
+    EntryId;
+    /// Drawn at random when a log store is first written, to tell it from its replacement.
+    StoreId;
+}
+
+impl EntryId {
+    /// After every entry.
+    pub const MAX: Self = Self(u64::MAX);
+
+    /// The id after this one.
+    pub const fn next(self) -> Self {
+        Self(self.0.saturating_add(1))
+    }
+}

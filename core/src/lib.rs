@@ -1,0 +1,17 @@
+//! A change-data-capture core. It reaches the outside only through [`crashlab_env::Env`], so the
+//! code that is simulated is the code that ships.
+
+mod codec;
+mod files;
+mod ids;
+pub mod region;
+pub mod wal;
+
+pub use files::FileError;
+pub use ids::{EntryId, RegionId, StoreId};
+
+#[cfg(test)]
+fn seeded_cases() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}

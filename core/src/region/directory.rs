@@ -1,0 +1,126 @@
+//! One region's files on disk: its manifest and its immutable data files.
+
+use std::io::ErrorKind;
+use std::path::PathBuf;
+
+use crashlab_env::{Bug, Env, File, Fs, Probe};
+
+use super::manifest::Manifest;
+use super::rows::Table;
+use crate::codec::Malformed;
+use crate::files::{
+    Doing, create_fresh, ensure_dir, names_in, number_of, numbered, read_whole, remove_if_present,
+    unless,
+};
+use crate::{FileError, RegionId};
+
+/// Planted where a manifest is committed.
+pub const MANIFEST_RENAMED_UNSYNCED: Bug = Bug::new(
+    "wal-manifest-renamed-unsynced",
+    "The new manifest is renamed into place before it is synced",
+);
+
+pub(super) const MANIFEST_RENAMED: Probe = Probe::new("region-manifest-renamed");
+pub(super) const ORPHAN_REMOVED: Probe = Probe::new("region-orphan-removed");
+
+const MANIFEST: &str = "MANIFEST";
+const STAGING: &str = "MANIFEST.tmp";
+const DATA: &str = "data";
+
+pub(super) struct RegionDir<E> {
+    pub(super) env: E,
+    pub(super) region: RegionId,
+    pub(super) path: PathBuf,
+}
+
+impl<E: Env> RegionDir<E> {
+    pub(super) async fn create(&self) -> Result<(), FileError> {
+        ensure_dir(self.env.fs(), &self.path).await
+    }
+
+    /// The durable manifest, if the region exists. Data files that it does not name are removed.
+    pub(super) async fn load(&self) -> Result<Option<Manifest>, FileError> {
+        let fs = self.env.fs();
+        // First, so that the rename of an abandoned commit cannot land after the manifest is read.
+        remove_if_present(fs, &self.path.join(STAGING)).await?;
+        let Some(names) = unless(ErrorKind::NotFound, names_in(fs, &self.path).await)? else {
+            return Ok(None);
+        };
+        // A killed process may have left the manifest's name unsynced.
+        self.sync().await?;
+        let path = self.path.join(MANIFEST);
+        let mut data_files = names.iter().filter_map(|name| number_of(name, DATA));
+        let Some(bytes) = unless(ErrorKind::NotFound, read_whole(fs, &path).await)? else {
+            return match data_files.next() {
+                Some(_) => {
+                    Err(Malformed::Damaged("it is missing, and data files remain").at(&path, 0))
+                }
+                None => Ok(None),
+            };
+        };
+        let manifest = Manifest::decode(&bytes, self.region).map_err(|bad| bad.at(&path, 0))?;
+        for orphan in data_files.filter(|file| manifest.files.binary_search(file).is_err()) {
+            self.env.probe(ORPHAN_REMOVED);
+            remove_if_present(fs, &self.data_path(orphan)).await?;
+        }
+        Ok(Some(manifest))
+    }
+
+    /// Replaces the manifest atomically. After an error either one may be in force.
+    pub(super) async fn commit(&self, manifest: &Manifest) -> Result<(), FileError> {
+        let (fs, staging) = (self.env.fs(), self.path.join(STAGING));
+        let sync_late = self.env.planted(MANIFEST_RENAMED_UNSYNCED);
+        let file = create_fresh(fs, &staging).await?;
+        file.write_all_at(0, manifest.encode()).await.doing("write", &staging)?;
+        if !sync_late {
+            file.sync().await.doing("sync", &staging)?;
+        }
+        fs.rename(&staging, &self.path.join(MANIFEST)).await.doing("rename", &staging)?;
+        self.env.probe(MANIFEST_RENAMED);
+        if sync_late {
+            file.sync().await.doing("sync", &staging)?;
+        }
+        self.sync().await
+    }
+
+    /// The name is synced too, or a manifest that refers to it could reach the disk first.
+    pub(super) async fn write_data(&self, number: u64, table: &Table) -> Result<(), FileError> {
+        let path = self.data_path(number);
+        let file = create_fresh(self.env.fs(), &path).await?;
+        file.write_and_sync(0, table.encode(self.region, number)).await.doing("write", &path)?;
+        self.sync().await
+    }
+
+    pub(super) async fn read_data(&self, number: u64) -> Result<Table, FileError> {
+        let path = self.data_path(number);
+        let bytes = read_whole(self.env.fs(), &path).await?;
+        Table::decode(&bytes, self.region, number).map_err(|bad| bad.at(&path, 0))
+    }
+
+    /// Removes everything, the manifest last: while it remains, an open knows to go on.
+    pub(super) async fn erase(&self) -> Result<(), FileError> {
+        let fs = self.env.fs();
+        for number in
+            names_in(fs, &self.path).await?.iter().filter_map(|name| number_of(name, DATA))
+        {
+            remove_if_present(fs, &self.data_path(number)).await?;
+        }
+        self.sync().await?;
+        remove_if_present(fs, &self.path.join(MANIFEST)).await?;
+        self.sync().await?;
+        // Files that are not ours stay.
+        unless(
+            ErrorKind::DirectoryNotEmpty,
+            fs.remove_dir(&self.path).await.doing("remove", &self.path),
+        )
+        .map(drop)
+    }
+
+    fn data_path(&self, number: u64) -> PathBuf {
+        self.path.join(numbered(number, DATA))
+    }
+
+    async fn sync(&self) -> Result<(), FileError> {
+        self.env.fs().sync_dir(&self.path).await.doing("sync", &self.path)
+    }
+}

@@ -1,0 +1,331 @@
+//! An open region: writes, reads and flushes.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use crashlab_env::{Bug, Env, Probe};
+use futures_util::{Stream, StreamExt, TryStreamExt};
+use parking_lot::Mutex;
+use tokio::sync::{Mutex as Turn, MutexGuard};
+
+use super::RegionError;
+use super::directory::RegionDir;
+use super::manifest::Manifest;
+use super::rows::{Mutation, Table, Transaction};
+use crate::codec::Malformed;
+use crate::wal::{Durable, ENTRY_SIZE_MAX, Entry, RegionLog, ScanFrom, Wal, WalError};
+use crate::{EntryId, RegionId};
+
+/// Planted in the flush.
+pub const BARRIER_SKIPPED: Bug =
+    Bug::new("wal-barrier-skipped", "A flush commits its watermark without `wait_durable`");
+/// Planted in the flush.
+pub const MARK_COVERS_UNAPPLIED_WRITE: Bug = Bug::new(
+    "wal-mark-covers-unapplied-write",
+    "A flush takes its watermark from the log, not from the frozen memtable",
+);
+
+pub(super) const REPLAYED: Probe = Probe::new("region-replayed");
+pub(super) const APPLY_DELAYED: Probe = Probe::new("region-apply-delayed");
+pub(super) const FROZEN_DURING_WRITE: Probe = Probe::new("region-frozen-during-write");
+pub(super) const DATA_WRITTEN: Probe = Probe::new("region-data-file-written");
+pub(super) const COMMITTED: Probe = Probe::new("region-flush-committed");
+pub(super) const IN_DOUBT: Probe = Probe::new("region-in-doubt");
+
+/// A region's rows at one point of its log.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Snapshot {
+    /// The last entry that the rows reflect.
+    pub entry: EntryId,
+    /// The last entry that the data files cover.
+    pub watermark: EntryId,
+    /// Every row.
+    pub rows: BTreeMap<Bytes, Bytes>,
+}
+
+#[derive(Clone)]
+struct State {
+    /// Why it takes no write or flush.
+    refusal: Option<RegionError>,
+    manifest: Arc<Manifest>,
+    /// Memtables that a flush has frozen and not yet committed, oldest first.
+    frozen: Vec<Arc<Table>>,
+    memtable: Table,
+    applied: EntryId,
+    next_sequence: u64,
+}
+
+/// One shard: a memtable over data files, with its log. Get one from [`Regions`](super::Regions).
+pub struct Region<E> {
+    pub(super) dir: RegionDir<E>,
+    pub(super) log: RegionLog,
+    state: Mutex<State>,
+    /// Held from an entry's id to its application, which makes the region a single writer.
+    writing: Turn<()>,
+    flushing: Turn<()>,
+}
+
+impl<E> fmt::Debug for Region<E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Region").field(&self.dir.region).finish()
+    }
+}
+
+/// Held across a step whose failure, or cancellation, leaves the outcome unknown.
+struct Doubt<'a, E: Env>(Option<&'a Region<E>>);
+
+impl<E: Env> Doubt<'_, E> {
+    fn resolve(mut self) {
+        self.0 = None;
+    }
+}
+
+impl<E: Env> Drop for Doubt<'_, E> {
+    fn drop(&mut self) {
+        if let Some(region) = self.0 {
+            region.state.lock().refusal.get_or_insert(RegionError::NeedsReopen(region.id()));
+            region.dir.env.probe(IN_DOUBT);
+        }
+    }
+}
+
+fn decode(entry: Entry) -> Result<(EntryId, Transaction), RegionError> {
+    let Entry { region, id, payload } = entry;
+    Transaction::decode(payload).map(|transaction| (id, transaction)).map_err(|malformed| {
+        let reason = match malformed {
+            Malformed::Damaged(reason) => reason,
+            Malformed::Version(_) => "its format version is unknown",
+        };
+        RegionError::BadEntry { region, id, reason }
+    })
+}
+
+impl<E: Env> Region<E> {
+    /// Rebuilds the memtable from the log above the manifest's watermark.
+    pub(super) async fn replay(
+        dir: RegionDir<E>,
+        log: RegionLog,
+        manifest: Manifest,
+    ) -> Result<Self, RegionError> {
+        let floor = manifest.history.watermark;
+        let (mut memtable, mut applied, mut next_sequence) =
+            (Table::default(), floor, manifest.next_sequence);
+        let mut entries = log.scan(ScanFrom::Id(floor.next())).await?;
+        while let Some(entry) = entries.try_next().await? {
+            let (id, transaction) = decode(entry)?;
+            if id <= applied {
+                return Err(RegionError::BadEntry {
+                    region: dir.region,
+                    id,
+                    reason: "it is out of order",
+                });
+            }
+            (applied, next_sequence) = (id, transaction.next_sequence());
+            memtable.apply(transaction);
+        }
+        if applied > floor {
+            dir.env.probe(REPLAYED);
+        }
+        log.on_region_opened(floor).await?;
+        tracing::debug!("region {} opened at entry {applied}, watermark {floor}", dir.region);
+        let manifest = Arc::new(manifest);
+        let state =
+            State { refusal: None, manifest, frozen: Vec::new(), memtable, applied, next_sequence };
+        Ok(Self {
+            dir,
+            log,
+            state: Mutex::new(state),
+            writing: Turn::default(),
+            flushing: Turn::default(),
+        })
+    }
+
+    /// Which region this is.
+    pub fn id(&self) -> RegionId {
+        self.dir.region
+    }
+
+    /// The last entry that the data files cover.
+    pub fn watermark(&self) -> EntryId {
+        self.state.lock().manifest.history.watermark
+    }
+
+    /// Whether it takes writes: it is neither closed nor waiting to be reopened.
+    pub fn is_usable(&self) -> bool {
+        self.state.lock().refusal.is_none()
+    }
+
+    pub(super) fn unflushed_size(&self) -> usize {
+        let state = self.state.lock();
+        state.memtable.size + state.frozen.iter().map(|table| table.size).sum::<usize>()
+    }
+
+    fn check_usable(&self) -> Result<(), RegionError> {
+        self.state.lock().refusal.clone().map_or(Ok(()), Err)
+    }
+
+    /// Logs and applies one transaction for each region. The regions are distinct and in
+    /// ascending order, so two batches cannot wait for each other.
+    pub(super) async fn write_batch(
+        wal: &Wal,
+        writes: Vec<(&Self, Vec<Mutation>)>,
+    ) -> Result<BTreeMap<RegionId, EntryId>, RegionError> {
+        let mut batch = wal.batch();
+        let mut pending: Vec<(&Self, Transaction, MutexGuard<'_, ()>)> = Vec::new();
+        for (region, mutations) in writes {
+            let size = mutations.iter().map(Mutation::size).sum();
+            if size > ENTRY_SIZE_MAX {
+                return Err(
+                    WalError::TooLarge { what: "entry", size, limit: ENTRY_SIZE_MAX }.into()
+                );
+            }
+            let turn = region.writing.lock().await;
+            region.check_usable()?;
+            let (id, first_sequence) = {
+                let state = region.state.lock();
+                (state.applied.next(), state.next_sequence)
+            };
+            let transaction = Transaction { first_sequence, mutations };
+            batch.add_entry(region.id(), id, transaction.encode(), region.log.provider())?;
+            pending.push((region, transaction, turn));
+        }
+
+        // Declared after the turns, so that doubt is recorded before another writer gets one.
+        let doubts: Vec<Doubt<'_, E>> =
+            pending.iter().map(|(region, ..)| Doubt(Some(region))).collect();
+        let ids = batch.submit().await?;
+        if let Some((region, ..)) = pending.first()
+            && region.dir.env.buggify(APPLY_DELAYED)
+        {
+            region.dir.env.sleep(Duration::from_millis(1)).await;
+        }
+        doubts.into_iter().for_each(Doubt::resolve);
+        for (region, transaction, _turn) in pending {
+            let mut state = region.state.lock();
+            state.applied = ids.get(&region.id()).copied().unwrap_or(state.applied);
+            state.next_sequence = transaction.next_sequence();
+            state.memtable.apply(transaction);
+        }
+        Ok(ids)
+    }
+
+    /// The durability barrier: succeeds once every entry up to `id` would survive a crash. With
+    /// the Noop provider only a flush promises that.
+    pub async fn wait_durable(&self, id: EntryId) -> Result<(), RegionError> {
+        self.log.wait_durable(id).await?;
+        Ok(())
+    }
+
+    /// Moves the memtable into a data file, and lets the log go. Returns the new watermark.
+    /// Writes go on meanwhile.
+    pub async fn flush(&self) -> Result<EntryId, RegionError> {
+        let env = &self.dir.env;
+        let _turn = self.flushing.lock().await;
+        self.check_usable()?;
+        let mut at_freeze = {
+            let mut state = self.state.lock();
+            let memtable = std::mem::take(&mut state.memtable);
+            state.frozen.extend((memtable.size > 0).then(|| Arc::new(memtable)));
+            state.clone()
+        };
+        if self.writing.try_lock().is_err() {
+            env.probe(FROZEN_DURING_WRITE);
+        }
+        if env.planted(MARK_COVERS_UNAPPLIED_WRITE) {
+            at_freeze.applied = at_freeze.applied.max(self.log.last_id().await?);
+        }
+        let State { manifest, frozen, applied: last, next_sequence, .. } = at_freeze;
+
+        if last > manifest.history.watermark {
+            let mut table = Table::default();
+            frozen.iter().for_each(|memtable| table.merge(memtable));
+            let file = manifest.files.last().map_or(1, |newest| newest + 1);
+            self.dir.write_data(file, &table).await?;
+            env.probe(DATA_WRITTEN);
+            let durable = match env.planted(BARRIER_SKIPPED) {
+                false => self.log.wait_durable(last).await?,
+                true => Durable(last),
+            };
+            let manifest = manifest.with_file(file, durable, next_sequence);
+            let doubt = Doubt(Some(self));
+            self.dir.commit(&manifest).await?;
+            doubt.resolve();
+            env.probe(COMMITTED);
+            let mut state = self.state.lock();
+            state.manifest = Arc::new(manifest);
+            state.frozen.clear();
+        }
+        self.log.obsolete(last).await?;
+        Ok(last)
+    }
+
+    /// One row's value. It reads the data files, newest first, until one has the key.
+    pub async fn get(&self, key: &[u8]) -> Result<Option<Bytes>, RegionError> {
+        let manifest = {
+            let state = self.readable()?;
+            let mut memtables =
+                [&state.memtable].into_iter().chain(state.frozen.iter().rev().map(Arc::as_ref));
+            if let Some(value) = memtables.find_map(|table| table.get(key)) {
+                return Ok(value);
+            }
+            state.manifest.clone()
+        };
+        for file in manifest.files.iter().rev() {
+            if let Some(value) = self.read_data(*file).await?.get(key) {
+                return Ok(value);
+            }
+        }
+        Ok(None)
+    }
+
+    /// Every row, as of one entry.
+    pub async fn snapshot(&self) -> Result<Snapshot, RegionError> {
+        let State { manifest, frozen, memtable: mut table, applied, .. } = self.readable()?.clone();
+        frozen.iter().for_each(|memtable| table.merge(memtable));
+        for file in &manifest.files {
+            table.merge(&self.read_data(*file).await?);
+        }
+        Ok(Snapshot {
+            entry: applied,
+            watermark: manifest.history.watermark,
+            rows: table.into_rows(),
+        })
+    }
+
+    /// The transactions that the log still holds, from `from` to its present tail.
+    pub async fn transactions(
+        &self,
+        from: ScanFrom,
+    ) -> Result<
+        impl Stream<Item = Result<(EntryId, Transaction), RegionError>> + Send + Unpin + use<E>,
+        RegionError,
+    > {
+        drop(self.readable()?);
+        Ok(self.log.scan(from).await?.map(|entry| decode(entry?)))
+    }
+
+    fn readable(&self) -> Result<parking_lot::MutexGuard<'_, State>, RegionError> {
+        let state = self.state.lock();
+        match &state.refusal {
+            Some(closed @ RegionError::Closed(_)) => Err(closed.clone()),
+            _ => Ok(state),
+        }
+    }
+
+    async fn read_data(&self, file: u64) -> Result<Table, RegionError> {
+        let table = self.dir.read_data(file).await;
+        // Once the region is closed, the file may be gone or belong to a successor.
+        drop(self.readable()?);
+        Ok(table?)
+    }
+
+    /// Waits for the write and the flush in progress, and refuses all later ones.
+    pub(super) async fn close(&self) {
+        let _turns = (self.flushing.lock().await, self.writing.lock().await);
+        self.state.lock().refusal = Some(RegionError::Closed(self.id()));
+    }
+}

@@ -1,0 +1,92 @@
+//! The log's directory: creating, recycling and deleting segment files.
+//!
+//! A segment gets its name only once its header is durable, so a bad header is always damage.
+
+use std::path::PathBuf;
+
+use crashlab_env::{Bug, Env, File, Fs, OpenMode, Probe};
+
+use super::format::{Header, SegmentId};
+use crate::files::{Doing, create_fresh, numbered, remove_if_present};
+use crate::wal::WalError;
+
+/// Planted where a segment is created.
+pub const DIR_SYNC_MISSING: Bug =
+    Bug::new("wal-dir-sync-missing", "A new segment's directory is not synced");
+
+pub(super) const STAGED: Probe = Probe::new("wal-segment-staged");
+pub(super) const RECYCLED: Probe = Probe::new("wal-segment-recycled");
+pub(super) const PURGED: Probe = Probe::new("wal-segment-purged");
+
+pub(super) const LIVE: &str = "log";
+pub(super) const SPARE: &str = "free";
+pub(super) const STAGING: &str = "tmp";
+
+/// The segment being appended to.
+pub(super) struct Active<E: Env> {
+    pub(super) id: SegmentId,
+    pub(super) path: PathBuf,
+    pub(super) file: <E::Fs as Fs>::File,
+    /// Where its frames start.
+    pub(super) header_len: u64,
+}
+
+pub(super) struct Segments<E> {
+    pub(super) env: E,
+    pub(super) dir: PathBuf,
+    /// Purged files kept for reuse: overwriting blocks syncs much faster than appending.
+    pub(super) spares: Vec<PathBuf>,
+    pub(super) spares_max: usize,
+}
+
+impl<E: Env> Segments<E> {
+    pub(super) fn path(&self, number: u64, extension: &str) -> PathBuf {
+        self.dir.join(numbered(number, extension))
+    }
+
+    /// Until its name is in place a failure leaves the log as it was. After that it stops the log.
+    pub(super) async fn create(&mut self, header: &Header) -> Result<Active<E>, WalError> {
+        let (fs, id) = (self.env.fs(), header.segment);
+        let (file, staging) = match self.spares.pop() {
+            Some(spare) => {
+                self.env.probe(RECYCLED);
+                (fs.open(&spare, OpenMode::Write).await.doing("open", &spare)?, spare)
+            }
+            None => {
+                let staging = self.path(id.number, STAGING);
+                (create_fresh(fs, &staging).await?, staging)
+            }
+        };
+        let header = header.encode();
+        let header_len = header.len() as u64;
+        file.write_and_sync(0, header).await.doing("write", &staging)?;
+        self.env.probe(STAGED);
+
+        let path = self.path(id.number, LIVE);
+        fs.rename(&staging, &path).await.doing("rename", &staging).map_err(WalError::Stopped)?;
+        if !self.env.planted(DIR_SYNC_MISSING) {
+            self.sync_dir().await?;
+        }
+        Ok(Active { id, path, file, header_len })
+    }
+
+    /// Takes the oldest segment out of the log. Each removal is synced before the next, or a crash
+    /// could leave a gap.
+    pub(super) async fn retire(&mut self, number: u64) -> Result<(), WalError> {
+        let (fs, path) = (self.env.fs(), self.path(number, LIVE));
+        let spare = self.path(number, SPARE);
+        // A full disk can refuse the new name, and then needs the space anyway.
+        let kept = self.spares.len() < self.spares_max && fs.rename(&path, &spare).await.is_ok();
+        if !kept {
+            remove_if_present(fs, &path).await?;
+        }
+        self.env.probe(PURGED);
+        self.sync_dir().await?;
+        self.spares.extend(kept.then_some(spare));
+        Ok(())
+    }
+
+    pub(super) async fn sync_dir(&self) -> Result<(), WalError> {
+        self.env.fs().sync_dir(&self.dir).await.doing("sync", &self.dir).map_err(WalError::Stopped)
+    }
+}

@@ -1,0 +1,366 @@
+//! The one task that changes the log. Whatever queued up during a commit forms the next, so many
+//! writers share one sync.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crashlab_env::{Bug, CommitError, Env, File, Fs, Instant, Probe};
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, oneshot};
+
+use super::format::{FRAME_HEAD, Header, Record, SegmentId};
+use super::index::{Index, Position};
+use super::segments::{Active, Segments};
+use super::{Acknowledge, LocalOptions};
+use crate::files::Doing;
+use crate::wal::WalError;
+use crate::{EntryId, RegionId, StoreId};
+
+/// Planted in the group commit.
+pub const ACK_BEFORE_SYNC: Bug =
+    Bug::new("wal-ack-before-sync", "A durable append is acknowledged before its fsync");
+/// Planted where a sync's result is judged.
+pub const RETRY_AFTER_FAILED_SYNC: Bug =
+    Bug::new("wal-retry-after-failed-sync", "A failed fsync is repeated, and its success believed");
+
+pub(super) const GROUPED: Probe = Probe::new("wal-group-commit");
+pub(super) const ACKED_UNSYNCED: Probe = Probe::new("wal-acked-unsynced");
+pub(super) const BACKGROUND_SYNC: Probe = Probe::new("wal-background-sync");
+pub(super) const WRITE_UNDONE: Probe = Probe::new("wal-write-undone");
+pub(super) const STOPPED: Probe = Probe::new("wal-stopped");
+pub(super) const ROTATING: Probe = Probe::new("wal-rotating");
+pub(super) const EARLY_ROTATION: Probe = Probe::new("wal-early-rotation");
+pub(super) const GROUP_CUT_SHORT: Probe = Probe::new("wal-group-cut-short");
+
+/// A group stops growing at this size, which bounds the wait of its first member.
+const GROUP_SIZE_MAX: usize = 4 << 20;
+
+type Reply = oneshot::Sender<Result<(), WalError>>;
+
+pub(super) enum Command {
+    /// Entries, as one frame.
+    Append(Vec<Record>),
+    Sync,
+    /// A change of namespace.
+    Control(Record),
+    Obsolete(RegionId, EntryId),
+    Close,
+}
+
+pub(super) struct Request {
+    pub(super) command: Command,
+    pub(super) reply: Reply,
+}
+
+#[derive(Default)]
+struct Group {
+    members: Vec<(Vec<Record>, Reply)>,
+    size: usize,
+    sync: bool,
+    /// Each region's last id, counting this group.
+    last: BTreeMap<RegionId, EntryId>,
+}
+
+pub(super) struct Writer<E: Env> {
+    pub(super) env: E,
+    pub(super) options: LocalOptions,
+    pub(super) store: StoreId,
+    pub(super) segments: Segments<E>,
+    pub(super) active: Active<E>,
+    pub(super) index: Arc<Mutex<Index>>,
+    /// When the oldest unsynced append must be synced.
+    pub(super) sync_due: Option<Instant>,
+    pub(super) lock: <E::Fs as Fs>::Lock,
+}
+
+impl<E: Env> Writer<E> {
+    pub(super) async fn run(mut self, mut requests: mpsc::Receiver<Request>) {
+        let mut held = None;
+        let closer = loop {
+            let request = match held.take() {
+                Some(request) => Some(request),
+                None => self.next_request(&mut requests).await,
+            };
+            let Some(Request { command, reply }) = request else { break None };
+            let result = match command {
+                Command::Close => break Some(reply),
+                Command::Control(record) => self.control(record).await,
+                Command::Obsolete(region, id) => {
+                    self.index.lock().streams.entry(region).or_default().trim(id);
+                    self.purge().await
+                }
+                Command::Append(_) | Command::Sync => {
+                    let mut group = Group::default();
+                    held = self.gather(&mut group, Request { command, reply }, &mut requests);
+                    self.commit_group(group).await;
+                    continue;
+                }
+            };
+            // A caller that has gone needs no answer.
+            _ = reply.send(result);
+        };
+        let result = self.seal().await;
+        self.index.lock().stopped.get_or_insert(WalError::Closed);
+        drop(self.lock);
+        match (closer, result) {
+            (Some(reply), result) => _ = reply.send(result),
+            (None, Err(error)) => {
+                tracing::warn!(%error, "the log was dropped, and its last sync failed")
+            }
+            (None, Ok(())) => {}
+        }
+    }
+
+    /// Waits for a request, syncing in the meantime if that falls due.
+    async fn next_request(&mut self, requests: &mut mpsc::Receiver<Request>) -> Option<Request> {
+        if let Some(due) = self.sync_due {
+            // Checked first, so that a steady stream of appends cannot put the sync off.
+            if self.env.now() < due {
+                tokio::select! {
+                    biased;
+                    request = requests.recv() => return request,
+                    () = self.env.sleep_until(due) => {}
+                }
+            }
+            self.env.probe(BACKGROUND_SYNC);
+            self.sync_due = None;
+            // A failure stops the log, and every later caller hears of it.
+            _ = self.commit(&[], true).await;
+        }
+        requests.recv().await
+    }
+
+    /// Fills `group` from the queue. Returns the first request that cannot join it.
+    fn gather(
+        &self,
+        group: &mut Group,
+        first: Request,
+        requests: &mut mpsc::Receiver<Request>,
+    ) -> Option<Request> {
+        let durable = self.options.acknowledge == Acknowledge::Durable;
+        let mut next = Some(first);
+        while let Some(Request { command, reply }) = next {
+            match command {
+                Command::Sync => {
+                    group.sync = true;
+                    group.members.push((Vec::new(), reply));
+                }
+                Command::Append(records) => match self.check_sequence(&records, &mut group.last) {
+                    Ok(()) => {
+                        group.sync |= durable && !self.env.planted(ACK_BEFORE_SYNC);
+                        group.size += records.iter().map(Record::size).sum::<usize>();
+                        group.members.push((records, reply));
+                    }
+                    Err(error) => _ = reply.send(Err(error)),
+                },
+                command => return Some(Request { command, reply }),
+            }
+            let full = group.size >= GROUP_SIZE_MAX || self.env.buggify(GROUP_CUT_SHORT);
+            next = if full { None } else { requests.try_recv().ok() };
+        }
+        None
+    }
+
+    /// Refuses gaps and overwrites. `last` advances only if every record is accepted.
+    fn check_sequence(
+        &self,
+        records: &[Record],
+        last: &mut BTreeMap<RegionId, EntryId>,
+    ) -> Result<(), WalError> {
+        let index = self.index.lock();
+        let mut advanced = BTreeMap::new();
+        for record in records {
+            let Record::Entry(entry) = record else { continue };
+            let region = entry.region;
+            let before = advanced.get(&region).or(last.get(&region)).copied();
+            let before = before.unwrap_or_else(|| index.last(region));
+            if before.0.checked_add(1) != Some(entry.id.0) {
+                return Err(WalError::OutOfSequence {
+                    region,
+                    proposed: entry.id,
+                    expected: before.next(),
+                });
+            }
+            advanced.insert(region, entry.id);
+        }
+        last.extend(advanced);
+        Ok(())
+    }
+
+    async fn commit_group(&mut self, group: Group) {
+        let frames = group.members.iter().map(|(records, _)| records.as_slice());
+        let frames: Vec<&[Record]> = frames.filter(|records| !records.is_empty()).collect();
+        if frames.len() > 1 {
+            self.env.probe(GROUPED);
+        }
+        let result = self.commit(&frames, group.sync).await;
+        for (_, reply) in group.members {
+            _ = reply.send(result.clone());
+        }
+    }
+
+    async fn control(&mut self, record: Record) -> Result<(), WalError> {
+        let forgets = matches!(record, Record::Forget(_));
+        self.commit(&[&[record]], true).await?;
+        if forgets {
+            // If rot took this record for a torn tail, a region that reuses the id would replay
+            // its predecessor's entries.
+            self.seal().await?;
+            self.purge().await?;
+        }
+        Ok(())
+    }
+
+    /// Syncs, and records that sync in the log, so that damage before it cannot pass for a torn
+    /// tail.
+    async fn seal(&mut self) -> Result<(), WalError> {
+        self.commit(&[], true).await?;
+        self.commit(&[&[]], true).await
+    }
+
+    /// Writes `frames`, and syncs if asked to.
+    async fn commit(&mut self, frames: &[&[Record]], sync: bool) -> Result<(), WalError> {
+        self.check_running()?;
+        let result = self.try_commit(frames, sync).await;
+        self.stop_if_fatal(result)
+    }
+
+    async fn try_commit(&mut self, frames: &[&[Record]], sync: bool) -> Result<(), WalError> {
+        let size = frames
+            .iter()
+            .map(|records| FRAME_HEAD + records.iter().map(Record::size).sum::<usize>())
+            .sum();
+        let written = self.index.lock().written;
+        if size > 0 && written > self.active.header_len {
+            let full = written + size as u64 > self.options.segment_size;
+            if full || self.env.buggify(EARLY_ROTATION) {
+                self.rotate(written).await?;
+            }
+        }
+        let (start, synced) = {
+            let index = self.index.lock();
+            (index.written, index.synced)
+        };
+        if size == 0 && (!sync || synced == start) {
+            return Ok(());
+        }
+
+        let segment = self.active.id;
+        let mut buffer = Vec::with_capacity(size);
+        let mut positions = Vec::with_capacity(frames.len());
+        for records in frames {
+            let offset = start + buffer.len() as u64;
+            segment.put_frame(&mut buffer, offset, synced, records);
+            positions.push(Position { segment, offset, len: start + buffer.len() as u64 - offset });
+        }
+        let end = start + buffer.len() as u64;
+        let result = match sync {
+            true => self.active.file.write_and_sync(start, buffer.into()).await,
+            false => self
+                .active
+                .file
+                .write_all_at(start, buffer.into())
+                .await
+                .map_err(CommitError::Write),
+        };
+        match result {
+            Ok(()) => {}
+            Err(CommitError::Sync(error)) => self.judge_sync(Err(error)).await?,
+            Err(CommitError::Write(error)) => {
+                self.env.probe(WRITE_UNDONE);
+                // Synced, or a crash could bring the refused frames back after they were seen
+                // to be absent.
+                self.cut_and_sync(start).await?;
+                return Ok(Err(error).doing("write", &self.active.path)?);
+            }
+        }
+
+        let mut index = self.index.lock();
+        for (records, position) in frames.iter().zip(positions) {
+            records.iter().for_each(|record| _ = index.apply(record, position));
+        }
+        index.written = end;
+        if sync {
+            (index.synced, self.sync_due) = (end, None);
+        } else {
+            let interval = match self.options.acknowledge {
+                Acknowledge::Early { sync_interval } => sync_interval,
+                Acknowledge::Durable => Duration::ZERO,
+            };
+            self.sync_due.get_or_insert(self.env.now() + interval);
+            self.env.probe(ACKED_UNSYNCED);
+        }
+        Ok(())
+    }
+
+    /// A failed sync is final: the kernel may have dropped the pages, and a second would succeed.
+    async fn judge_sync(&self, mut result: io::Result<()>) -> Result<(), WalError> {
+        if result.is_err() && self.env.planted(RETRY_AFTER_FAILED_SYNC) {
+            result = self.active.file.sync().await;
+        }
+        result.doing("sync", &self.active.path).map_err(WalError::Stopped)
+    }
+
+    /// Makes the active segment durable, and `len` long.
+    async fn cut_and_sync(&mut self, len: u64) -> Result<(), WalError> {
+        let Active { file, path, .. } = &self.active;
+        file.set_len(len).await.doing("truncate", path).map_err(WalError::Stopped)?;
+        self.judge_sync(file.sync().await).await?;
+        (self.index.lock().synced, self.sync_due) = (len, None);
+        Ok(())
+    }
+
+    /// A successor exists only once this segment is durable, so only the newest can be torn.
+    async fn rotate(&mut self, len: u64) -> Result<(), WalError> {
+        self.env.probe(ROTATING);
+        self.cut_and_sync(len).await?;
+        let old = self.active.id.number;
+        let segment = SegmentId { number: old + 1, salt: self.env.random() as u32 };
+        let regions = self.index.lock().standings();
+        let header = Header { store: self.store, segment, previous_len: len, regions };
+        self.active = self.segments.create(&header).await?;
+        tracing::debug!(path = %self.active.path.display(), "started a segment");
+        {
+            let mut index = self.index.lock();
+            index.sealed.push_back((old, len));
+            let start = self.active.header_len;
+            (index.active, index.synced, index.written) = (segment.number, start, start);
+        }
+        match self.purge().await {
+            // The next purge tries again, and appends need not wait for that.
+            Err(WalError::File(error)) => tracing::warn!(%error, "cannot purge a segment"),
+            result => result?,
+        }
+        Ok(())
+    }
+
+    /// Retires the oldest segments for as long as no region needs them.
+    async fn purge(&mut self) -> Result<(), WalError> {
+        self.check_running()?;
+        loop {
+            let oldest = {
+                let index = self.index.lock();
+                index.sealed.front().copied().filter(|_| index.pinning_oldest().next().is_none())
+            };
+            let Some((number, _)) = oldest else { return Ok(()) };
+            let result = self.segments.retire(number).await;
+            self.stop_if_fatal(result)?;
+            self.index.lock().sealed.pop_front();
+        }
+    }
+
+    fn check_running(&self) -> Result<(), WalError> {
+        self.index.lock().stopped.clone().map_or(Ok(()), Err)
+    }
+
+    fn stop_if_fatal(&self, result: Result<(), WalError>) -> Result<(), WalError> {
+        if let Err(error @ WalError::Stopped(_)) = &result {
+            tracing::error!(%error);
+            self.index.lock().stopped = Some(error.clone());
+            self.env.probe(STOPPED);
+        }
+        result
+    }
+}

@@ -1,0 +1,116 @@
+//! What a provider of log storage must do.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures_util::stream::BoxStream;
+
+use super::WalError;
+use crate::{EntryId, RegionId, StoreId};
+
+/// Where a region keeps its log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Provider {
+    /// Files on the node's own disk.
+    Local,
+    /// Nowhere: unflushed writes die with the process.
+    Noop,
+}
+
+impl fmt::Display for Provider {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Local => "local",
+            Self::Noop => "noop",
+        })
+    }
+}
+
+/// One record of a region's log.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entry {
+    /// Whose it is.
+    pub region: RegionId,
+    /// Its position. On an append this is a proposal, which a store may replace.
+    pub id: EntryId,
+    /// Opaque to the log.
+    pub payload: Bytes,
+}
+
+/// Where a scan starts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ScanFrom {
+    /// At this id. If entries from there on have been trimmed, the scan fails.
+    Id(EntryId),
+    /// At whatever survives.
+    Oldest,
+}
+
+/// Entries in ascending order. An error ends it.
+pub type Entries = BoxStream<'static, Result<Entry, WalError>>;
+
+/// A point in one store's history: how a manifest refers to the log behind it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct History {
+    /// The store.
+    pub store: StoreId,
+    /// Entries up to here are no longer needed from it.
+    pub watermark: EntryId,
+}
+
+/// One node's log storage, shared by its regions. Each region has one writer.
+#[async_trait]
+pub trait LogStore: Send + Sync + 'static {
+    /// Which provider this is.
+    fn provider(&self) -> Provider;
+
+    /// Appends, and returns each region's last assigned id. After an error, or if the future is
+    /// dropped, the entries may or may not be in the log.
+    async fn append_batch(
+        &self,
+        entries: Vec<Entry>,
+    ) -> Result<BTreeMap<RegionId, EntryId>, WalError>;
+
+    /// One region's entries, up to its tail at the time of the call.
+    async fn scan(&self, region: RegionId, from: ScanFrom) -> Result<Entries, WalError>;
+
+    /// The region's newest id, or 0.
+    async fn last_id(&self, region: RegionId) -> Result<EntryId, WalError>;
+
+    /// Permits the deletion of ids up to `id`, and keeps future ids above it. A crash may forget it.
+    async fn obsolete(&self, region: RegionId, id: EntryId) -> Result<(), WalError>;
+
+    /// Durably lets go of a dropped region's entries, where no later open will restore its mark.
+    async fn release_region(&self, _region: RegionId) -> Result<(), WalError> {
+        Ok(())
+    }
+
+    /// Durably forgets a closed region: its entries, its ids and its namespace.
+    async fn obsolete_all(&self, region: RegionId) -> Result<(), WalError>;
+
+    /// Durably unregisters a region, and frees none of its entries.
+    async fn delete_namespace(&self, region: RegionId) -> Result<(), WalError>;
+
+    /// The durability barrier. Succeeds once every append of the region with an id up to `id`,
+    /// acknowledged or abandoned, is durable or certainly absent.
+    async fn wait_durable(&self, region: RegionId, id: EntryId) -> Result<(), WalError>;
+
+    /// Records that a new region begins on this store, and gives the point where it does.
+    async fn start_region_history(&self, region: RegionId) -> Result<History, WalError>;
+
+    /// Fails if this store cannot be the one that produced `history`.
+    async fn check_region_history(
+        &self,
+        region: RegionId,
+        history: History,
+    ) -> Result<(), WalError>;
+
+    /// The regions whose unflushed entries keep the log above its size limit.
+    fn regions_to_flush(&self) -> Vec<RegionId> {
+        Vec::new()
+    }
+}

@@ -1,0 +1,15 @@
+//! What every implementation of the seam must do. A suite panics at the first broken rule.
+#![allow(clippy::unwrap_used, reason = "the suites are test bodies")]
+
+mod fs;
+mod runtime;
+
+use std::path::Path;
+
+use crate::Env;
+
+/// Checks an [`Env`]: clock, tasks, randomness, and the file system under the empty directory `dir`.
+pub async fn env<E: Env>(env: &E, dir: &Path) {
+    runtime::check(env).await;
+    fs::check(env.fs(), dir).await;
+}

@@ -1,0 +1,75 @@
+//! The seam, for real: [`crashlab_env::Env`] on tokio and the kernel's file system (Unix).
+//!
+//! The three hooks keep their constant defaults here, so they compile away.
+
+mod fs;
+
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use crashlab_env::{Abort, Env, Instant};
+use parking_lot::Mutex;
+use rand_chacha::ChaCha20Rng;
+use rand_chacha::rand_core::{Rng, SeedableRng};
+use tokio::runtime::Handle;
+
+pub use fs::{RealFile, RealFs, RealLock};
+
+/// Further than any process lives, and near enough for the system clock's arithmetic.
+const FOREVER: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
+
+/// This process and its machine.
+#[derive(Clone, Debug)]
+pub struct RealEnv {
+    runtime: Handle,
+    fs: RealFs,
+    origin: tokio::time::Instant,
+    random: Arc<Mutex<ChaCha20Rng>>,
+}
+
+impl RealEnv {
+    /// An environment on the current tokio runtime, which needs its timer enabled.
+    /// Fails outside a runtime, or if the system gives no randomness.
+    pub fn new() -> io::Result<Self> {
+        let runtime = Handle::try_current().map_err(io::Error::other)?;
+        let mut seed = [0; 32];
+        getrandom::fill(&mut seed).map_err(|error| io::Error::other(error.to_string()))?;
+        Ok(Self {
+            fs: RealFs::new(runtime.clone()),
+            runtime,
+            origin: tokio::time::Instant::now(),
+            random: Arc::new(Mutex::new(ChaCha20Rng::from_seed(seed))),
+        })
+    }
+}
+
+impl Env for RealEnv {
+    type Fs = RealFs;
+
+    fn fs(&self) -> &RealFs {
+        &self.fs
+    }
+
+    fn now(&self) -> Instant {
+        Instant::from_origin(self.origin.elapsed())
+    }
+
+    fn wall_clock(&self) -> SystemTime {
+        SystemTime::now()
+    }
+
+    fn sleep_until(&self, deadline: Instant) -> impl Future<Output = ()> + Send + use<> {
+        let _entered = self.runtime.enter();
+        tokio::time::sleep_until(self.origin + deadline.since_origin().min(FOREVER))
+    }
+
+    fn launch<F: Future<Output = ()> + Send + 'static>(&self, future: F) -> Abort {
+        let task = self.runtime.spawn(future);
+        Abort::new(move || task.abort())
+    }
+
+    fn random(&self) -> u64 {
+        self.random.lock().next_u64()
+    }
+}

@@ -1,0 +1,14 @@
+//! The scenarios that crash-test the change-data-capture core: workloads, checkers and the list of
+//! planted bugs. They use only the public API of `crashlab-sim`.
+
+mod damage;
+mod invariants;
+mod swarm;
+mod wal;
+
+use crashlab_sim::Suite;
+
+/// Every scenario.
+pub fn suite() -> Suite {
+    Suite::new("crashlab", env!("CRASHLAB_BUILD")).with::<wal::Wal>()
+}

@@ -1,0 +1,5 @@
+//! The `crashlab` program.
+
+fn main() -> std::process::ExitCode {
+    crashlab::suite().main()
+}

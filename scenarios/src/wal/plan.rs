@@ -1,0 +1,260 @@
+//! The settings and operations of the `wal` scenario, and how they are drawn.
+
+use std::fmt;
+use std::time::Duration;
+
+use crashlab_core::RegionId;
+use crashlab_core::region::RegionOptions;
+use crashlab_core::wal::Provider;
+use crashlab_core::wal::local::{Acknowledge, LocalOptions};
+use proptest::prelude::*;
+use serde::{Deserialize, Serialize};
+
+use crate::swarm::{self, one_of};
+
+const VALUE_SIZE_MAX: u32 = 1 << 20;
+const SYNC_INTERVAL_MAX_MS: u32 = 10_000;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Settings {
+    /// Operations are drawn over regions 1 to this.
+    regions: u8,
+    /// The region with the Noop provider, or 0.
+    noop_region: u8,
+    pub(super) early_ack: bool,
+    sync_interval_ms: u32,
+    segment_size: u64,
+    size_limit: u64,
+    spare_segments: u8,
+    queue_depth: u16,
+    memtable_size: u32,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            regions: 4,
+            noop_region: 0,
+            early_ack: false,
+            sync_interval_ms: 5_000,
+            segment_size: 1 << 20,
+            size_limit: 1 << 20,
+            spare_segments: 0,
+            queue_depth: 64,
+            memtable_size: 1 << 20,
+        }
+    }
+}
+
+impl Settings {
+    pub(super) fn provider(&self, region: RegionId) -> Provider {
+        if region.0 == u64::from(self.noop_region) { Provider::Noop } else { Provider::Local }
+    }
+
+    pub(super) fn sync_interval(&self) -> Duration {
+        Duration::from_millis(self.sync_interval_ms.into())
+    }
+
+    pub(super) fn log_options(&self) -> LocalOptions {
+        let mut options = LocalOptions::default();
+        if self.early_ack {
+            options.acknowledge = Acknowledge::Early { sync_interval: self.sync_interval() };
+        }
+        options.segment_size = self.segment_size;
+        options.size_limit = self.size_limit;
+        options.spare_segments = self.spare_segments.into();
+        options.queue_depth = self.queue_depth.into();
+        options
+    }
+
+    pub(super) fn region_options(&self) -> RegionOptions {
+        let mut options = RegionOptions::default();
+        options.memtable_size = self.memtable_size as usize;
+        options
+    }
+}
+
+/// A region is opened, or created, by the first operation that needs it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case", deny_unknown_fields)]
+pub(crate) enum Op {
+    /// The same rows to each region, in one batch. An abandoned call is cancelled if it is slow.
+    Write {
+        regions: Vec<u8>,
+        rows: Vec<Row>,
+        abandon: bool,
+    },
+    Flush {
+        region: u8,
+        abandon: bool,
+    },
+    /// Flushes the regions that say they are due.
+    FlushDue,
+    WaitDurable {
+        region: u8,
+    },
+    Read {
+        region: u8,
+        key: u8,
+    },
+    /// Reads the log from this many entries before its end.
+    Scan {
+        region: u8,
+        back: u8,
+    },
+    Reopen {
+        region: u8,
+    },
+    Drop {
+        region: u8,
+    },
+    /// Closes the log and starts the process again.
+    Restart,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Row {
+    pub(super) key: u8,
+    pub(super) size: u32,
+    pub(super) delete: bool,
+}
+
+impl fmt::Display for Op {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Write { regions, rows, .. } => {
+                for (index, region) in regions.iter().enumerate() {
+                    write!(f, "{} region {region}", if index == 0 { "write" } else { " and" })?;
+                }
+                for Row { key, size, delete } in rows {
+                    if *delete {
+                        write!(f, ", delete k{key}")
+                    } else {
+                        write!(f, ", k{key} = {size} B")
+                    }?;
+                }
+                if rows.is_empty() {
+                    f.write_str(", no rows")?;
+                }
+            }
+            Self::Flush { region, .. } => write!(f, "flush region {region}")?,
+            Self::FlushDue => f.write_str("flush the regions that are due")?,
+            Self::WaitDurable { region } => write!(f, "wait until region {region} is durable")?,
+            Self::Read { region, key } => write!(f, "read region {region}, then k{key}")?,
+            Self::Scan { region, back } => {
+                write!(f, "scan the log of region {region} from {back} back")?
+            }
+            Self::Reopen { region } => write!(f, "reopen region {region}")?,
+            Self::Drop { region } => write!(f, "drop region {region}")?,
+            Self::Restart => f.write_str("restart cleanly")?,
+        }
+        match self {
+            Self::Write { abandon: true, .. } | Self::Flush { abandon: true, .. } => {
+                f.write_str(", giving up early")
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+pub(super) fn settings() -> impl Strategy<Value = Settings> {
+    let shape = (1..=4_u8, one_of(&[0, 0, 0, 0, 1, 2]), any::<bool>(), one_of(&[1, 10, 5_000]));
+    let limits = (
+        one_of(&[512, 512, 2_048, 8_192, 65_536]),
+        one_of(&[1_024, 8_192, 1 << 20]),
+        0..=2_u8,
+        one_of(&[1, 2, 64]),
+        one_of(&[1, 1_024, 1 << 20]),
+    );
+    (shape, limits).prop_map(|((regions, noop_region, early_ack, sync_interval_ms), limits)| {
+        let (segment_size, size_limit, spare_segments, queue_depth, memtable_size) = limits;
+        Settings {
+            regions,
+            noop_region,
+            early_ack,
+            sync_interval_ms,
+            segment_size,
+            size_limit,
+            spare_segments,
+            queue_depth,
+            memtable_size,
+        }
+    })
+}
+
+pub(super) fn operations(settings: &Settings) -> impl Strategy<Value = Vec<Op>> + use<> {
+    let regions = settings.regions;
+    (one_of(&[1_u8, 4, 40]), one_of(&[20_u32, 700, 700, 9_000])).prop_flat_map(
+        move |(keys, size_max)| {
+            let region = move || 1..=regions;
+            // The product of two draws: mostly small, sometimes empty, now and then above a segment.
+            let row =
+                (0..keys, 0..=size_max, 0..=4_u32, 0..6_u8).prop_map(|(key, size, scale, kind)| {
+                    Row { key, size: size * scale / 4, delete: kind == 0 }
+                });
+            let write = |regions: std::ops::RangeInclusive<usize>,
+                         rows: std::ops::RangeInclusive<usize>,
+                         abandon| {
+                (prop::collection::vec(region(), regions), prop::collection::vec(row.clone(), rows))
+                    .prop_map(move |(mut regions, rows)| {
+                        regions.sort_unstable();
+                        regions.dedup();
+                        Op::Write { regions, rows, abandon }
+                    })
+                    .boxed()
+            };
+            swarm::operations(vec![
+                (40, write(1..=1, 1..=1, false)),
+                (10, write(1..=3, 0..=4, false)),
+                (2, write(1..=2, 1..=2, true)),
+                (8, region().prop_map(|region| Op::Flush { region, abandon: false }).boxed()),
+                (1, region().prop_map(|region| Op::Flush { region, abandon: true }).boxed()),
+                (3, Just(Op::FlushDue).boxed()),
+                (5, region().prop_map(|region| Op::WaitDurable { region }).boxed()),
+                (3, (region(), 0..keys).prop_map(|(region, key)| Op::Read { region, key }).boxed()),
+                (
+                    3,
+                    (region(), 0..12_u8)
+                        .prop_map(|(region, back)| Op::Scan { region, back })
+                        .boxed(),
+                ),
+                (2, region().prop_map(|region| Op::Reopen { region }).boxed()),
+                (1, region().prop_map(|region| Op::Drop { region }).boxed()),
+                (1, Just(Op::Restart).boxed()),
+            ])
+        },
+    )
+}
+
+pub(super) fn validate(settings: &Settings, operations: &[&Op]) -> Result<(), String> {
+    if settings.regions == 0 || settings.queue_depth == 0 {
+        return Err("regions and queue_depth must be at least 1".to_owned());
+    }
+    if settings.sync_interval_ms > SYNC_INTERVAL_MAX_MS {
+        return Err(format!("sync_interval_ms is above {SYNC_INTERVAL_MAX_MS}"));
+    }
+    for op in operations {
+        let regions = match op {
+            Op::Write { rows, .. }
+                if rows.iter().map(|row| u64::from(row.size)).sum::<u64>()
+                    > VALUE_SIZE_MAX.into() =>
+            {
+                return Err(format!("a write is above {VALUE_SIZE_MAX} bytes"));
+            }
+            Op::Write { regions, .. } => regions.as_slice(),
+            Op::Flush { region, .. }
+            | Op::WaitDurable { region }
+            | Op::Read { region, .. }
+            | Op::Scan { region, .. }
+            | Op::Reopen { region }
+            | Op::Drop { region } => std::slice::from_ref(region),
+            Op::FlushDue | Op::Restart => continue,
+        };
+        if regions.first().is_none_or(|first| *first == 0) || !regions.is_sorted_by(|a, b| a < b) {
+            return Err("an operation's regions must count from 1, and ascend".to_owned());
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,276 @@
+//! One life of the node's process: recover, serve the workload, and once faults stop, converge.
+
+mod operations;
+
+use std::collections::BTreeMap;
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crashlab_core::RegionId;
+use crashlab_core::region::{Region, RegionError, Regions};
+use crashlab_core::wal::local::LocalLog;
+use crashlab_core::wal::{LogStore, Provider, Wal};
+use crashlab_env::Env;
+use crashlab_sim::{Invariant, Node, SimEnv, Violation, Workload};
+use parking_lot::Mutex;
+use tokio::sync::{Mutex as Turn, Notify, OwnedMutexGuard};
+
+use super::checks::recovery::{check_absent, check_present};
+use super::model::{Existence, Model};
+use super::plan::{Op, Row, Settings};
+use super::tail_rot::excuse_rotten_tail;
+use super::trouble::{self, Trouble};
+
+pub(super) const LOG_DIR: &str = "wal";
+/// Far longer than one sync on a healthy disk of any latency that a plan may set.
+const SYNC_SLACK: Duration = Duration::from_secs(2);
+
+pub(super) enum Exit {
+    Finished,
+    Restart,
+    /// The log refuses to open on damage that it names.
+    Damaged,
+}
+
+/// What outlives the process.
+#[derive(Clone)]
+pub(super) struct Judge {
+    /// Absent while the oracle recovers an image.
+    node: Option<Node>,
+    settings: Arc<Settings>,
+    model: Arc<Mutex<Model>>,
+}
+
+type Handle = Arc<Region<SimEnv>>;
+
+struct Server {
+    env: SimEnv,
+    judge: Judge,
+    log: Arc<LocalLog<SimEnv>>,
+    regions: Regions<SimEnv>,
+    /// Each region's handle, once it has been checked. Other calls race freely with opens and
+    /// drops, which take turns so that the model knows their order.
+    handles: Mutex<BTreeMap<RegionId, Arc<Turn<Option<Handle>>>>>,
+    /// Counts each region's opens and drops. A read that spans one is not judged.
+    generations: Mutex<BTreeMap<RegionId, u64>>,
+    log_down: Notify,
+}
+
+impl Judge {
+    pub(super) fn new(node: Node, settings: Settings) -> Self {
+        Self { node: Some(node), settings: Arc::new(settings), model: Arc::default() }
+    }
+
+    pub(super) async fn serve(
+        self,
+        env: SimEnv,
+        workload: Workload<Op>,
+    ) -> Result<Exit, Violation> {
+        let life = async {
+            let server = Arc::new(self.recover(&env).await?);
+            tokio::select! {
+                biased;
+                () = server.log_down.notified() => return Ok(Exit::Restart),
+                () = workload.drive(&env, |op| server.clone().perform(op)) => {}
+            }
+            env.world().heal().await;
+            server.converge().await.map(|()| Exit::Finished)
+        };
+        match life.await {
+            Ok(exit) => Ok(exit),
+            Err(Trouble::Broken(violation)) => Err(violation),
+            Err(Trouble::Damaged(_)) => Ok(Exit::Damaged),
+            Err(Trouble::Fault(why) | Trouble::Refused(why)) if env.world().is_healed() => {
+                Err(Invariant::CONVERGES
+                    .broken(format!("a call failed after faults had stopped: {why}")))
+            }
+            Err(Trouble::Fault(why) | Trouble::Refused(why) | Trouble::LogDown(why)) => {
+                env.world().waiting_for(format_args!("a restart that gets past this: {why}"));
+                Ok(Exit::Restart)
+            }
+        }
+    }
+
+    /// Opens the log, and opens and checks every region that the model or the disk knows.
+    async fn recover(self, env: &SimEnv) -> Result<Server, Trouble> {
+        let blame = |error: RegionError| trouble::judge(env, error, None);
+        let mut opening = pin!(LocalLog::open(env.clone(), LOG_DIR, self.settings.log_options()));
+        // Rot can strike during recovery, which then cuts the evidence off. So look at every step.
+        let log = poll_fn(|cx| {
+            if env.disk().was_damaged() {
+                excuse_rotten_tail(env.disk(), &mut self.model.lock());
+            }
+            opening.as_mut().poll(cx)
+        });
+        let log = Arc::new(log.await.map_err(|error| blame(error.into()))?);
+        let options = self.settings.region_options();
+        let regions = Regions::open(env.clone(), "regions", Wal::new(log.clone()), options)
+            .await
+            .map_err(blame)?;
+        for region in regions.list().await.map_err(blame)? {
+            self.model.lock().region(region);
+        }
+        let (handles, generations, log_down) = Default::default();
+        let server =
+            Server { env: env.clone(), judge: self, log, regions, handles, generations, log_down };
+        for region in server.known_regions() {
+            match server.reopen(region, &mut *server.turn(region).await).await {
+                Ok(()) | Err(Trouble::Damaged(_)) => {}
+                Err(trouble) => return Err(trouble),
+            }
+        }
+        Ok(server)
+    }
+
+    /// Has the oracle test what the model now promises.
+    fn promise(&self) {
+        let Some(node) = &self.node else { return };
+        node.promise(|| {
+            let (settings, model) = (self.settings.clone(), self.model.lock().clone());
+            move |env: SimEnv| {
+                let model = Arc::new(Mutex::new(model.clone()));
+                let judge = Self { node: None, settings: settings.clone(), model };
+                async move {
+                    match judge.recover(&env).await {
+                        Ok(_) | Err(Trouble::Damaged(_)) => Ok(()),
+                        Err(Trouble::Broken(violation)) => Err(violation),
+                        Err(
+                            Trouble::Fault(why) | Trouble::Refused(why) | Trouble::LogDown(why),
+                        ) => {
+                            Err(crate::invariants::RECOVERABLE
+                                .broken(format!("recovery fails: {why}")))
+                        }
+                    }
+                }
+            }
+        });
+    }
+}
+
+impl Server {
+    fn known_regions(&self) -> Vec<RegionId> {
+        self.judge.model.lock().regions.keys().copied().collect()
+    }
+
+    fn blame(&self, region: RegionId) -> impl Fn(RegionError) -> Trouble {
+        move |error| {
+            trouble::judge(&self.env, error, Some((region, self.judge.model.lock().region(region))))
+        }
+    }
+
+    async fn turn(&self, region: RegionId) -> OwnedMutexGuard<Option<Handle>> {
+        let slot = self.handles.lock().entry(region).or_default().clone();
+        slot.lock_owned().await
+    }
+
+    fn generation(&self, region: RegionId) -> u64 {
+        self.generations.lock().get(&region).copied().unwrap_or(0)
+    }
+
+    fn forget_handle(&self, region: RegionId, slot: &mut Option<Handle>) {
+        *slot = None;
+        *self.generations.lock().entry(region).or_default() += 1;
+    }
+
+    /// Opens the region if it exists, and checks it.
+    async fn reopen(&self, id: RegionId, slot: &mut Option<Handle>) -> Result<(), Trouble> {
+        self.forget_handle(id, slot);
+        self.regions.close_region(id).await;
+        let provider = self.judge.settings.provider(id);
+        match self.regions.open_region(id, provider).await.map_err(self.blame(id))? {
+            Some(region) => self.adopt(region, slot).await,
+            None => Ok(check_absent(id, self.judge.model.lock().region(id))?),
+        }
+    }
+
+    async fn adopt(&self, region: Handle, slot: &mut Option<Handle>) -> Result<(), Trouble> {
+        let id = region.id();
+        let found = region.snapshot().await.map_err(self.blame(id))?;
+        let log_end = self.log.last_id(id).await.map_err(|error| self.blame(id)(error.into()))?;
+        let log_end = (self.judge.settings.provider(id) != Provider::Noop).then_some(log_end);
+        check_present(self.env.world(), id, self.judge.model.lock().region(id), &found, log_end)?;
+        *slot = Some(region);
+        self.promised(id);
+        Ok(())
+    }
+
+    /// A usable handle, opening or creating the region if need be.
+    async fn region(&self, id: RegionId) -> Result<Handle, Trouble> {
+        let mut slot = self.turn(id).await;
+        let absent = || self.judge.model.lock().region(id).existence == Existence::Absent;
+        if !absent() && slot.as_ref().is_none_or(|region| !region.is_usable()) {
+            self.reopen(id, &mut slot).await?;
+        }
+        if let Some(region) = &*slot {
+            return Ok(region.clone());
+        }
+        self.judge.model.lock().region(id).existence = Existence::Either;
+        let provider = self.judge.settings.provider(id);
+        let region = self.regions.open_or_create(id, provider).await.map_err(self.blame(id))?;
+        self.adopt(region.clone(), &mut slot).await?;
+        Ok(region)
+    }
+
+    /// To be called when the model of `id` promises more than it did.
+    fn promised(&self, id: RegionId) {
+        if self.judge.node.is_some() {
+            let mut model = self.judge.model.lock();
+            self.env
+                .world()
+                .publish(format_args!("region {id} durable"), model.region(id).promised.0);
+        }
+        self.judge.promise();
+    }
+
+    /// Every region takes a write and a flush, and then the log needs only its active segment.
+    async fn converge(&self) -> Result<(), Trouble> {
+        let world = self.env.world();
+        world.waiting_for("each region to take a write and a flush");
+        let mut sound = Vec::new();
+        for id in self.known_regions() {
+            match self.write(&[id], &[Row { key: 0, size: 8, delete: false }], false).await {
+                Ok(_) => sound.push(id),
+                Err(Trouble::Damaged(_)) => {}
+                Err(trouble) => return Err(trouble),
+            }
+        }
+        if self.judge.settings.early_ack {
+            // The background sync is a promise too.
+            self.env.sleep(self.judge.settings.sync_interval() + SYNC_SLACK).await;
+            for id in sound.iter().filter(|id| self.judge.settings.provider(**id) != Provider::Noop)
+            {
+                let mut model = self.judge.model.lock();
+                let last = model.region(*id).last();
+                model.region(*id).promise(last);
+            }
+            self.judge.promise();
+        }
+        for id in &sound {
+            self.flush(*id, false).await?;
+        }
+        let files = self.env.disk().files();
+        let segments = files.iter().filter(|(path, _)| path.ends_with(".log")).count();
+        if segments > 1 && sound == self.known_regions() {
+            let message =
+                format!("every region is flushed, and the log still has {segments} segments");
+            return Err(Invariant::CONVERGES.broken(message).into());
+        }
+        self.close_log().await
+    }
+
+    /// A clean close makes every acknowledged write durable.
+    async fn close_log(&self) -> Result<(), Trouble> {
+        let before = self
+            .known_regions()
+            .into_iter()
+            .map(|id| (id, self.generation(id), self.judge.model.lock().region(id).last()));
+        let before: Vec<_> = before.collect();
+        self.log.close().await.map_err(|error| trouble::judge(&self.env, error.into(), None))?;
+        for (id, generation, last) in before {
+            self.promise_logged(id, generation, last);
+        }
+        Ok(())
+    }
+}

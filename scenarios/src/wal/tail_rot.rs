@@ -1,0 +1,67 @@
+//! Finds the entries that bit rot in the log's tail may take.
+//!
+//! Rot beyond the last sync that the log itself records looks exactly like a torn write, so
+//! recovery cuts there. This reads the newest segment as it would be without the rot, with a
+//! parser of its own, and excuses those entries and no others.
+
+use std::ops::Range;
+
+use crashlab_core::{EntryId, RegionId};
+use crashlab_sim::disk::Disk;
+
+use super::model::Model;
+use super::server::LOG_DIR;
+
+const FRAME_HEAD: usize = 24;
+
+struct Frame<'a> {
+    range: Range<u64>,
+    synced: u64,
+    body: &'a [u8],
+}
+
+fn number(bytes: &[u8], at: usize, width: usize) -> Option<u64> {
+    Some(bytes.get(at..at + width)?.iter().rev().fold(0, |n, byte| n << 8 | u64::from(*byte)))
+}
+
+/// The frames that follow the header without a break.
+fn frames(file: &[u8]) -> Option<Vec<Frame<'_>>> {
+    let salt = number(file, 32, 4)?;
+    let mut at = usize::try_from(number(file, 8, 8)?).ok()?.checked_add(20)?;
+    let next = || {
+        let end = at + FRAME_HEAD + number(file, at + 4, 4)? as usize;
+        let body = file.get(at + FRAME_HEAD..end)?;
+        let intact = number(file, at, 4)? == salt
+            && number(file, at + 16, 4)? == u64::from(crc32fast::hash(body));
+        let frame = Frame { range: at as u64..end as u64, synced: number(file, at + 8, 8)?, body };
+        at = end;
+        intact.then_some(frame)
+    };
+    Some(std::iter::from_fn(next).collect())
+}
+
+/// The entries of a frame's body, which holds either entries or one other record.
+fn entries(mut body: &[u8]) -> impl Iterator<Item = (RegionId, EntryId)> {
+    std::iter::from_fn(move || {
+        let (region, id) = (number(body, 1, 8).filter(|_| body[0] == 1)?, number(body, 9, 8)?);
+        body = body.get(21 + number(body, 17, 4)? as usize..)?;
+        Some((RegionId(region), EntryId(id)))
+    })
+}
+
+pub(super) fn excuse_rotten_tail(disk: &Disk, model: &mut Model) -> Option<()> {
+    let is_segment = |path: &String| path.starts_with(LOG_DIR) && path.ends_with(".log");
+    let newest = disk.files().into_iter().map(|(path, _)| path).rfind(is_segment)?;
+    let file = disk.inspect(newest).filter(|file| !file.rotten.is_empty())?;
+    let frames = frames(&file.sound)?;
+    let is_rotten = |frame: &Frame<'_>| file.rotten.iter().any(|at| frame.range.contains(at));
+    let tail = &frames[frames.iter().position(is_rotten)?..];
+    if tail.iter().any(|frame| !is_rotten(frame) && frame.synced > tail[0].range.start) {
+        return None;
+    }
+    for (region, id) in tail.iter().flat_map(|frame| entries(frame.body)) {
+        let from = &mut model.region(region).rotten_from;
+        *from = Some(from.map_or(id, |earlier| earlier.min(id)));
+    }
+    Some(())
+}

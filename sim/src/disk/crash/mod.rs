@@ -1,0 +1,175 @@
+//! Power loss: from a disk with unsynced changes to one of the states that its profile permits.
+
+mod choice;
+mod contents;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use xxhash_rust::xxh3::xxh3_64;
+
+pub use choice::Survival;
+use choice::{Aspect, Chooser};
+use contents::Contents;
+
+use super::change::{Change, ChangeId, ChangeKind, CrashReport, Fate, FileAtCrash};
+use super::data::{Data, pieces};
+use super::file::FileNode;
+use super::names::{Dir, Ino, Names};
+use super::state::State;
+use super::{BLOCK, Profile};
+use crate::dice::{derive, mix};
+
+pub(super) fn crash(state: &State, survival: &Survival) -> (State, CrashReport) {
+    let (after, changes) = settle(state, &mut Chooser::new(survival));
+    let mut files: BTreeMap<String, FileAtCrash> = BTreeMap::new();
+    for (path, _, file) in state.named_files() {
+        let entry = files.entry(path).or_default();
+        (entry.cached, entry.durable) = (Some(file.cache.len()), file.durable.len());
+    }
+    for (path, _, file) in after.named_files() {
+        files.entry(path).or_default().after = Some(file.cache.len());
+    }
+    let files = files.into_iter().map(|(path, file)| FileAtCrash { path, ..file }).collect();
+    (after, CrashReport { changes, files })
+}
+
+/// Counts through every combination of choices, as an odometer whose wheels are discovered as it
+/// turns.
+pub(super) fn enumerate(state: &State, limit: usize) -> Option<Vec<Survival>> {
+    let (mut script, mut seen, mut found) = (Vec::new(), BTreeSet::new(), Vec::new());
+    for _ in 0..limit {
+        let survival = Survival::Chosen(script.clone());
+        let mut chooser = Chooser::new(&survival);
+        let (after, _) = settle(state, &mut chooser);
+        let arities = chooser.arities;
+        if seen.insert(fingerprint(&after)) {
+            found.push(survival);
+        }
+        script.resize(arities.len(), 0);
+        let Some(wheel) = script.iter().zip(&arities).rposition(|(at, arity)| at + 1 < *arity)
+        else {
+            return Some(found);
+        };
+        script.truncate(wheel + 1);
+        script[wheel] += 1;
+    }
+    None
+}
+
+fn fingerprint(state: &State) -> u64 {
+    state.names.walk(|dir| &dir.cache).into_iter().fold(0, |hash, (path, ino)| {
+        let contents = state.files.get(&ino).map(|file| xxh3_64(&file.cache.read(0..u64::MAX)));
+        mix(derive(hash, &path), contents.unwrap_or_default())
+    })
+}
+
+fn settle(state: &State, chooser: &mut Chooser<'_>) -> (State, Vec<Change>) {
+    let mut names = state.names.clone();
+    let mut changes = Vec::new();
+    let mut contents = BTreeMap::new();
+    let dirty = state.dirty.iter().filter_map(|ino| Some((*ino, state.files.get(ino)?)));
+    if state.profile == Profile::Ordered {
+        let first_lost = choose_cut(state, chooser);
+        names.persist_through(ChangeId(first_lost.0 - 1));
+        for (ino, file) in dirty {
+            contents.insert(ino, cut_file(file, first_lost, chooser, &mut changes));
+        }
+    } else {
+        choose_names(state, &mut names, chooser);
+        for (ino, file) in dirty {
+            let (key, profile, spared) = (ino.0, state.profile, &state.spared);
+            let data = Contents { file, key, profile, spared, chooser }.settle(&mut changes);
+            contents.insert(ino, data);
+        }
+    }
+    for (id, change) in &state.names.journal {
+        let fate = match names.journal.get(id) {
+            None => Fate::Survived,
+            Some(left) if left.link.is_none() && matches!(left.kind, ChangeKind::Rename(_)) => {
+                Fate::Torn(Vec::new())
+            }
+            Some(_) => Fate::Lost,
+        };
+        changes.push(change.describe(*id, fate));
+    }
+    changes.sort_by_key(|change| change.id);
+    (reboot(state, &names, &contents), changes)
+}
+
+fn choose_names(state: &State, names: &mut Names, chooser: &mut Chooser<'_>) {
+    let journal = &state.names.journal;
+    let spared = state.spared.iter().filter(|id| journal.contains_key(id));
+    if state.profile == Profile::Ext4 {
+        let kept = chooser.pick(Aspect::Name, 0, journal.len() + 1);
+        if let Some(last) = journal.keys().take(kept).chain(spared).max() {
+            names.persist_through(*last);
+        }
+        return;
+    }
+    for (slot, ids) in &state.names.by_slot {
+        let key = mix(slot.0.0, xxh3_64(slot.1.as_encoded_bytes()));
+        if let Some(last) = chooser.pick(Aspect::Name, key, ids.len() + 1).checked_sub(1) {
+            names.persist_slot(slot, ids[last]);
+        }
+    }
+    spared.for_each(|id| names.persist_change(*id));
+}
+
+/// The first change that an ordered disk had not finished.
+fn choose_cut(state: &State, chooser: &mut Chooser<'_>) -> ChangeId {
+    let edits = state.dirty.iter().filter_map(|ino| state.files.get(ino)).flat_map(|f| &f.pending);
+    let mut ids: Vec<ChangeId> = edits.map(|edit| edit.id).collect();
+    ids.extend(state.names.journal.keys());
+    ids.sort_unstable();
+    let last_name = state.names.journal.keys().next_back();
+    let kept = match chooser.survival {
+        Survival::NamesOnly => ids.partition_point(|id| Some(id) <= last_name),
+        _ => chooser.pick(Aspect::Length, 0, ids.len() + 1),
+    };
+    let spared = ids.iter().rposition(|id| state.spared.contains(id)).map_or(0, |last| last + 1);
+    ids.get(kept.max(spared)).copied().unwrap_or(ChangeId::MAX)
+}
+
+fn cut_file(
+    file: &FileNode,
+    first_lost: ChangeId,
+    chooser: &mut Chooser<'_>,
+    changes: &mut Vec<Change>,
+) -> Data {
+    let mut data = file.durable.clone();
+    for edit in &file.pending {
+        let mut fate = Fate::all_or_nothing(edit.id < first_lost);
+        if edit.id < first_lost {
+            edit.apply(&mut data);
+        } else if edit.id == first_lost {
+            let mut blocks: Vec<_> = pieces(edit.range(), BLOCK).map(|(_, piece)| piece).collect();
+            blocks.truncate(chooser.pick(Aspect::Progress, 0, blocks.len()));
+            blocks.iter().for_each(|piece| edit.write_piece(piece, &mut data));
+            fate = Fate::of_write(&edit.range(), blocks);
+        }
+        changes.push(edit.describe(&file.path, fate));
+    }
+    data
+}
+
+/// The disk with a cold cache, holding only what the durable names reach.
+fn reboot(before: &State, names: &Names, contents: &BTreeMap<Ino, Data>) -> State {
+    let mut after = State::new(before.profile);
+    after.epoch = before.epoch + 1;
+    after.last_change = before.last_change;
+    after.space = before.space;
+    after.armed.clone_from(&before.armed);
+    after.spared.clone_from(&before.spared);
+    after.damaged = before.damaged;
+    for (path, ino) in names.walk(|dir| &dir.durable) {
+        if let Some(Dir { durable, .. }) = names.dirs.get(&ino) {
+            after.names.dirs.insert(ino, Dir { cache: durable.clone(), durable: durable.clone() });
+        } else if let Some(file) = before.files.get(&ino) {
+            let durable = contents.get(&ino).unwrap_or(&file.durable).clone();
+            let bad = file.bad.iter().copied().filter(|b| b * BLOCK < durable.len()).collect();
+            let (cache, path) = (durable.clone(), path.into());
+            after.files.insert(ino, FileNode { cache, durable, path, bad, ..FileNode::default() });
+        }
+    }
+    after
+}

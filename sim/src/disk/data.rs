@@ -1,0 +1,123 @@
+//! A file's bytes, as copy-on-write blocks.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::BLOCK;
+
+/// A block may be shorter than [`BLOCK`] or absent; the rest reads as zeros. No block holds bytes
+/// past `len`.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Data {
+    len: u64,
+    blocks: Arc<Vec<Option<Arc<Vec<u8>>>>>,
+    /// The true value of each byte that rot has changed.
+    rotten: Option<Arc<BTreeMap<u64, u8>>>,
+}
+
+/// Cuts `range` at multiples of `unit`, giving each piece with the index of its unit.
+pub(super) fn pieces(range: Range<u64>, unit: u64) -> impl Iterator<Item = (u64, Range<u64>)> {
+    let indexes =
+        if range.is_empty() { 0..0 } else { range.start / unit..range.end.div_ceil(unit) };
+    indexes.map(move |i| (i, range.start.max(i * unit)..range.end.min((i + 1) * unit)))
+}
+
+impl Data {
+    pub(super) fn len(&self) -> u64 {
+        self.len
+    }
+
+    /// The part of `range` that lies within the file.
+    pub(super) fn read(&self, range: Range<u64>) -> Vec<u8> {
+        let range = range.start..range.end.min(self.len);
+        let mut out = Vec::with_capacity(range.end.saturating_sub(range.start) as usize);
+        for (index, piece) in pieces(range.clone(), BLOCK) {
+            if let Some(Some(block)) = self.blocks.get(index as usize) {
+                let within = |offset: u64| ((offset - index * BLOCK) as usize).min(block.len());
+                out.extend_from_slice(&block[within(piece.start)..within(piece.end)]);
+            }
+            out.resize((piece.end - range.start) as usize, 0);
+        }
+        out
+    }
+
+    pub(super) fn write(&mut self, offset: u64, bytes: &[u8]) {
+        if bytes.is_empty() {
+            return;
+        }
+        let range = offset..offset + bytes.len() as u64;
+        self.len = self.len.max(range.end);
+        if let Some(rotten) = &mut self.rotten {
+            Arc::make_mut(rotten).retain(|at, _| !range.contains(at));
+        }
+        let blocks = Arc::make_mut(&mut self.blocks);
+        let needed = range.end.div_ceil(BLOCK) as usize;
+        if blocks.len() < needed {
+            blocks.resize(needed, None);
+        }
+        for (index, piece) in pieces(range, BLOCK) {
+            let source = &bytes[(piece.start - offset) as usize..(piece.end - offset) as usize];
+            let block = Arc::make_mut(blocks[index as usize].get_or_insert_default());
+            let start = (piece.start % BLOCK) as usize;
+            if block.len() <= start {
+                block.resize(start, 0);
+                block.extend_from_slice(source);
+            } else {
+                block.resize(block.len().max(start + source.len()), 0);
+                block[start..start + source.len()].copy_from_slice(source);
+            }
+        }
+    }
+
+    pub(super) fn resize(&mut self, len: u64) {
+        if len < self.len {
+            let blocks = Arc::make_mut(&mut self.blocks);
+            blocks.truncate(len.div_ceil(BLOCK) as usize);
+            if let Some(Some(last)) = blocks.get_mut((len / BLOCK) as usize) {
+                Arc::make_mut(last).truncate((len % BLOCK) as usize);
+            }
+            if let Some(rotten) = &mut self.rotten {
+                Arc::make_mut(rotten).retain(|at, _| *at < len);
+            }
+        }
+        self.len = len;
+    }
+
+    /// Replaces bytes as rot does, remembering what they should be.
+    pub(super) fn corrupt(&mut self, offset: u64, bytes: &[u8]) {
+        let mut truth = self.rotten.take().map(Arc::unwrap_or_clone).unwrap_or_default();
+        let before = self.read(offset..offset + bytes.len() as u64);
+        for ((at, old), new) in (offset..).zip(before).zip(bytes) {
+            if *truth.entry(at).or_insert(old) == *new {
+                truth.remove(&at);
+            }
+        }
+        self.write(offset, bytes);
+        self.rotten = Some(Arc::new(truth));
+    }
+
+    /// Each rotten byte's offset and true value.
+    pub(super) fn rotten(&self) -> impl Iterator<Item = (u64, u8)> {
+        self.rotten.iter().flat_map(|map| map.iter().map(|(at, truth)| (*at, *truth)))
+    }
+
+    /// Reads `range` as it would be without rot.
+    pub(super) fn read_sound(&self, range: Range<u64>) -> Vec<u8> {
+        let mut sound = self.read(range.clone());
+        for (at, truth) in self.rotten().filter(|(at, _)| range.contains(at)) {
+            sound[(at - range.start) as usize] = truth;
+        }
+        sound
+    }
+
+    /// Takes `range` from `source`, rot included.
+    pub(super) fn copy_from(&mut self, source: &Self, range: Range<u64>) {
+        let bytes = source.read(range.clone());
+        let sound = source.read_sound(range.clone());
+        self.write(range.start, &sound);
+        if sound != bytes {
+            self.corrupt(range.start, &bytes);
+        }
+    }
+}

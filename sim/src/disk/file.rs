@@ -1,0 +1,141 @@
+//! One regular file: what reads see, what the disk holds, and the edits between the two.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::BLOCK;
+use super::change::{Change, ChangeId, ChangeKind, Fate, Site};
+use super::data::{Data, pieces};
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct FileNode {
+    pub(super) cache: Data,
+    pub(super) durable: Data,
+    /// Applied in order to `durable`, these give `cache`, apart from `stale` blocks.
+    pub(super) pending: Vec<Edit>,
+    /// The latest name, for reports.
+    pub(super) path: Arc<str>,
+    /// The directory operation that gave it that name.
+    pub(super) named_by: ChangeId,
+    /// Blocks that the cache holds as clean although the disk has other bytes.
+    pub(super) stale: BTreeSet<u64>,
+    /// Whether the stale blocks leave the cache when the process dies.
+    pub(super) evict_on_kill: bool,
+    /// Blocks that cannot be read.
+    pub(super) bad: BTreeSet<u64>,
+    /// How many syncs have failed. Each handle that was open hears of a failure once.
+    pub(super) sync_failures: u32,
+    pub(super) handles: u32,
+    pub(super) locked: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Edit {
+    pub(super) id: ChangeId,
+    pub(super) site: Site,
+    pub(super) len_before: u64,
+    pub(super) len_after: u64,
+    pub(super) kind: EditKind,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum EditKind {
+    Write(u64, Bytes),
+    SetLen,
+    Allocate,
+}
+
+impl Edit {
+    pub(super) fn resizes(&self) -> bool {
+        self.len_before != self.len_after
+    }
+
+    /// The bytes written; empty for a change of length.
+    pub(super) fn range(&self) -> Range<u64> {
+        match &self.kind {
+            EditKind::Write(offset, data) => *offset..offset + data.len() as u64,
+            EditKind::SetLen | EditKind::Allocate => 0..0,
+        }
+    }
+
+    /// Copies `piece`, which lies within [`range`](Self::range), into `data`.
+    pub(super) fn write_piece(&self, piece: &Range<u64>, data: &mut Data) {
+        if let (EditKind::Write(offset, bytes), false) = (&self.kind, piece.is_empty()) {
+            let within = (piece.start - offset) as usize..(piece.end - offset) as usize;
+            data.write(piece.start, &bytes[within]);
+        }
+    }
+
+    pub(super) fn apply(&self, data: &mut Data) {
+        self.write_piece(&self.range(), data);
+        data.resize(self.len_after);
+    }
+
+    pub(super) fn describe(&self, path: &str, fate: Fate) -> Change {
+        let kind = match self.kind {
+            EditKind::Write(..) => ChangeKind::Write(self.range()),
+            _ => ChangeKind::Resize { from: self.len_before, to: self.len_after },
+        };
+        Change { id: self.id, path: path.to_owned(), kind, site: self.site, fate }
+    }
+}
+
+impl FileNode {
+    pub(super) fn write(&mut self, id: ChangeId, site: Site, mut offset: u64, mut data: Bytes) {
+        let len_before = self.cache.len();
+        self.cache.write(offset, &data);
+        let len_after = self.cache.len();
+        let mut range = offset..offset + data.len() as u64;
+        if !self.bad.is_empty() {
+            // A block that is written whole is remapped.
+            let covered =
+                |b: &u64| range.start <= b * BLOCK && ((b + 1) * BLOCK).min(len_after) <= range.end;
+            self.bad.retain(|block| !covered(block));
+        }
+        if !self.stale.is_empty() {
+            // Dirtying a page sends all of it to the disk again.
+            for (block, _) in pieces(range.clone(), BLOCK) {
+                if self.stale.remove(&block) {
+                    range = range.start.min(block * BLOCK)..range.end.max((block + 1) * BLOCK);
+                }
+            }
+            (offset, data) = (range.start, self.cache.read_sound(range).into());
+        }
+        let kind = EditKind::Write(offset, data);
+        self.pending.push(Edit { id, site, len_before, len_after, kind });
+    }
+
+    pub(super) fn resize(&mut self, id: ChangeId, site: Site, len: u64, kind: EditKind) {
+        let len_before = self.cache.len();
+        if len < len_before {
+            let last = len / BLOCK;
+            if !len.is_multiple_of(BLOCK) && self.stale.contains(&last) {
+                // Zeroing the end of a page dirties it.
+                self.write(id, site, last * BLOCK, self.cache.read_sound(last * BLOCK..len).into());
+            }
+            self.stale.retain(|block| block * BLOCK < len);
+            self.bad.retain(|block| block * BLOCK < len);
+        }
+        self.cache.resize(len);
+        self.pending.push(Edit { id, site, len_before, len_after: len, kind });
+    }
+
+    pub(super) fn persist_through(&mut self, last: ChangeId) {
+        let count = self.pending.partition_point(|edit| edit.id <= last);
+        for edit in self.pending.drain(..count) {
+            edit.apply(&mut self.durable);
+        }
+    }
+
+    /// Drops the stale blocks from the cache, so that reads see what the disk really has.
+    pub(super) fn evict(&mut self) {
+        let len = self.cache.len();
+        for block in std::mem::take(&mut self.stale) {
+            self.cache.copy_from(&self.durable, block * BLOCK..((block + 1) * BLOCK).min(len));
+        }
+        self.evict_on_kill = false;
+    }
+}

@@ -1,0 +1,243 @@
+//! A process's blocking handles. Each carries the epoch of its process, so that a destructor
+//! which runs after a crash cannot reach the disk.
+//!
+//! The `_from` twins take the source line explicitly, for the async wrapper.
+
+use std::fmt;
+use std::io::{self, ErrorKind};
+use std::panic::Location;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use bytes::Bytes;
+use crashlab_env::{DirEntry, OpenMode};
+use parking_lot::{Mutex, MutexGuard};
+
+use super::change::{ChangeId, Site};
+use super::faults::eio;
+use super::names::Ino;
+use super::state::State;
+
+/// One process's access to a [`Disk`](super::Disk). Relative paths start at its root.
+///
+/// The calls are those of [`crashlab_env::Fs`], blocking.
+#[derive(Clone)]
+pub struct Mount {
+    state: Arc<Mutex<State>>,
+    epoch: u64,
+}
+
+impl fmt::Debug for Mount {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Mount").field("epoch", &self.epoch).finish()
+    }
+}
+
+impl Mount {
+    pub(super) fn new(state: Arc<Mutex<State>>) -> Self {
+        let epoch = state.lock().epoch;
+        Self { state, epoch }
+    }
+
+    fn state(&self) -> io::Result<MutexGuard<'_, State>> {
+        let state = self.state.lock();
+        if state.epoch == self.epoch {
+            Ok(state)
+        } else {
+            Err(io::Error::other("the process that held this handle has crashed"))
+        }
+    }
+
+    /// The latest change. A sync covers the changes up to the moment it starts.
+    pub(crate) fn last_change(&self) -> ChangeId {
+        self.state.lock().last_change
+    }
+
+    /// Opens a regular file.
+    #[track_caller]
+    pub fn open(&self, path: impl AsRef<Path>, mode: OpenMode) -> io::Result<DiskFile> {
+        self.open_from(Location::caller(), path.as_ref(), mode)
+    }
+
+    pub(crate) fn open_from(
+        &self,
+        site: Site,
+        path: &Path,
+        mode: OpenMode,
+    ) -> io::Result<DiskFile> {
+        let mut state = self.state()?;
+        let ino = state.open(site, path, mode)?;
+        let failures_heard = AtomicU32::new(state.file(ino)?.sync_failures);
+        Ok(DiskFile { mount: self.clone(), ino, writable: mode != OpenMode::Read, failures_heard })
+    }
+
+    /// Reads a whole file.
+    pub fn read(&self, path: impl AsRef<Path>) -> io::Result<Vec<u8>> {
+        self.open(path, OpenMode::Read)?.read_at(0, usize::MAX)
+    }
+
+    /// Creates one directory.
+    #[track_caller]
+    pub fn create_dir(&self, path: impl AsRef<Path>) -> io::Result<()> {
+        self.create_dir_from(Location::caller(), path.as_ref())
+    }
+
+    pub(crate) fn create_dir_from(&self, site: Site, path: &Path) -> io::Result<()> {
+        self.state()?.create_dir(site, path)
+    }
+
+    /// Removes a file's name.
+    #[track_caller]
+    pub fn remove_file(&self, path: impl AsRef<Path>) -> io::Result<()> {
+        self.remove_from(Location::caller(), path.as_ref(), false)
+    }
+
+    /// Removes an empty directory.
+    #[track_caller]
+    pub fn remove_dir(&self, path: impl AsRef<Path>) -> io::Result<()> {
+        self.remove_from(Location::caller(), path.as_ref(), true)
+    }
+
+    pub(crate) fn remove_from(&self, site: Site, path: &Path, as_dir: bool) -> io::Result<()> {
+        self.state()?.remove(site, path, as_dir)
+    }
+
+    /// Moves a name, replacing `to`.
+    #[track_caller]
+    pub fn rename(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> io::Result<()> {
+        self.rename_from(Location::caller(), from.as_ref(), to.as_ref())
+    }
+
+    pub(crate) fn rename_from(&self, site: Site, from: &Path, to: &Path) -> io::Result<()> {
+        self.state()?.rename(site, from, to)
+    }
+
+    /// A directory's entries, sorted by name.
+    pub fn list(&self, path: impl AsRef<Path>) -> io::Result<Vec<DirEntry>> {
+        self.state()?.list(path.as_ref())
+    }
+
+    /// Makes a directory's entries durable.
+    pub fn sync_dir(&self, path: impl AsRef<Path>) -> io::Result<()> {
+        self.sync_dir_through(path.as_ref(), ChangeId::MAX)
+    }
+
+    pub(crate) fn sync_dir_through(&self, path: &Path, last: ChangeId) -> io::Result<()> {
+        self.state()?.sync_dir(path, last)
+    }
+
+    /// Takes an exclusive lock on a file, creating it if need be.
+    #[track_caller]
+    pub fn lock(&self, path: impl AsRef<Path>) -> io::Result<DiskLock> {
+        self.lock_from(Location::caller(), path.as_ref())
+    }
+
+    pub(crate) fn lock_from(&self, site: Site, path: &Path) -> io::Result<DiskLock> {
+        let file = self.open_from(site, path, OpenMode::Create)?;
+        let was_locked = std::mem::replace(&mut self.state()?.file(file.ino)?.locked, true);
+        if was_locked { Err(ErrorKind::WouldBlock.into()) } else { Ok(DiskLock(file)) }
+    }
+}
+
+/// An open file. The calls are those of [`crashlab_env::File`], blocking.
+#[derive(Debug)]
+pub struct DiskFile {
+    mount: Mount,
+    ino: Ino,
+    writable: bool,
+    failures_heard: AtomicU32,
+}
+
+impl DiskFile {
+    fn for_writing(&self) -> io::Result<MutexGuard<'_, State>> {
+        if self.writable { self.mount.state() } else { Err(ErrorKind::PermissionDenied.into()) }
+    }
+
+    /// The file's length.
+    pub fn size(&self) -> io::Result<u64> {
+        Ok(self.mount.state()?.file(self.ino)?.cache.len())
+    }
+
+    /// Reads `len` bytes, or fewer only where the file ends.
+    pub fn read_at(&self, offset: u64, len: usize) -> io::Result<Vec<u8>> {
+        self.mount.state()?.read(self.ino, offset, len)
+    }
+
+    /// Writes a prefix of `data` and returns its length.
+    #[track_caller]
+    pub fn write_at(&self, offset: u64, data: &[u8]) -> io::Result<usize> {
+        self.write_from(Location::caller(), offset, Bytes::copy_from_slice(data))
+    }
+
+    pub(crate) fn write_from(&self, site: Site, offset: u64, data: Bytes) -> io::Result<usize> {
+        self.for_writing()?.write(site, self.ino, offset, data)
+    }
+
+    /// Writes all of `data`.
+    #[track_caller]
+    pub fn write_all_at(&self, offset: u64, data: &[u8]) -> io::Result<()> {
+        let mut written = 0;
+        while written < data.len() {
+            written += self.write_at(offset + written as u64, &data[written..])?;
+        }
+        Ok(())
+    }
+
+    /// Makes the data and length durable.
+    pub fn sync(&self) -> io::Result<()> {
+        self.sync_through(ChangeId::MAX)
+    }
+
+    pub(crate) fn sync_through(&self, last: ChangeId) -> io::Result<()> {
+        let mut state = self.mount.state()?;
+        let result = state.sync_file(self.ino, last);
+        let failures = state.file(self.ino)?.sync_failures;
+        let heard = self.failures_heard.swap(failures, Ordering::Relaxed);
+        result.and_then(|()| if heard == failures { Ok(()) } else { Err(eio()) })
+    }
+
+    /// Truncates the file, or extends it with zeros.
+    #[track_caller]
+    pub fn set_len(&self, len: u64) -> io::Result<()> {
+        self.set_len_from(Location::caller(), len)
+    }
+
+    pub(crate) fn set_len_from(&self, site: Site, len: u64) -> io::Result<()> {
+        self.for_writing()?.set_len(site, self.ino, len)
+    }
+
+    /// Reserves space for the first `len` bytes.
+    #[track_caller]
+    pub fn allocate(&self, len: u64) -> io::Result<()> {
+        self.allocate_from(Location::caller(), len)
+    }
+
+    pub(crate) fn allocate_from(&self, site: Site, len: u64) -> io::Result<()> {
+        self.for_writing()?.allocate(site, self.ino, len)
+    }
+}
+
+impl Drop for DiskFile {
+    fn drop(&mut self) {
+        if let Ok(mut state) = self.mount.state()
+            && let Ok(file) = state.file(self.ino)
+        {
+            file.handles -= 1;
+        }
+    }
+}
+
+/// A held lock, released on drop.
+#[derive(Debug)]
+pub struct DiskLock(DiskFile);
+
+impl Drop for DiskLock {
+    fn drop(&mut self) {
+        if let Ok(mut state) = self.0.mount.state()
+            && let Ok(file) = state.file(self.0.ino)
+        {
+            file.locked = false;
+        }
+    }
+}

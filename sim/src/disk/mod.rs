@@ -1,0 +1,187 @@
+//! A simulated disk: inodes, directories and a page cache, as a plain state machine.
+//!
+//! Calls block, handles are `Send + Sync`, and nothing here needs an executor or a compiler flag.
+//! The disk knows at every instant which changes are not yet durable, so it can produce any state
+//! that a power loss could leave, without disturbing the running system.
+//!
+//! ```
+//! use crashlab_sim::disk::{Disk, OpenMode, Profile, Survival};
+//!
+//! let disk = Disk::new(Profile::Posix);
+//! let file = disk.mount().open("log", OpenMode::CreateNew)?;
+//! file.write_all_at(0, b"entry")?;
+//! file.sync()?;
+//!
+//! // The file was synced and its directory was not.
+//! let (after, _) = disk.image(&Survival::Nothing);
+//! assert!(after.mount().list("/")?.is_empty());
+//! # Ok::<(), std::io::Error>(())
+//! ```
+
+mod change;
+mod crash;
+mod data;
+mod faults;
+mod file;
+mod handle;
+mod names;
+mod state;
+mod sync;
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+pub use crashlab_env::OpenMode;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+pub use change::{Change, ChangeId, ChangeKind, CrashReport, Fate, FileAtCrash};
+pub(crate) use change::{Site, site_text};
+pub use crash::Survival;
+pub(crate) use faults::Notice;
+pub use faults::{DiskFault, FileView, is_injected};
+pub use handle::{DiskFile, DiskLock, Mount};
+use state::State;
+
+/// The unit that a disk writes atomically.
+pub const SECTOR: u64 = 512;
+/// The unit of the page cache and of allocation.
+pub const BLOCK: u64 = 4096;
+/// Files cannot grow past this; a call that tries fails with `FileTooLarge`.
+pub const FILE_SIZE_MAX: u64 = 4 << 30;
+
+/// What a file system promises across a power loss. Each profile permits every outcome of those
+/// after it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Profile {
+    /// Only what POSIX promises: unsynced changes persist in any order, and a file's length can
+    /// run ahead of its data.
+    #[default]
+    Posix,
+    /// Linux ext4 in its default mode: directory operations keep their order, appends leave a
+    /// prefix, and syncing a file also saves its name.
+    Ext4,
+    /// Everything persists in program order, and any sync saves all that came before.
+    Ordered,
+}
+
+impl Profile {
+    /// Every profile, weakest first.
+    pub const ALL: &[Self] = &[Self::Posix, Self::Ext4, Self::Ordered];
+}
+
+/// A disk with its page cache. Clones share it; [`fork`](Self::fork) copies it.
+#[derive(Clone)]
+pub struct Disk(Arc<Mutex<State>>);
+
+impl Disk {
+    /// An empty disk.
+    pub fn new(profile: Profile) -> Self {
+        Self::holding(State::new(profile))
+    }
+
+    fn holding(state: State) -> Self {
+        Self(Arc::new(Mutex::new(state)))
+    }
+
+    /// The running process's access to the disk. It, and every file opened through it, goes dead
+    /// at the next kill or power loss.
+    pub fn mount(&self) -> Mount {
+        Mount::new(self.0.clone())
+    }
+
+    /// Kills the process. Its handles and locks are gone; the page cache stays, still dirty.
+    pub fn kill_process(&self) {
+        self.0.lock().kill_process();
+    }
+
+    /// Cuts the power: kills the process and discards the cache, except what `survival` keeps.
+    pub fn power_loss(&self, survival: &Survival) -> CrashReport {
+        let mut state = self.0.lock();
+        let (after, report) = crash::crash(&state, survival);
+        *state = after;
+        report
+    }
+
+    /// The durability oracle: a new disk as a power loss now could leave this one.
+    pub fn image(&self, survival: &Survival) -> (Self, CrashReport) {
+        let (after, report) = crash::crash(&self.0.lock(), survival);
+        (Self::holding(after), report)
+    }
+
+    /// One [`Survival`] for each distinct image that a power loss now could leave, or `None` if
+    /// finding them takes more than `limit` attempts.
+    pub fn survivals(&self, limit: usize) -> Option<Vec<Survival>> {
+        crash::enumerate(&self.0.lock(), limit)
+    }
+
+    /// An independent copy, unsynced changes included, with no process on it. Blocks are shared
+    /// until they are written.
+    pub fn fork(&self) -> Self {
+        let mut copy = self.0.lock().clone();
+        copy.release_handles();
+        Self::holding(copy)
+    }
+
+    /// Makes everything durable, as `sync(2)` does.
+    pub fn sync_everything(&self) {
+        self.0.lock().persist_all(ChangeId::MAX);
+    }
+
+    /// Whether a power loss now could take anything.
+    pub fn has_unsynced(&self) -> bool {
+        self.0.lock().has_unsynced()
+    }
+
+    /// Damages the disk or arms a failure. `seed` decides the details.
+    pub fn inject(&self, fault: DiskFault, seed: u64) {
+        self.0.lock().inject(fault, seed);
+    }
+
+    /// Frees a full disk.
+    pub fn free_space(&self) {
+        self.0.lock().space = None;
+    }
+
+    /// Frees a full disk and disarms failures that have not struck. Damage stays.
+    pub fn heal(&self) {
+        self.free_space();
+        self.0.lock().armed.clear();
+    }
+
+    /// A file as reads see it, with its damage. For checkers: no fault strikes this call.
+    pub fn inspect(&self, path: impl AsRef<Path>) -> Option<FileView> {
+        self.0.lock().inspect(path.as_ref())
+    }
+
+    /// Whether bit rot or a bad block has ever struck this disk.
+    pub fn was_damaged(&self) -> bool {
+        self.0.lock().damaged
+    }
+
+    /// Every file's path and length as reads see them, sorted by path.
+    pub fn files(&self) -> Vec<(String, u64)> {
+        let state = self.0.lock();
+        state.named_files().into_iter().map(|(path, _, file)| (path, file.cache.len())).collect()
+    }
+
+    /// Makes these changes survive whatever would have lost them, to test whether a failure
+    /// needs their loss.
+    pub(crate) fn spare(&self, changes: impl IntoIterator<Item = ChangeId>) {
+        self.0.lock().spared.extend(changes);
+    }
+
+    /// What faults have done since the last call.
+    pub(crate) fn take_notices(&self) -> Vec<Notice> {
+        std::mem::take(&mut self.0.lock().notices)
+    }
+}
+
+impl fmt::Debug for Disk {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_map().entries(self.files()).finish()
+    }
+}

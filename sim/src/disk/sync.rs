@@ -1,0 +1,110 @@
+//! What each profile's syncs make durable, and what a failed one leaves behind.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::path::Path;
+
+use super::change::{ChangeId, Fate};
+use super::data::pieces;
+use super::faults::{DiskFault, Notice, eio, enospc};
+use super::names::Ino;
+use super::state::State;
+use super::{BLOCK, Profile};
+use crate::dice::{Dice, mix};
+
+impl State {
+    pub(super) fn has_unsynced(&self) -> bool {
+        !self.dirty.is_empty() || !self.names.journal.is_empty()
+    }
+
+    /// Syncs a file's changes up to `last`. Later ones raced with the call and are not covered.
+    pub(super) fn sync_file(&mut self, ino: Ino, last: ChangeId) -> io::Result<()> {
+        if let Some(seed) = self.strike(DiskFault::SyncError) {
+            return Err(self.fail_sync(ino, seed)?);
+        }
+        let named_by = self.file(ino)?.named_by;
+        match self.profile {
+            Profile::Posix => {}
+            Profile::Ext4 => self.names.persist_through(named_by.max(self.last_dir_move).min(last)),
+            Profile::Ordered => self.persist_all(last),
+        }
+        self.persist_file(ino, last);
+        Ok(())
+    }
+
+    pub(super) fn sync_dir(&mut self, path: &Path, last: ChangeId) -> io::Result<()> {
+        let dir = self.find_dir(path)?;
+        if self.strike(DiskFault::SyncError).is_some() {
+            return Err(eio());
+        }
+        match self.profile {
+            Profile::Posix => self.names.persist_dir(dir, last),
+            Profile::Ext4 => self.names.persist_through(last),
+            Profile::Ordered => self.persist_all(last),
+        }
+        Ok(())
+    }
+
+    pub(super) fn persist_all(&mut self, last: ChangeId) {
+        self.names.persist_through(last);
+        for ino in self.dirty.clone() {
+            self.persist_file(ino, last);
+        }
+    }
+
+    fn persist_file(&mut self, ino: Ino, last: ChangeId) {
+        if let Some(file) = self.files.get_mut(&ino) {
+            file.persist_through(last);
+            if file.pending.is_empty() {
+                self.dirty.remove(&ino);
+            }
+        }
+    }
+
+    /// Fails a sync as Linux does: the length is committed, some blocks are not written, and all
+    /// are marked clean. Returns the error to report.
+    fn fail_sync(&mut self, ino: Ino, seed: u64) -> io::Result<io::Error> {
+        let mut dice = Dice::new(seed);
+        let (every_block, garbage) = (dice.chance(1, 2), dice.chance(1, 2));
+        let edits = std::mem::take(&mut self.file(ino)?.pending);
+        self.dirty.remove(&ino);
+        if self.profile == Profile::Ordered {
+            self.persist_all(ChangeId::MAX);
+        }
+        let spared = edits.iter().filter(|edit| self.spared.contains(&edit.id));
+        let spared: BTreeSet<u64> =
+            spared.flat_map(|edit| pieces(edit.range(), BLOCK)).map(|(block, _)| block).collect();
+        let fails = |b: u64| !spared.contains(&b) && (every_block || mix(seed, b) & 1 == 0);
+
+        let file = self.file(ino)?;
+        let mut changes = Vec::new();
+        for edit in edits {
+            file.durable.resize(edit.len_after);
+            let mut kept = Vec::new();
+            for (block, piece) in pieces(edit.range(), BLOCK) {
+                if !fails(block) {
+                    edit.write_piece(&piece, &mut file.durable);
+                    kept.push(piece);
+                    continue;
+                }
+                file.stale.insert(block);
+                let fresh = piece.start.max(edit.len_before);
+                if garbage && fresh < piece.end {
+                    let junk = Dice::new(mix(seed, fresh)).bytes((piece.end - fresh) as usize);
+                    file.durable.write(fresh, &junk);
+                }
+            }
+            if !edit.range().is_empty() {
+                changes.push(edit.describe(&file.path, Fate::of_write(&edit.range(), kept)));
+            }
+        }
+        file.sync_failures += 1;
+        match dice.below(4) {
+            0 => file.evict(),
+            1 => file.evict_on_kill = true,
+            _ => {}
+        }
+        self.notices.push(Notice::Dropped(changes));
+        Ok(if dice.chance(1, 4) { enospc() } else { eio() })
+    }
+}

@@ -1,0 +1,194 @@
+//! The cause of a failure, found by experiment.
+//!
+//! Each change that the disk lost or tore is spared in turn. If the run then passes, the failure
+//! needs that loss. If no loss matters, faults are deleted in turn instead.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::Error;
+use crate::disk::{Change, ChangeId, ChangeKind, Fate, site_text};
+use crate::plan::{Plan, PlanText};
+use crate::suite::Subject;
+use crate::words::time;
+use crate::world::{EventKind, Incident, IncidentKind, Lane, Outcome, Watch};
+
+/// The most losses tried one by one; the latest are chosen.
+const SUSPECTS_MAX: usize = 200;
+const LOSSES_SHOWN: usize = 4;
+const EVENTS_SHOWN: usize = 12;
+
+pub(crate) type LossKey = (Lane, ChangeId);
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Cause {
+    pub(crate) text: String,
+    /// The losses that the failure needs.
+    pub(crate) losses: Vec<LossKey>,
+}
+
+/// `outcome` is a recorded run of `plan`.
+pub(crate) fn explain(
+    subject: &Subject,
+    plan: &Plan,
+    text: &PlanText,
+    outcome: &Outcome,
+) -> Result<Cause, Error> {
+    let suspects = losses(outcome);
+    let sparing =
+        |keys: &[LossKey]| subject.run(plan, Watch { spared: keys.to_vec(), ..Watch::default() });
+    let (needed, together) = needed_losses(&suspects, sparing)?;
+    if needed.is_empty() {
+        return Ok(Cause { text: without_loss(subject, plan, text, outcome)?, losses: needed });
+    }
+    let shown = needed.iter().take(LOSSES_SHOWN).map(|key| describe(suspects[key], outcome));
+    let mut lines: Vec<String> = shown.collect();
+    if needed.len() > LOSSES_SHOWN {
+        lines.push(format!("The report marks {} more.", needed.len() - LOSSES_SHOWN));
+    }
+    match needed.len() {
+        1 => {}
+        _ if together => lines.push("The run passes only if all of these survive.".to_owned()),
+        _ => lines.push("The run passes if any one of these survives.".to_owned()),
+    }
+    Ok(Cause { text: lines.join("\n"), losses: needed })
+}
+
+type Losses<'a> = BTreeMap<LossKey, (&'a Incident, &'a Change)>;
+
+fn losses(outcome: &Outcome) -> Losses<'_> {
+    let mut found = Losses::new();
+    for incident in &outcome.record.incidents {
+        for change in incident.report.changes.iter().filter(|c| c.fate != Fate::Survived) {
+            found.entry((incident.lane, change.id)).or_insert((incident, change));
+        }
+    }
+    found
+}
+
+/// The losses whose sparing mends the run, and whether it takes all of them together.
+fn needed_losses(
+    suspects: &Losses<'_>,
+    sparing: impl Fn(&[LossKey]) -> Result<Outcome, Error>,
+) -> Result<(Vec<LossKey>, bool), Error> {
+    let mut keys: Vec<LossKey> = suspects.keys().copied().collect();
+    keys.drain(..keys.len().saturating_sub(SUSPECTS_MAX));
+    // Sparing a change spares those it depends on, so each mender comes with what it really saved.
+    let mut menders: Vec<(LossKey, BTreeSet<LossKey>)> = Vec::new();
+    for key in &keys {
+        let outcome = sparing(&[*key])?;
+        if outcome.violation.is_none() {
+            let (incident, _) = suspects[key];
+            let same = |other: &&Incident| (other.lane, other.at) == (incident.lane, incident.at);
+            let twin = outcome.record.incidents.iter().find(same);
+            let earlier = suspects.keys().filter(|other| other.0 == key.0 && other.1 < key.1);
+            let still_lost = |id| {
+                twin.is_some_and(|twin| {
+                    twin.report.changes.iter().any(|c| c.id == id && c.fate != Fate::Survived)
+                })
+            };
+            menders.push((*key, earlier.filter(|other| !still_lost(other.1)).copied().collect()));
+        }
+    }
+    let by_proxy =
+        |saved: &BTreeSet<LossKey>| menders.iter().any(|(other, _)| saved.contains(other));
+    let direct: Vec<LossKey> =
+        menders.iter().filter(|(_, saved)| !by_proxy(saved)).map(|(key, _)| *key).collect();
+    if !direct.is_empty() || keys.len() < 2 || sparing(&keys)?.violation.is_some() {
+        return Ok((direct, false));
+    }
+    for index in (0..keys.len()).rev() {
+        let key = keys.remove(index);
+        if sparing(&keys)?.violation.is_some() {
+            keys.insert(index, key);
+        }
+    }
+    Ok((keys, true))
+}
+
+fn describe((incident, change): (&Incident, &Change), outcome: &Outcome) -> String {
+    let (site, at) = (site_text(change.site), time(incident.at));
+    let node = outcome.lanes.get(incident.lane.0).map_or("", String::as_str);
+    let verb = match change.kind {
+        ChangeKind::Write(_) => "written",
+        ChangeKind::Resize { .. } => "resized",
+        ChangeKind::Create => "created",
+        ChangeKind::Rename(_) => "renamed",
+        ChangeKind::Remove => "removed",
+    };
+    let fate = match &change.fate {
+        Fate::Torn(kept) if !kept.is_empty() => {
+            let ranges: Vec<String> = kept.iter().map(|range| format!("{range:?}")).collect();
+            format!("torn, leaving {}", ranges.join(", "))
+        }
+        Fate::Torn(_) => "left half done, with both names in place".to_owned(),
+        _ => "lost".to_owned(),
+    };
+    let sync = match change.path.rsplit_once('/') {
+        _ if !change.is_name() => format!("the file {}", change.path),
+        Some((dir, _)) => format!("the directory {dir}/"),
+        None => "the root directory".to_owned(),
+    };
+    let reason = match incident.kind {
+        IncidentKind::PowerLoss => {
+            format!("{sync} was not synced before {node} lost power at {at}")
+        }
+        IncidentKind::Supposed => format!("{sync} was not synced before the promise made at {at}"),
+        IncidentKind::FailedSync(call) => format!(
+            "the sync of {sync}{} failed at {at}. That marked its pages clean, so no later sync \
+             writes them: only writing them again does",
+            call.map(|call| format!(" at {}", site_text(call))).unwrap_or_default()
+        ),
+    };
+    format!("{change} was {fate}. It was {verb} at {site}, and {reason}.")
+}
+
+fn without_loss(
+    subject: &Subject,
+    plan: &Plan,
+    text: &PlanText,
+    outcome: &Outcome,
+) -> Result<String, Error> {
+    let mut needed = Vec::new();
+    for (number, step) in (1..).zip(&text.steps).filter(|(_, step)| step.is_fault) {
+        let without = subject.run(&plan.without(&[step.id]), Watch::default())?;
+        if without.invariant() != outcome.invariant() {
+            needed.push(format!("step {number} ({})", step.text));
+        }
+    }
+    let mut lines = vec![match needed.is_empty() {
+        true => "no lost write explains it, and it needs no planned fault.".to_owned(),
+        false => format!("no lost write explains it. It needs {}.", needed.join(" and ")),
+    }];
+
+    let about = outcome.violation.as_ref().and_then(|violation| violation.subject.as_deref());
+    let supposed = outcome.record.incidents.last().filter(|i| i.kind == IncidentKind::Supposed);
+    let events = outcome.record.events.iter().filter(|event| {
+        let relevant = match event.kind {
+            EventKind::Violation | EventKind::Probe => false,
+            EventKind::Fault => true,
+            EventKind::Disk if about.is_none() => false,
+            _ => about.is_none_or(|about| mentions(&event.text, about)),
+        };
+        relevant && supposed.is_none_or(|supposed| event.at <= supposed.at)
+    });
+    let events: Vec<_> = events.collect();
+    if !events.is_empty() {
+        lines.push(match about {
+            Some(about) => format!("The last faults, and events that touched {about}:"),
+            None => "The last events:".to_owned(),
+        });
+        for event in &events[events.len().saturating_sub(EVENTS_SHOWN)..] {
+            lines.push(format!(" {:>9}  {}", time(event.at), event.text));
+        }
+    }
+    Ok(lines.join("\n"))
+}
+
+/// Whether `text` holds `subject` as whole words, so that `region 1` does not match `region 12`.
+fn mentions(text: &str, subject: &str) -> bool {
+    text.match_indices(subject).any(|(at, _)| {
+        let neighbours =
+            [text[..at].chars().next_back(), text[at + subject.len()..].chars().next()];
+        !neighbours.into_iter().flatten().any(char::is_alphanumeric)
+    })
+}

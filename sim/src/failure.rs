@@ -1,0 +1,218 @@
+//! From a failing plan to what the user reads: the verdict, the shrunk steps, the cause and the
+//! files.
+
+use std::fmt::{self, Display};
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use crate::case::{Case, write_file};
+use crate::console::{Progress, warn};
+use crate::dice::derive;
+use crate::explain::explain;
+use crate::id::SeedId;
+use crate::invocation::Invocation;
+use crate::plan::{Narrowing, PlanText};
+use crate::run::divergence;
+use crate::search::Found;
+use crate::shrink::shrink;
+use crate::specimen::{Origin, Specimen};
+use crate::suite::Suite;
+use crate::verdict::voids_the_run;
+use crate::words::count;
+use crate::world::Outcome;
+use crate::{Error, Invariant, Violation, report};
+
+const WIDTH: usize = 100;
+
+/// Its fields are the JSON interface: add, but never rename or remove.
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Failure {
+    pub(crate) id: SeedId,
+    pub(crate) invariant: String,
+    /// What `replay` reproduces.
+    pub(crate) message: String,
+    pub(crate) steps: usize,
+    pub(crate) case: Option<PathBuf>,
+    pub(crate) report: Option<PathBuf>,
+    pub(crate) cause: Option<String>,
+    pub(crate) replay: String,
+    pub(crate) build: String,
+    /// The same violation in the shrunk case.
+    pub(crate) shrunk_message: Option<String>,
+    #[serde(skip)]
+    pub(crate) shrunk: Option<(usize, PlanText)>,
+}
+
+/// How failures are followed up.
+pub(crate) struct Inquiry<'a> {
+    pub(crate) suite: &'a Suite,
+    pub(crate) invocation: Invocation,
+    pub(crate) out: PathBuf,
+    pub(crate) shrink: bool,
+}
+
+impl Inquiry<'_> {
+    /// A failure as a search saw it, with nothing run again.
+    pub(crate) fn listed(&self, found: &Found, narrowing: &Narrowing) -> Failure {
+        Failure {
+            id: found.id.clone(),
+            invariant: found.invariant.clone(),
+            message: found.message.clone(),
+            steps: found.steps,
+            case: None,
+            report: None,
+            cause: None,
+            replay: self.invocation.replay_seed(&found.id, narrowing),
+            build: self.suite.build.commit.clone(),
+            shrunk_message: None,
+            shrunk: None,
+        }
+    }
+
+    /// A failure as one run of `specimen` showed it.
+    pub(crate) fn stated(&self, specimen: &Specimen, violation: &Violation) -> Failure {
+        let found = Found::new(specimen.subject.id(), violation, specimen.plan.steps());
+        let mut failure = self.listed(&found, &specimen.narrowing);
+        if let Origin::File(path, case) = &specimen.origin {
+            failure.replay = self.invocation.replay_file(path);
+            if case.id.bug != failure.id.bug {
+                failure.replay +=
+                    &format!(" --bug {}", failure.id.bug.as_deref().unwrap_or("none"));
+            }
+            failure.case = Some(path.clone());
+        }
+        failure
+    }
+
+    /// Follows up what a search found.
+    pub(crate) fn follow_up(&self, found: &Found, narrowing: &Narrowing) -> Result<Failure, Error> {
+        if voids_the_run(&found.invariant) {
+            return Ok(self.listed(found, narrowing));
+        }
+        self.investigate_failing(&Specimen::from_seed(self.suite, &found.id, narrowing)?)
+    }
+
+    /// Investigates a plan that has been seen to fail.
+    pub(crate) fn investigate_failing(&self, specimen: &Specimen) -> Result<Failure, Error> {
+        Ok(self.investigate(specimen)?.unwrap_or_else(|| {
+            let message = "the run is not deterministic: it failed once, and then passed";
+            self.stated(specimen, &Invariant::DETERMINISTIC.broken(message))
+        }))
+    }
+
+    /// Runs `specimen`, and if it fails, shrinks, explains and saves it.
+    pub(crate) fn investigate(&self, specimen: &Specimen) -> Result<Option<Failure>, Error> {
+        let Specimen { subject, plan, .. } = specimen;
+        let outcome = subject.record(plan)?;
+        let Some(violation) = &outcome.violation else { return Ok(None) };
+        if voids_the_run(violation.invariant.name()) {
+            return Ok(Some(self.stated(specimen, violation)));
+        }
+        if let Some(diverged) = divergence(&outcome, &subject.record(plan)?) {
+            return Ok(Some(self.stated(specimen, &diverged)));
+        }
+        let mut failure = self.stated(specimen, violation);
+        let dir = self.out.join(directory_name(specimen));
+        if !self.shrink {
+            self.save_case(&mut failure, specimen, &outcome, &dir);
+            return Ok(Some(failure));
+        }
+
+        let progress = Progress::new(format_args!("shrinking {}", failure.id), None);
+        let small = Specimen { plan: shrink(subject, plan, &progress)?, ..specimen.clone() };
+        drop(progress);
+        let outcome = subject.record(&small.plan)?;
+        let text = subject.scenario.describe(&small.plan)?;
+        let cause = explain(subject, &small.plan, &text, &outcome)?;
+        failure.steps = small.plan.steps();
+        failure.cause = Some(cause.text.clone());
+        failure.shrunk_message = outcome.violation.as_ref().map(|v| v.message.clone());
+        failure.shrunk = Some((plan.steps(), text));
+        self.save_case(&mut failure, &small, &outcome, &dir);
+        let replay_case = failure.case.as_deref().map(|case| self.invocation.replay_file(case));
+        let page = report::render(&failure, replay_case, &outcome, &cause)?;
+        let path = dir.join("index.html");
+        failure.report = kept(write_file(&path, &page), path);
+        Ok(Some(failure))
+    }
+
+    fn save_case(&self, failure: &mut Failure, specimen: &Specimen, outcome: &Outcome, dir: &Path) {
+        let Specimen { subject, narrowing, plan, origin } = specimen;
+        let path = dir.join("case.json");
+        let case = Case::new(self.suite, subject, narrowing, plan.clone(), outcome);
+        failure.case = kept(case.save(&path), path);
+        if let (Origin::Derived(_), Some(path)) = (origin, &failure.case) {
+            failure.replay = self.invocation.replay_file(path);
+        }
+    }
+}
+
+/// A file that cannot be written must not hide the failure that it was for.
+fn kept(written: Result<(), Error>, path: PathBuf) -> Option<PathBuf> {
+    written.map_err(|error| warn(format_args!("warning: {error}"))).ok().map(|()| path)
+}
+
+/// Distinct for each ID and way of deriving a plan from it, so that reports do not replace others.
+fn directory_name(specimen: &Specimen) -> String {
+    let safe = |c: char| if c.is_ascii_alphanumeric() || c == '+' { c } else { '-' };
+    let mut name: String = specimen.subject.id().to_string().chars().map(safe).collect();
+    if !specimen.narrowing.is_empty() {
+        name += &format!("-{:06x}", derive(0, &specimen.narrowing.arguments()) >> 40);
+    }
+    match specimen.origin {
+        Origin::Derived(command) => format!("{name}-{command}"),
+        _ => name,
+    }
+}
+
+impl Failure {
+    pub(crate) fn text(&self, colour: bool) -> impl Display {
+        fmt::from_fn(move |f| {
+            let word = if voids_the_run(&self.invariant) { "UNTRUSTED" } else { "FAILED" };
+            let (on, off) = if colour { ("\x1b[1;31m", "\x1b[0m") } else { ("", "") };
+            writeln!(f, "{on}{word}{off} {}   {}", self.id, self.invariant)?;
+            paragraph(f, "  ", &self.message)?;
+            if let Some((before, plan)) = &self.shrunk {
+                write!(f, "\n  shrunk from {} to {}\n{plan}", count(*before, "step"), self.steps)?;
+                if let Some(message) = self.shrunk_message.as_ref().filter(|m| **m != self.message)
+                {
+                    paragraph(f, "    =  ", message)?;
+                }
+            }
+            if let Some(cause) = &self.cause {
+                writeln!(f)?;
+                paragraph(f, "  cause   ", cause)?;
+            }
+            writeln!(f, "\n  replay  {}", self.replay)?;
+            for (label, path) in [("case  ", &self.case), ("report", &self.report)] {
+                path.iter().try_for_each(|path| writeln!(f, "  {label}  {}", path.display()))?;
+            }
+            write!(f, "  build   {}", self.build)
+        })
+    }
+}
+
+/// Writes `text` wrapped, with `lead` before its first line and as much space before the rest.
+/// Indented lines are trace lines, and stay whole.
+fn paragraph(f: &mut fmt::Formatter<'_>, lead: &str, text: &str) -> fmt::Result {
+    let mut lines: Vec<String> = Vec::new();
+    for source in text.lines() {
+        if source.starts_with(' ') {
+            lines.push(source.to_owned());
+            continue;
+        }
+        let first = lines.len();
+        for word in source.split(' ') {
+            match lines[first..].last_mut() {
+                Some(line) if lead.len() + line.len() + word.len() < WIDTH => {
+                    *line += &format!(" {word}")
+                }
+                _ => lines.push(word.to_owned()),
+            }
+        }
+    }
+    let indent = " ".repeat(lead.len());
+    let leads = std::iter::once(lead).chain(std::iter::repeat(indent.as_str()));
+    leads.zip(lines).try_for_each(|(lead, line)| writeln!(f, "{lead}{line}"))
+}

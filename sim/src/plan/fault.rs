@@ -1,0 +1,144 @@
+//! A fault as one deletable entry of a plan: what, where and when.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Micros, StepId};
+use crate::disk::Survival;
+
+macro_rules! fault_kinds {
+    ($($(#[doc = $doc:literal])+ $variant:ident = $name:literal, $percent:literal, $lasts:literal;)*) => {
+        /// A way in which the world can fail.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+        #[non_exhaustive]
+        pub enum FaultKind {
+            $($(#[doc = $doc])+ #[serde(rename = $name)] $variant,)*
+        }
+
+        impl FaultKind {
+            /// Every kind.
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            /// The name used by `--faults` and in output.
+            pub const fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name,)* }
+            }
+
+            pub(crate) fn meaning(self) -> &'static str {
+                match self { $(Self::$variant => concat!($($doc),+),)* }.trim().trim_end_matches('.')
+            }
+
+            /// The share of seeds in which this kind exists at all.
+            pub(crate) const fn swarm_percent(self) -> u32 {
+                match self { $(Self::$variant => $percent,)* }
+            }
+
+            /// Whether it goes on for a time.
+            pub(crate) const fn lasts(self) -> bool {
+                match self { $(Self::$variant => $lasts,)* }
+            }
+        }
+    };
+}
+
+// Damage ends the useful part of a run, so it is rare.
+fault_kinds! {
+    /// The process dies. The page cache survives, still dirty.
+    Kill = "kill", 50, true;
+    /// The machine loses power, and with it any part of what was not synced.
+    PowerLoss = "power-loss", 75, true;
+    /// The next sync fails, with Linux's consequences.
+    SyncError = "sync-error", 35, false;
+    /// The next write fails.
+    WriteError = "write-error", 25, false;
+    /// The next write takes only a prefix.
+    ShortWrite = "short-write", 25, false;
+    /// The next read fails.
+    ReadError = "read-error", 20, false;
+    /// The disk runs out of space for a time.
+    DiskFull = "disk-full", 25, true;
+    /// Disk calls stall for a time.
+    SlowDisk = "slow-disk", 30, true;
+    /// A block becomes unreadable.
+    BadBlock = "bad-block", 6, false;
+    /// Synced data changes silently.
+    BitRot = "bit-rot", 14, false;
+}
+
+impl FaultKind {
+    /// The crashes of a node, and every failure of its disk.
+    pub const NODE_AND_DISK: &[Self] = &[
+        Self::Kill,
+        Self::PowerLoss,
+        Self::SyncError,
+        Self::WriteError,
+        Self::ShortWrite,
+        Self::ReadError,
+        Self::DiskFull,
+        Self::SlowDisk,
+        Self::BadBlock,
+        Self::BitRot,
+    ];
+
+    pub(crate) fn is_crash(self) -> bool {
+        matches!(self, Self::Kill | Self::PowerLoss)
+    }
+}
+
+impl fmt::Display for FaultKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name().replace('-', " "))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Fault {
+    pub(crate) id: StepId,
+    pub(crate) kind: FaultKind,
+    pub(crate) target: String,
+    /// Triggers count from an anchor, so deleting a step moves only the faults tied to it.
+    pub(crate) after: Anchor,
+    pub(crate) when: When,
+    /// How long the node stays down, or the trouble goes on.
+    #[serde(default, rename = "lasts_us")]
+    pub(crate) lasts: Micros,
+    pub(crate) seed: u32,
+    /// What a power loss keeps. Drawn from `seed` if absent.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) survival: Option<Survival>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Anchor {
+    /// The start of the run.
+    Start,
+    /// The start of an operation, or the firing of another fault. Calls after a crash are those
+    /// of recovery.
+    Step(StepId),
+    /// The end of the workload.
+    End,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case", deny_unknown_fields)]
+pub(crate) enum When {
+    #[serde(rename = "time_us")]
+    Time(Micros),
+    /// Just before the target's n-th I/O call takes effect, counting from 1.
+    Call(u32),
+    /// At the n-th hit of a probe, counting from 1.
+    Probe { name: String, hit: u32 },
+}
+
+impl When {
+    pub(crate) const AT_ONCE: Self = Self::Time(Micros(0));
+}
+
+impl Fault {
+    pub(crate) fn survival(&self) -> Survival {
+        self.survival.clone().unwrap_or(Survival::Random(self.seed.into()))
+    }
+}

@@ -1,0 +1,95 @@
+//! One run on a fresh thread, with a watchdog outside the simulation.
+
+mod abort;
+mod determinism;
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use tracing_subscriber::layer::SubscriberExt;
+
+pub(crate) use determinism::divergence;
+
+use crate::world::{LogLayer, Outcome, Setup, install_panic_hook, live};
+use crate::{Violation, World, engine};
+
+const STACK_SIZE: usize = 8 << 20;
+const WATCHDOG_TICK: Duration = Duration::from_millis(100);
+
+/// How long one poll may take, from `CRASHLAB_WATCHDOG`.
+pub(crate) static WATCHDOG: LazyLock<Result<Duration, String>> =
+    LazyLock::new(|| match std::env::var("CRASHLAB_WATCHDOG") {
+        Ok(text) if !text.trim().is_empty() => humantime::parse_duration(text.trim())
+            .map_err(|error| format!("CRASHLAB_WATCHDOG={text:?}: {error}")),
+        _ => Ok(Duration::from_secs(10)),
+    });
+
+static HUNG: AtomicBool = AtomicBool::new(false);
+
+/// Whether a run has hung in this process. Its thread cannot be stopped, and still holds a core.
+pub(crate) fn has_hung() -> bool {
+    HUNG.load(Ordering::Relaxed)
+}
+
+/// Runs `scenario`. `label` names the run if it aborts the process.
+pub(crate) fn execute<F>(
+    label: String,
+    setup: Setup,
+    scenario: impl FnOnce(World) -> F + Send + 'static,
+) -> Outcome
+where
+    F: Future<Output = Result<(), Violation>> + Send + 'static,
+{
+    let limit = match &*WATCHDOG {
+        Ok(limit) => *limit,
+        Err(error) => return Outcome::void(error),
+    };
+    install_panic_hook();
+    let polls = Arc::new(AtomicU64::new(0));
+    let (sender, receiver) = mpsc::sync_channel(1);
+    let counter = polls.clone();
+    // Built here, because the run's thread must make no `HashMap` before the executor does.
+    let subscriber = setup.watch.record.then(|| tracing_subscriber::registry().with(LogLayer));
+    let thread = std::thread::Builder::new().stack_size(STACK_SIZE).spawn(move || {
+        let _named = abort::name_this_run(&label);
+        // A subscriber doubles the cost of a poll, so only a recording gets one.
+        let _logging = subscriber.map(tracing::subscriber::set_default);
+        let seed = setup.world.schedule.into();
+        let outcome = match engine::block_on(seed, |engine| live(engine, setup, counter, scenario))
+        {
+            Ok(finished) if finished.stray_tasks == 0 => finished.output,
+            Ok(finished) => {
+                Outcome { violation: Outcome::void(STRAY_TASK).violation, ..finished.output }
+            }
+            Err(error) => Outcome::void(error.to_string()),
+        };
+        // The watchdog may have given up on this run.
+        _ = sender.send(outcome);
+    });
+    if let Err(error) = thread {
+        return Outcome::void(format!("cannot start a thread: {error}"));
+    }
+    // Counting ticks and not wall time keeps a stopped process from looking hung.
+    let (mut seen, mut idle) = (0, Duration::ZERO);
+    while idle < limit {
+        match receiver.recv_timeout(WATCHDOG_TICK) {
+            Ok(outcome) => return outcome,
+            Err(RecvTimeoutError::Disconnected) => return Outcome::void("the simulator panicked"),
+            Err(RecvTimeoutError::Timeout) => {
+                let now = polls.load(Ordering::Relaxed);
+                idle = if now == seen { idle + WATCHDOG_TICK } else { Duration::ZERO };
+                seen = now;
+            }
+        }
+    }
+    HUNG.store(true, Ordering::Relaxed);
+    Outcome::void(format!(
+        "the run hung: one task ran for {} without yielding, in a loop or a blocking call",
+        humantime::format_duration(limit)
+    ))
+}
+
+const STRAY_TASK: &str =
+    "a task was given to `tokio::spawn`, which never runs it in a simulation; use `Env::spawn`";

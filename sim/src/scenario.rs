@@ -1,0 +1,136 @@
+//! What a user writes: a scenario, and what it declares about itself.
+
+use std::fmt::{Debug, Display};
+use std::time::Duration;
+
+use crashlab_env::{Bug, Probe};
+use proptest::strategy::Strategy;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::{FaultKind, Invariant, Violation, Workload, World};
+
+/// A workload with its checkers. The harness adds the faults, searches, shrinks and explains.
+pub trait Scenario: 'static {
+    /// What varies from seed to seed, as a struct with named fields. `--set` pins a field, and
+    /// shrinking moves each towards its default.
+    type Settings: Clone + Debug + Default + Serialize + DeserializeOwned + Send + Sync;
+    /// One operation. It must make sense whichever others are deleted. Shrinking also lowers its
+    /// numbers, clears its flags and shortens its lists.
+    type Op: Clone + Debug + Display + Serialize + DeserializeOwned + Send + Sync;
+
+    /// The name, invariants, faults, probes and planted bugs.
+    fn about() -> About;
+
+    /// Draws the settings.
+    fn settings() -> impl Strategy<Value = Self::Settings>;
+
+    /// Draws the operations.
+    fn operations(settings: &Self::Settings) -> impl Strategy<Value = Vec<Self::Op>>;
+
+    /// What faults can strike. By default one node, `node-1`, open to every declared kind.
+    fn targets(_settings: &Self::Settings) -> Vec<Target> {
+        vec![Target::new("node-1", FaultKind::ALL)]
+    }
+
+    /// Refuses values that the strategies never draw and [`run`](Self::run) cannot take. They
+    /// come from `--set`, edited cases and shrinking.
+    fn validate(_settings: &Self::Settings, _operations: &[&Self::Op]) -> Result<(), String> {
+        Ok(())
+    }
+
+    /// Runs the workload and judges it. This task is outside every node, so it outlives crashes.
+    fn run(
+        world: World,
+        settings: Self::Settings,
+        workload: Workload<Self::Op>,
+    ) -> impl Future<Output = Result<(), Violation>> + Send + 'static;
+}
+
+/// A node or service that faults can strike.
+#[derive(Clone, Debug)]
+pub struct Target {
+    pub(crate) name: String,
+    pub(crate) kinds: Vec<FaultKind>,
+}
+
+impl Target {
+    /// The target of this name takes these kinds, as far as the scenario declares them.
+    pub fn new(name: impl Into<String>, kinds: &[FaultKind]) -> Self {
+        Self { name: name.into(), kinds: kinds.to_vec() }
+    }
+}
+
+/// What a scenario declares, so that a fault never fired or a probe never reached can be reported.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct About {
+    pub(crate) name: &'static str,
+    pub(crate) summary: &'static str,
+    pub(crate) invariants: Vec<Invariant>,
+    pub(crate) faults: Vec<FaultKind>,
+    pub(crate) probes: Vec<Probe>,
+    pub(crate) bugs: Vec<(Bug, Invariant)>,
+    pub(crate) tick: Duration,
+    pub(crate) time_limit: Duration,
+    pub(crate) converge_limit: Duration,
+    pub(crate) test_seeds: u64,
+}
+
+impl About {
+    /// A scenario with a lower-case kebab-case name and a one-line summary.
+    pub fn new(name: &'static str, summary: &'static str) -> Self {
+        Self {
+            name,
+            summary,
+            invariants: Vec::new(),
+            faults: Vec::new(),
+            probes: Vec::new(),
+            bugs: Vec::new(),
+            tick: Duration::from_millis(1),
+            time_limit: Duration::from_secs(3600),
+            converge_limit: Duration::from_secs(60),
+            test_seeds: 500,
+        }
+    }
+
+    /// Adds invariants that its checkers test.
+    pub fn invariants(mut self, invariants: &[Invariant]) -> Self {
+        self.invariants.extend(invariants);
+        self
+    }
+
+    /// Adds kinds of fault that it must survive.
+    pub fn faults(mut self, kinds: &[FaultKind]) -> Self {
+        self.faults.extend(kinds);
+        self
+    }
+
+    /// Adds probes that it can reach. Faults are aimed at these.
+    pub fn probes(mut self, probes: &[Probe]) -> Self {
+        self.probes.extend(probes);
+        self
+    }
+
+    /// Adds a planted bug, with the invariant that it usually breaks.
+    pub fn bug(mut self, bug: Bug, breaks: Invariant) -> Self {
+        self.bugs.push((bug, breaks));
+        self
+    }
+
+    /// Roughly how long an operation takes, which scales pauses and outages. 1 ms by default.
+    pub fn tick(self, tick: Duration) -> Self {
+        Self { tick, ..self }
+    }
+
+    /// The simulated time allowed before [`World::heal`] (an hour by default), and after it
+    /// (a minute).
+    pub fn time_limits(self, under_faults: Duration, to_converge: Duration) -> Self {
+        Self { time_limit: under_faults, converge_limit: to_converge, ..self }
+    }
+
+    /// How many seeds `cargo test` runs. 500 by default.
+    pub fn test_seeds(self, test_seeds: u64) -> Self {
+        Self { test_seeds, ..self }
+    }
+}

@@ -1,0 +1,235 @@
+//! Makes a failing plan as small as it can while it still breaks the same invariant.
+//!
+//! Passes repeat until none helps. The work is bounded by a count of runs and events and never by
+//! wall time, so one input always gives one result.
+
+mod values;
+
+use crate::Error;
+use crate::console::Progress;
+use crate::dice::mix;
+use crate::disk::Survival;
+use crate::plan::{Anchor, FaultKind, Micros, Plan, StepId, When, WorldSettings};
+use crate::run::has_hung;
+use crate::suite::Subject;
+use crate::words::count;
+use crate::world::{IncidentKind, Outcome, Watch};
+use values::{replaced, simpler};
+
+/// The budget, in events. A run is charged its events, its polls and a flat fee.
+const WORK_MAX: u64 = 30_000_000;
+const WORK_PER_RUN: u64 = 1_000;
+/// Plans up to this size are worth many tries for each deletion.
+const SMALL: usize = 40;
+/// Enough for the oracle to test every promise of a plan that is being shrunk, so that a deletion
+/// cannot move its sample away from the broken one.
+const EVERY_PROMISE: u16 = 200;
+
+pub(crate) fn shrink(subject: &Subject, plan: &Plan, progress: &Progress) -> Result<Plan, Error> {
+    let outcome = subject.run(plan, Watch::default())?;
+    let mut shrinker = Shrinker { subject, best: plan.clone(), outcome, work: 0, progress };
+    if shrinker.outcome.violation.is_some() {
+        shrinker.run();
+    }
+    Ok(shrinker.best)
+}
+
+struct Shrinker<'a> {
+    subject: &'a Subject,
+    best: Plan,
+    /// The run of `best`.
+    outcome: Outcome,
+    work: u64,
+    progress: &'a Progress,
+}
+
+impl Shrinker<'_> {
+    fn run(&mut self) {
+        let last = self.outcome.record.incidents.last();
+        let supposed = last.is_some_and(|incident| incident.kind == IncidentKind::Supposed);
+        self.edit(|plan| plan.world.oracle_budget = if supposed { EVERY_PROMISE } else { 0 });
+        loop {
+            let before = self.best.steps();
+            self.drop_unused();
+            self.re_aim();
+            self.delete_chunks(|plan| plan.faults.iter().map(|fault| fault.id).collect());
+            self.delete_chunks(|plan| plan.operations.iter().map(|step| step.id).collect());
+            self.simplify_pacing();
+            self.simplify_faults();
+            self.simplify_settings();
+            if self.best.steps() == before && self.best.steps() <= SMALL {
+                self.delete_stubbornly();
+            }
+            if self.best.steps() == before {
+                self.simplify_operations();
+                self.delete_chunks(|plan| plan.operations.iter().map(|step| step.id).collect());
+            }
+            if self.best.steps() == before {
+                return;
+            }
+        }
+    }
+
+    /// Adopts `candidate` if it breaks the same invariant.
+    fn attempt(&mut self, candidate: Plan) -> bool {
+        if self.work >= WORK_MAX || has_hung() || candidate == self.best {
+            return false;
+        }
+        // A candidate that the scenario refuses is merely not a smaller case.
+        let Ok(outcome) = self.subject.run(&candidate, Watch::default()) else { return false };
+        self.work += WORK_PER_RUN + outcome.record.count + outcome.polls / 4;
+        self.progress.advance(1);
+        let bites = outcome.invariant() == self.outcome.invariant();
+        if bites {
+            self.progress.describe(format_args!("runs, {} left", count(candidate.steps(), "step")));
+            (self.best, self.outcome) = (candidate, outcome);
+        }
+        bites
+    }
+
+    fn edit(&mut self, change: impl FnOnce(&mut Plan)) -> bool {
+        let mut candidate = self.best.clone();
+        change(&mut candidate);
+        self.attempt(candidate)
+    }
+
+    /// A deletion shifts the task order, so the failure may need another one.
+    fn attempt_rescheduled(&mut self, candidate: &Plan, schedules: u64) -> bool {
+        (0..schedules).any(|round| {
+            let mut candidate = candidate.clone();
+            if round > 0 {
+                candidate.world.schedule = mix(candidate.world.schedule.into(), round) as u32;
+            }
+            self.attempt(candidate)
+        })
+    }
+
+    /// Drops operations that never started and faults that never fired.
+    fn drop_unused(&mut self) {
+        let unstarted = self.best.operations.iter().skip(self.outcome.operations as usize);
+        let fired = |id| self.outcome.firings.iter().any(|firing| firing.fault == id);
+        let unfired = self.best.faults.iter().map(|fault| fault.id).filter(|id| !fired(*id));
+        let unused: Vec<StepId> = unstarted.map(|step| step.id).chain(unfired).collect();
+        self.attempt(self.best.without(&unused));
+    }
+
+    /// Ties each fault to the operation during which it fired, so that earlier ones can go.
+    fn re_aim(&mut self) {
+        for index in 0..self.best.faults.len() {
+            let fault = &self.best.faults[index];
+            let firing = self.outcome.firings.iter().find(|firing| firing.fault == fault.id);
+            let Some(firing) =
+                firing.filter(|f| f.after != fault.after && fault.after != Anchor::End).cloned()
+            else {
+                continue;
+            };
+            // A probe says more than a count of calls, and outlasts more deletions.
+            let by_probe = match &fault.when {
+                When::Probe { name, .. } => Some(When::Probe { name: name.clone(), hit: 1 }),
+                _ => None,
+            };
+            _ = by_probe.into_iter().chain([firing.when]).any(|when| {
+                self.edit(|plan| {
+                    (plan.faults[index].after, plan.faults[index].when) = (firing.after, when)
+                })
+            });
+        }
+    }
+
+    fn delete_chunks(&mut self, ids: fn(&Plan) -> Vec<StepId>) {
+        let mut size = ids(&self.best).len();
+        while size > 0 {
+            for chunk in ids(&self.best).rchunks(size) {
+                self.attempt_rescheduled(&self.best.without(chunk), if size > 2 { 3 } else { 1 });
+            }
+            size = if size == 1 { 0 } else { size.div_ceil(2) };
+        }
+    }
+
+    /// Deletes single steps and pairs, trying other schedules, other aims and other crash images.
+    fn delete_stubbornly(&mut self) {
+        let operations = self.best.operations.iter().map(|step| step.id);
+        let ids: Vec<StepId> = operations.chain(self.best.faults.iter().map(|f| f.id)).collect();
+        for chunk in ids.chunks(1).chain(ids.windows(2)) {
+            let candidate = self.best.without(chunk);
+            if candidate.steps() == self.best.steps() || self.attempt_rescheduled(&candidate, 6) {
+                continue;
+            }
+            if chunk.len() == 1 {
+                _ = (0..16).any(|round| self.attempt(jostled(&candidate, round)));
+            }
+        }
+    }
+
+    fn simplify_pacing(&mut self) {
+        self.edit(|plan| plan.operations.iter_mut().for_each(|step| step.client = 0));
+        self.edit(|plan| plan.operations.iter_mut().for_each(|step| step.pause = Micros(0)));
+        for index in 0..self.best.operations.len().min(SMALL) {
+            self.edit(|plan| plan.operations[index].pause = Micros(0));
+            if self.best.operations[index].client > 0 {
+                _ = self.edit(|plan| plan.operations[index].client = 0)
+                    || self.edit(|plan| plan.operations[index].client = 1);
+            }
+        }
+    }
+
+    fn simplify_faults(&mut self) {
+        for index in 0..self.best.faults.len().min(SMALL) {
+            self.edit(|plan| {
+                let fault = &mut plan.faults[index];
+                (fault.after, fault.when) = (Anchor::End, When::AT_ONCE);
+            });
+            self.edit(|plan| plan.faults[index].when = When::AT_ONCE);
+            self.edit(|plan| plan.faults[index].lasts = Micros(0));
+            let fault = &self.best.faults[index];
+            if fault.kind == FaultKind::PowerLoss && fault.survival != Some(Survival::Nothing) {
+                _ = self.edit(|plan| plan.faults[index].survival = Some(Survival::Nothing))
+                    || self.edit(|plan| plan.faults[index].survival = Some(Survival::NamesOnly));
+            }
+        }
+    }
+
+    fn simplify_settings(&mut self) {
+        let usual = WorldSettings::default();
+        self.edit(|plan| plan.world.buggify_percent = usual.buggify_percent);
+        self.edit(|plan| plan.world.disk_latency = usual.disk_latency);
+        let defaults = self.subject.scenario.default_settings();
+        for (key, value) in defaults.as_object().into_iter().flatten() {
+            self.edit(|plan| plan.settings = replaced(&plan.settings, key, value.clone()));
+        }
+    }
+
+    fn simplify_operations(&mut self) {
+        for index in 0..self.best.operations.len().min(SMALL) {
+            // After a success the list is built again, and the candidates that failed are skipped.
+            let mut failed = 0;
+            while let Some(op) = simpler(&self.best.operations[index].op).into_iter().nth(failed) {
+                if !self.edit(|plan| plan.operations[index].op = op) {
+                    failed += 1;
+                }
+            }
+        }
+    }
+}
+
+/// The plan with one fault aimed a little differently.
+fn jostled(plan: &Plan, round: u64) -> Plan {
+    let mut plan = plan.clone();
+    let word = mix(round, plan.steps() as u64);
+    plan.world.schedule = word as u32;
+    let (index, turn) =
+        (round as usize % plan.faults.len().max(1), round as usize / plan.faults.len().max(1));
+    let place = |id| plan.operations.iter().position(|step| step.id == id);
+    if let Some(fault) = plan.faults.get_mut(index) {
+        fault.seed = (word >> 32) as u32;
+        if let When::Call(call) = &mut fault.when {
+            *call = call.saturating_add_signed([0, -1, 1, -2, 2, -4, 4, 8][turn % 8]).max(1);
+        }
+        if let (Anchor::Step(id), true) = (fault.after, word.is_multiple_of(3))
+            && let Some(earlier) = place(id).and_then(|at| at.checked_sub(1))
+        {
+            fault.after = Anchor::Step(plan.operations[earlier].id);
+        }
+    }
+    plan
+}

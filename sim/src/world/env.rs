@@ -1,0 +1,155 @@
+//! The seam, as one simulated process sees it.
+
+use std::fmt;
+use std::panic::Location;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, SystemTime};
+
+use crashlab_env::{Abort, Bug, Env, Instant, Probe};
+use parking_lot::Mutex;
+
+use super::World;
+use super::events::{EventKind, Lane};
+use super::fs::SimFs;
+use super::task::Watched;
+use crate::dice::{Dice, derive, mix};
+use crate::disk::{Disk, Mount};
+use crate::engine::{Engine, Tasks};
+
+/// Every run starts here on the calendar: 2026-01-01, 00:00 UTC.
+const EPOCH: Duration = Duration::from_secs(1_767_225_600);
+
+/// One boot of a node.
+pub(super) struct Process {
+    pub(super) world: World,
+    pub(super) lane: Lane,
+    pub(super) disk: Disk,
+    pub(super) mount: Mount,
+    /// It recovers an image for the oracle: calls take no time and the hooks stay quiet.
+    pub(super) supposed: bool,
+    tasks: Tasks,
+    alive: AtomicBool,
+    dice: Mutex<Dice>,
+}
+
+impl Process {
+    pub(super) fn is_alive(&self) -> bool {
+        self.alive.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn kill(&self, engine: &Engine) {
+        self.alive.store(false, Ordering::Relaxed);
+        engine.kill(&self.tasks);
+    }
+}
+
+impl World {
+    /// The process that runs on `lane`, booted now if there is none.
+    pub(super) fn process_on(&self, lane: Lane) -> SimEnv {
+        let mut state = self.0.state.lock();
+        let supposed = state.oracle.lane == Some(lane);
+        let node = &mut state.nodes[lane.0];
+        let process = node.process.get_or_insert_with(|| {
+            node.boots += 1;
+            let seed = mix(derive(self.0.setup.world.schedule.into(), &node.name), node.boots);
+            Arc::new(Process {
+                world: self.clone(),
+                lane,
+                disk: node.disk.clone(),
+                mount: node.disk.mount(),
+                supposed,
+                tasks: self.0.engine.new_tasks(),
+                alive: AtomicBool::new(true),
+                dice: Mutex::new(Dice::new(seed)),
+            })
+        });
+        SimEnv(SimFs(process.clone()))
+    }
+}
+
+/// The [`Env`] of a simulated process.
+#[derive(Clone)]
+pub struct SimEnv(SimFs);
+
+impl SimEnv {
+    pub(super) fn process(&self) -> &Process {
+        &self.0.0
+    }
+
+    /// The world that this process lives in.
+    pub fn world(&self) -> &World {
+        &self.process().world
+    }
+
+    /// The disk under this process, for checkers to inspect.
+    pub fn disk(&self) -> &Disk {
+        &self.process().disk
+    }
+}
+
+impl fmt::Debug for SimEnv {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SimEnv").field("alive", &self.process().is_alive()).finish_non_exhaustive()
+    }
+}
+
+impl Env for SimEnv {
+    type Fs = SimFs;
+
+    fn fs(&self) -> &SimFs {
+        &self.0
+    }
+
+    fn now(&self) -> Instant {
+        Instant::from_origin(self.world().now())
+    }
+
+    fn wall_clock(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH + EPOCH + self.world().now()
+    }
+
+    fn sleep_until(&self, deadline: Instant) -> impl Future<Output = ()> + Send + use<> {
+        self.world().0.engine.sleep_until(deadline.since_origin())
+    }
+
+    fn launch<F: Future<Output = ()> + Send + 'static>(&self, future: F) -> Abort {
+        let Process { world, lane, tasks, .. } = self.process();
+        tasks.spawn(Watched::new(world, *lane, Location::caller(), future))
+    }
+
+    fn random(&self) -> u64 {
+        self.process().dice.lock().word()
+    }
+
+    fn probe(&self, probe: Probe) {
+        let process @ Process { world, lane, .. } = self.process();
+        if process.supposed || !process.is_alive() {
+            return;
+        }
+        let mut state = world.0.state.lock();
+        *state.probes.entry(probe.name()).or_default() += 1;
+        let detail = derive(0, probe.name());
+        world.record(&mut state, *lane, EventKind::Probe, detail, None, || probe.name().to_owned());
+        drop(state);
+        world.on_probe(*lane, probe);
+    }
+
+    fn buggify(&self, probe: Probe) -> bool {
+        let process = self.process();
+        let settings = &process.world.0.setup.world;
+        // Each point exists in half of the seeds.
+        let fires = settings.buggify_percent > 0
+            && !process.supposed
+            && derive(settings.schedule.into(), probe.name()).is_multiple_of(2)
+            && process.dice.lock().chance(settings.buggify_percent.into(), 100);
+        if fires {
+            self.probe(probe);
+        }
+        fires
+    }
+
+    fn planted(&self, bug: Bug) -> bool {
+        self.world().0.setup.bug == Some(bug.name())
+    }
+}

@@ -1,0 +1,130 @@
+//! The durability oracle: tests a promise against the crashes that could have followed it.
+//!
+//! A promise costs a copy of the disk, and only if it is among the few that the run's budget
+//! keeps. Recovery from the copies happens after the scenario has ended, so it cannot disturb the
+//! run's own schedule.
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use std::time::Duration;
+
+use super::events::{EventKind, Incident, IncidentKind, Lane};
+use super::{Node, SimEnv, World};
+use crate::Violation;
+use crate::dice::mix;
+use crate::disk::{Disk, Survival};
+use crate::words::time;
+
+type Check = Box<dyn Fn(SimEnv) -> BoxFuture<'static, Result<(), Violation>> + Send + Sync>;
+
+struct Promise {
+    /// The promises with the lowest ranks are the ones tested.
+    rank: u64,
+    at: Duration,
+    lane: Lane,
+    disk: Disk,
+    check: Check,
+}
+
+#[derive(Default)]
+pub(super) struct Oracle {
+    made: u64,
+    kept: Vec<Promise>,
+    /// Where images are recovered, once that has begun.
+    pub(super) lane: Option<Lane>,
+    /// The power loss now being supposed, in words.
+    supposing: Option<String>,
+}
+
+impl Oracle {
+    pub(super) fn put_in_context(&self, mut violation: Violation) -> Violation {
+        if let Some(supposition) = &self.supposing {
+            violation.message = format!("{supposition}: {}", violation.message);
+        }
+        violation
+    }
+}
+
+impl Node {
+    /// Declares that something has just been promised to be durable.
+    ///
+    /// For a sample of such moments the harness calls `prepare` at once, to capture what is
+    /// promised. After the run it calls the check that `prepare` returned, in a fresh process on
+    /// each of several images that a power loss at this moment could have left: everything
+    /// unsynced lost, names kept without their data, and a random mix.
+    pub fn promise<C, F>(&self, prepare: impl FnOnce() -> C)
+    where
+        C: Fn(SimEnv) -> F + Send + Sync + 'static,
+        F: Future<Output = Result<(), Violation>> + Send + 'static,
+    {
+        let world = &self.world;
+        let settings = &world.0.setup.world;
+        let mut state = world.0.state.lock();
+        let disk = state.nodes[self.lane.0].disk.clone();
+        let oracle = &mut state.oracle;
+        if settings.oracle_budget == 0 || oracle.lane.is_some() {
+            return;
+        }
+        oracle.made += 1;
+        // A moment with something to lose is the better bet.
+        let odds = if disk.has_unsynced() { 4 } else { 1 };
+        let rank = mix(settings.schedule.into(), oracle.made) / odds;
+        let mut displaced = None;
+        if oracle.kept.len() >= settings.oracle_budget.into() {
+            let ranks = oracle.kept.iter().map(|kept| kept.rank).zip(0..);
+            match ranks.max() {
+                Some((worst, index)) if worst > rank => displaced = Some(oracle.kept.remove(index)),
+                _ => return,
+            }
+        }
+        drop(state);
+        drop(displaced);
+        let check = prepare();
+        let check: Check = Box::new(move |env| check(env).boxed());
+        let promise = Promise { rank, at: world.now(), lane: self.lane, disk: disk.fork(), check };
+        world.0.state.lock().oracle.kept.push(promise);
+    }
+}
+
+impl World {
+    /// Tests the kept promises, oldest first.
+    pub(super) async fn consult_oracle(&self) -> Result<(), Violation> {
+        let promises = std::mem::take(&mut self.0.state.lock().oracle.kept);
+        if promises.is_empty() {
+            return Ok(());
+        }
+        let node = self.node("oracle");
+        self.0.state.lock().oracle.lane = Some(node.lane);
+        for promise in promises {
+            let survivals =
+                [Survival::Nothing, Survival::NamesOnly, Survival::Random(promise.rank)];
+            let mut tried = Vec::new();
+            for survival in &survivals[..if promise.disk.has_unsynced() { 3 } else { 1 }] {
+                let (image, report) = promise.disk.image(survival);
+                if tried.contains(&report) {
+                    continue;
+                }
+                tried.push(report.clone());
+                image.heal();
+                {
+                    let mut state = self.0.state.lock();
+                    let (name, at) = (&state.nodes[promise.lane.0].name, time(promise.at));
+                    let text = format!("if {name} loses power at {at}, {survival}");
+                    self.record_text(
+                        &mut state,
+                        node.lane,
+                        EventKind::Fault,
+                        format_args!("{text}"),
+                    );
+                    state.oracle.supposing = Some(text);
+                    state.nodes[node.lane.0].disk = image;
+                    let (at, lane, kind) = (promise.at, promise.lane, IncidentKind::Supposed);
+                    state.recorder.incidents.push(Incident { at, lane, kind, report });
+                }
+                node.run(&promise.check).await.unwrap_or(Ok(()))?;
+                self.0.state.lock().recorder.incidents.pop();
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,125 @@
+//! Every task is wrapped, so that a panic or a livelock ends the run whether or not anyone joins
+//! the task, and so that a deadlock can list the tasks that are left.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::Pin;
+use std::sync::Once;
+use std::sync::atomic::Ordering;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use super::World;
+use super::events::Lane;
+use crate::Invariant;
+use crate::disk::{Site, site_text};
+
+/// Livelock is judged over this many polls.
+const WINDOW: u64 = 1 << 19;
+/// The executor charges 75 ns a poll on average, so a window shorter than this had no idle time.
+const BUSY_WINDOW: Duration = Duration::from_nanos(WINDOW * 80);
+/// A run that takes more polls than this is spinning, even if it sleeps between turns.
+const POLLS_MAX: u64 = 100 * WINDOW;
+
+thread_local! {
+    /// `Some` while a task runs on this thread, holding the text of its latest panic.
+    static CAUGHT: Cell<Option<String>> = const { Cell::new(None) };
+}
+
+/// Makes panics of simulated tasks silent, and keeps their text. Others print as before.
+pub(crate) fn install_panic_hook() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        let previous = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |info| {
+            let caught = CAUGHT.try_with(Cell::take).ok().flatten();
+            // A second panic while unwinding aborts, so it must be printed now.
+            if caught.as_ref().is_none_or(|earlier| !earlier.is_empty()) {
+                previous(info);
+            }
+            if caught.is_some() {
+                let place = info.location().map(|at| format!("{}:{}", at.file(), at.line()));
+                let message = info.payload_as_str().unwrap_or("no message");
+                CAUGHT.set(Some(format!("panicked at {}: {message}", place.unwrap_or_default())));
+            }
+        }));
+    });
+}
+
+fn catching<T>(body: impl FnOnce() -> T) -> Result<T, String> {
+    let outer = CAUGHT.replace(Some(String::new()));
+    let result = catch_unwind(AssertUnwindSafe(body));
+    let caught = CAUGHT.replace(outer);
+    result.map_err(|_| caught.unwrap_or_default())
+}
+
+/// The live tasks, by where they run and where they were spawned.
+#[derive(Default)]
+pub(super) struct Census {
+    pub(super) live: BTreeMap<(Lane, Site), usize>,
+    window_start: Duration,
+}
+
+pub(super) struct Watched<F> {
+    future: Option<Pin<Box<F>>>,
+    world: World,
+    key: (Lane, Site),
+}
+
+impl<F> Watched<F> {
+    pub(super) fn new(world: &World, lane: Lane, site: Site, future: F) -> Self {
+        *world.0.state.lock().tasks.live.entry((lane, site)).or_default() += 1;
+        Self { future: Some(Box::pin(future)), world: world.clone(), key: (lane, site) }
+    }
+
+    #[cold]
+    fn check_progress(&self, polls: u64) {
+        let now = self.world.now();
+        let start = std::mem::replace(&mut self.world.0.state.lock().tasks.window_start, now);
+        self.world.0.engine.forget_finished_tasks();
+        let spun = match now - start < BUSY_WINDOW {
+            true => format!("{WINDOW} polls in a row without waiting for time to pass"),
+            false if polls >= POLLS_MAX => format!("{POLLS_MAX} polls without finishing"),
+            false => return,
+        };
+        let site = site_text(self.key.1);
+        let message = format!("tasks ran {spun}; the last was spawned at {site}");
+        self.world.fail(Invariant::NO_LIVELOCK.broken(message));
+    }
+}
+
+impl<F: Future<Output = ()>> Future for Watched<F> {
+    type Output = ();
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        let shared = &self.world.0;
+        let polls = shared.polls.load(Ordering::Relaxed) + 1;
+        shared.polls.store(polls, Ordering::Relaxed);
+        shared.current.store(self.key.0.0, Ordering::Relaxed);
+        if polls.is_multiple_of(WINDOW) {
+            self.check_progress(polls);
+        }
+        let this = &mut *self;
+        let Some(future) = this.future.as_mut().filter(|_| !this.world.is_over()) else {
+            return Poll::Pending;
+        };
+        catching(|| future.as_mut().poll(cx)).unwrap_or_else(|panic| {
+            this.world.fail(Invariant::NO_PANIC.broken(panic));
+            Poll::Ready(())
+        })
+    }
+}
+
+impl<F> Drop for Watched<F> {
+    fn drop(&mut self) {
+        // The executor would abort the process on a panic here.
+        if let Err(panic) = catching(|| self.future = None) {
+            self.world.fail(Invariant::NO_PANIC.broken(format!("a destructor {panic}")));
+        }
+        let live = &mut self.world.0.state.lock().tasks.live;
+        if let Some(count) = live.get_mut(&self.key) {
+            *count -= 1;
+        }
+    }
+}
