@@ -88,19 +88,30 @@ pub(crate) async fn read_whole(fs: &impl Fs, path: &Path) -> Result<Bytes, FileE
     file.read_at(0, usize::MAX).await.doing("read", path)
 }
 
-pub(crate) async fn remove_if_present(fs: &impl Fs, path: &Path) -> Result<(), FileError> {
-    unless(ErrorKind::NotFound, fs.remove_file(path).await.doing("remove", path)).map(drop)
+#[track_caller]
+pub(crate) fn remove_if_present(
+    fs: &impl Fs,
+    path: &Path,
+) -> impl Future<Output = Result<(), FileError>> {
+    let remove = fs.remove_file(path);
+    async move { unless(ErrorKind::NotFound, remove.await.doing("remove", path)).map(drop) }
 }
 
 /// Creates a file that is sure to be a new one. A leftover of that name is unlinked and never
 /// reused: after a crash it can be a second name of the file that it was renamed to.
-pub(crate) async fn create_fresh<F: Fs>(fs: &F, path: &Path) -> Result<F::File, FileError> {
-    let create = async || fs.open(path, OpenMode::CreateNew).await.doing("create", path);
-    if let Some(file) = unless(ErrorKind::AlreadyExists, create().await)? {
-        return Ok(file);
+#[track_caller]
+pub(crate) fn create_fresh<F: Fs>(
+    fs: &F,
+    path: &Path,
+) -> impl Future<Output = Result<F::File, FileError>> {
+    let create = fs.open(path, OpenMode::CreateNew);
+    async move {
+        if let Some(file) = unless(ErrorKind::AlreadyExists, create.await.doing("create", path))? {
+            return Ok(file);
+        }
+        remove_if_present(fs, path).await?;
+        fs.open(path, OpenMode::CreateNew).await.doing("create", path)
     }
-    remove_if_present(fs, path).await?;
-    create().await
 }
 
 /// Makes sure that `dir` durably exists. Its parent must already.

@@ -36,7 +36,7 @@ pub(crate) fn explain(
     let suspects = losses(outcome);
     let sparing =
         |keys: &[LossKey]| subject.run(plan, Watch { spared: keys.to_vec(), ..Watch::default() });
-    let (needed, together) = needed_losses(&suspects, sparing)?;
+    let (needed, together) = needed_losses(&suspects, sparing, |run| mends(outcome, run))?;
     if needed.is_empty() {
         return Ok(Cause { text: without_loss(subject, plan, text, outcome)?, losses: needed });
     }
@@ -47,10 +47,19 @@ pub(crate) fn explain(
     }
     match needed.len() {
         1 => {}
-        _ if together => lines.push("The run passes only if all of these survive.".to_owned()),
-        _ => lines.push("The run passes if any one of these survives.".to_owned()),
+        _ if together => lines.push("The failure goes only if all of these survive.".to_owned()),
+        _ => lines.push("The failure goes if any one of these survives.".to_owned()),
     }
     Ok(Cause { text: lines.join("\n"), losses: needed })
+}
+
+/// Whether `run` is rid of the failure of `original`. The same mistake may well lose something
+/// else at a later moment, and that is another failure.
+fn mends(original: &Outcome, run: &Outcome) -> bool {
+    let last_loss = |run: &Outcome| run.record.incidents.last().map(|incident| incident.at);
+    let supposed =
+        run.record.incidents.last().is_some_and(|last| last.kind == IncidentKind::Supposed);
+    run.violation.is_none() || (supposed && last_loss(run) > last_loss(original))
 }
 
 type Losses<'a> = BTreeMap<LossKey, (&'a Incident, &'a Change)>;
@@ -69,6 +78,7 @@ fn losses(outcome: &Outcome) -> Losses<'_> {
 fn needed_losses(
     suspects: &Losses<'_>,
     sparing: impl Fn(&[LossKey]) -> Result<Outcome, Error>,
+    mended: impl Fn(&Outcome) -> bool,
 ) -> Result<(Vec<LossKey>, bool), Error> {
     let mut keys: Vec<LossKey> = suspects.keys().copied().collect();
     keys.drain(..keys.len().saturating_sub(SUSPECTS_MAX));
@@ -76,7 +86,7 @@ fn needed_losses(
     let mut menders: Vec<(LossKey, BTreeSet<LossKey>)> = Vec::new();
     for key in &keys {
         let outcome = sparing(&[*key])?;
-        if outcome.violation.is_none() {
+        if mended(&outcome) {
             let (incident, _) = suspects[key];
             let same = |other: &&Incident| (other.lane, other.at) == (incident.lane, incident.at);
             let twin = outcome.record.incidents.iter().find(same);
@@ -93,12 +103,12 @@ fn needed_losses(
         |saved: &BTreeSet<LossKey>| menders.iter().any(|(other, _)| saved.contains(other));
     let direct: Vec<LossKey> =
         menders.iter().filter(|(_, saved)| !by_proxy(saved)).map(|(key, _)| *key).collect();
-    if !direct.is_empty() || keys.len() < 2 || sparing(&keys)?.violation.is_some() {
+    if !direct.is_empty() || keys.len() < 2 || !mended(&sparing(&keys)?) {
         return Ok((direct, false));
     }
     for index in (0..keys.len()).rev() {
         let key = keys.remove(index);
-        if sparing(&keys)?.violation.is_some() {
+        if !mended(&sparing(&keys)?) {
             keys.insert(index, key);
         }
     }

@@ -167,7 +167,7 @@ impl<'a> Sweep<'a> {
             let shift = mix(point.call.into(), salt) as usize % recovery;
             for turn in 0..tries {
                 let call = 1 + (shift + turn * recovery / tries) % recovery;
-                let survival = if (shift + turn) % 2 == 0 {
+                let survival = if (shift + turn).is_multiple_of(2) {
                     Survival::Nothing
                 } else {
                     random(salt + call as u64)

@@ -47,7 +47,7 @@ impl Scenario for Wal {
         .bug(local::DIR_SYNC_MISSING, ACKED_DURABLE)
         .bug(local::NO_CHECKSUM, NO_PHANTOM)
         .bug(local::APPEND_AFTER_TORN_TAIL, RECOVERABLE)
-        .bug(local::RETRY_AFTER_FAILED_SYNC, ACKED_DURABLE)
+        .bug(local::RETRY_AFTER_FAILED_SYNC, RECOVERABLE)
         .bug(region::BARRIER_SKIPPED, DURABILITY_BARRIER)
         .bug(region::MANIFEST_RENAMED_UNSYNCED, RECOVERABLE)
         .bug(region::MARK_COVERS_UNAPPLIED_WRITE, ACKED_DURABLE)

@@ -41,7 +41,7 @@ pub(super) enum Command {
     /// Print a plan without running it
     Show(One),
     /// Run one seed or case again
-    Replay(ReplayArgs),
+    Replay(Box<ReplayArgs>),
     /// Write the smallest case that breaks the same invariant, with its cause and report
     Shrink {
         #[command(flatten)]

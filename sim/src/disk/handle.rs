@@ -154,6 +154,21 @@ impl DiskFile {
         if self.writable { self.mount.state() } else { Err(ErrorKind::PermissionDenied.into()) }
     }
 
+    pub(crate) fn inode(&self) -> u64 {
+        self.ino.0
+    }
+
+    /// The file's latest name.
+    pub(crate) fn name(&self) -> Arc<str> {
+        self.mount
+            .state
+            .lock()
+            .files
+            .get(&self.ino)
+            .map(|file| file.path.clone())
+            .unwrap_or_default()
+    }
+
     /// The file's length.
     pub fn size(&self) -> io::Result<u64> {
         Ok(self.mount.state()?.file(self.ino)?.cache.len())

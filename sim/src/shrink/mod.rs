@@ -3,6 +3,7 @@
 //! Passes repeat until none helps. The work is bounded by a count of runs and events and never by
 //! wall time, so one input always gives one result.
 
+mod jostle;
 mod values;
 
 use crate::Error;
@@ -14,6 +15,7 @@ use crate::run::has_hung;
 use crate::suite::Subject;
 use crate::words::count;
 use crate::world::{IncidentKind, Outcome, Watch};
+use jostle::jostled;
 use values::{replaced, simpler};
 
 /// The budget, in events. A run is charged its events, its polls and a flat fee.
@@ -54,13 +56,14 @@ impl Shrinker<'_> {
             self.re_aim();
             self.delete_chunks(|plan| plan.faults.iter().map(|fault| fault.id).collect());
             self.delete_chunks(|plan| plan.operations.iter().map(|step| step.id).collect());
-            self.simplify_pacing();
             self.simplify_faults();
-            self.simplify_settings();
-            if self.best.steps() == before && self.best.steps() <= SMALL {
+            if self.best.steps() == before && before <= SMALL {
                 self.delete_stubbornly();
             }
+            // Tidying narrows the windows that races need, so it waits until no step will go.
             if self.best.steps() == before {
+                self.simplify_pacing();
+                self.simplify_settings();
                 self.simplify_operations();
                 self.delete_chunks(|plan| plan.operations.iter().map(|step| step.id).collect());
             }
@@ -146,17 +149,16 @@ impl Shrinker<'_> {
         }
     }
 
-    /// Deletes single steps and pairs, trying other schedules, other aims and other crash images.
+    /// Deletes single steps and pairs, trying many variations of what is left.
     fn delete_stubbornly(&mut self) {
         let operations = self.best.operations.iter().map(|step| step.id);
         let ids: Vec<StepId> = operations.chain(self.best.faults.iter().map(|f| f.id)).collect();
-        for chunk in ids.chunks(1).chain(ids.windows(2)) {
+        for (chunk, rounds) in
+            ids.chunks(1).map(|one| (one, 40)).chain(ids.windows(2).map(|two| (two, 12)))
+        {
             let candidate = self.best.without(chunk);
-            if candidate.steps() == self.best.steps() || self.attempt_rescheduled(&candidate, 6) {
-                continue;
-            }
-            if chunk.len() == 1 {
-                _ = (0..16).any(|round| self.attempt(jostled(&candidate, round)));
+            if candidate.steps() < self.best.steps() && !self.attempt(candidate.clone()) {
+                _ = (0..rounds).any(|round| self.attempt(jostled(&candidate, round)));
             }
         }
     }
@@ -210,26 +212,4 @@ impl Shrinker<'_> {
             }
         }
     }
-}
-
-/// The plan with one fault aimed a little differently.
-fn jostled(plan: &Plan, round: u64) -> Plan {
-    let mut plan = plan.clone();
-    let word = mix(round, plan.steps() as u64);
-    plan.world.schedule = word as u32;
-    let (index, turn) =
-        (round as usize % plan.faults.len().max(1), round as usize / plan.faults.len().max(1));
-    let place = |id| plan.operations.iter().position(|step| step.id == id);
-    if let Some(fault) = plan.faults.get_mut(index) {
-        fault.seed = (word >> 32) as u32;
-        if let When::Call(call) = &mut fault.when {
-            *call = call.saturating_add_signed([0, -1, 1, -2, 2, -4, 4, 8][turn % 8]).max(1);
-        }
-        if let (Anchor::Step(id), true) = (fault.after, word.is_multiple_of(3))
-            && let Some(earlier) = place(id).and_then(|at| at.checked_sub(1))
-        {
-            fault.after = Anchor::Step(plan.operations[earlier].id);
-        }
-    }
-    plan
 }

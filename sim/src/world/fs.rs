@@ -25,7 +25,6 @@ pub struct SimFs(pub(super) Arc<Process>);
 pub struct SimFile {
     fs: SimFs,
     file: DiskFile,
-    path: Box<Path>,
 }
 
 impl fmt::Debug for SimFs {
@@ -37,8 +36,14 @@ impl fmt::Debug for SimFs {
 struct Call<'a> {
     site: Site,
     verb: &'static str,
-    path: &'a Path,
+    on: On<'a>,
     args: Args<'a>,
+}
+
+enum On<'a> {
+    Path(&'a Path),
+    /// Shown under its latest name.
+    File(&'a DiskFile),
 }
 
 enum Args<'a> {
@@ -51,8 +56,8 @@ enum Args<'a> {
 
 impl Call<'_> {
     #[track_caller]
-    fn new<'a>(verb: &'static str, path: &'a Path, args: Args<'a>) -> Call<'a> {
-        Call { site: Location::caller(), verb, path, args }
+    fn new<'a>(verb: &'static str, on: On<'a>, args: Args<'a>) -> Call<'a> {
+        Call { site: Location::caller(), verb, on, args }
     }
 
     fn hash(&self) -> u64 {
@@ -64,13 +69,20 @@ impl Call<'_> {
             Args::Read(offset, len) => mix(offset, len as u64),
             Args::Write(offset, data) => mix(offset, xxh3_64(data)),
         };
-        mix(derive(path(self.path), self.verb), args)
+        let on = match self.on {
+            On::Path(name) => path(name),
+            On::File(file) => file.inode(),
+        };
+        mix(derive(on, self.verb), args)
     }
 }
 
 impl fmt::Display for Call<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", self.verb, self.path.display())?;
+        match self.on {
+            On::Path(path) => write!(f, "{} {}", self.verb, path.display())?,
+            On::File(file) => write!(f, "{} {}", self.verb, file.name())?,
+        }
         match self.args {
             Args::None => Ok(()),
             Args::To(to) => write!(f, " to {}", to.display()),
@@ -149,42 +161,42 @@ impl Fs for SimFs {
         mode: OpenMode,
     ) -> impl Future<Output = io::Result<SimFile>> + Send {
         let verb = if matches!(mode, OpenMode::Read | OpenMode::Write) { "open" } else { "create" };
-        let call @ Call { site, .. } = Call::new(verb, path, Args::None);
+        let call @ Call { site, .. } = Call::new(verb, On::Path(path), Args::None);
         self.0.call(call, move || {
             let file = self.0.mount.open_from(site, path, mode)?;
-            Ok(SimFile { fs: self.clone(), file, path: path.into() })
+            Ok(SimFile { fs: self.clone(), file })
         })
     }
 
     fn create_dir(&self, path: &Path) -> impl Future<Output = io::Result<()>> + Send {
-        let call @ Call { site, .. } = Call::new("create_dir", path, Args::None);
+        let call @ Call { site, .. } = Call::new("create_dir", On::Path(path), Args::None);
         self.0.call(call, move || self.0.mount.create_dir_from(site, path))
     }
 
     fn remove_file(&self, path: &Path) -> impl Future<Output = io::Result<()>> + Send {
-        let call @ Call { site, .. } = Call::new("remove", path, Args::None);
+        let call @ Call { site, .. } = Call::new("remove", On::Path(path), Args::None);
         self.0.call(call, move || self.0.mount.remove_from(site, path, false))
     }
 
     fn remove_dir(&self, path: &Path) -> impl Future<Output = io::Result<()>> + Send {
-        let call @ Call { site, .. } = Call::new("remove_dir", path, Args::None);
+        let call @ Call { site, .. } = Call::new("remove_dir", On::Path(path), Args::None);
         self.0.call(call, move || self.0.mount.remove_from(site, path, true))
     }
 
     fn rename(&self, from: &Path, to: &Path) -> impl Future<Output = io::Result<()>> + Send {
         let site = Location::caller();
         async move {
-            let call = Call { site, verb: "rename", path: from, args: Args::To(to) };
+            let call = Call { site, verb: "rename", on: On::Path(from), args: Args::To(to) };
             self.0.call(call, || self.0.mount.rename_from(site, from, to)).await
         }
     }
 
     fn list(&self, path: &Path) -> impl Future<Output = io::Result<Vec<DirEntry>>> + Send {
-        self.0.call(Call::new("list", path, Args::None), move || self.0.mount.list(path))
+        self.0.call(Call::new("list", On::Path(path), Args::None), move || self.0.mount.list(path))
     }
 
     fn sync_dir(&self, path: &Path) -> impl Future<Output = io::Result<()>> + Send {
-        let call = Call::new("sync_dir", path, Args::None);
+        let call = Call::new("sync_dir", On::Path(path), Args::None);
         async move {
             let covered = self.0.mount.last_change();
             self.0.call(call, || self.0.mount.sync_dir_through(path, covered)).await
@@ -192,14 +204,19 @@ impl Fs for SimFs {
     }
 
     fn lock(&self, path: &Path) -> impl Future<Output = io::Result<DiskLock>> + Send {
-        let call @ Call { site, .. } = Call::new("lock", path, Args::None);
+        let call @ Call { site, .. } = Call::new("lock", On::Path(path), Args::None);
         self.0.call(call, move || self.0.mount.lock_from(site, path))
     }
 }
 
 impl SimFile {
     async fn write_from(&self, site: Site, offset: u64, data: Bytes) -> io::Result<usize> {
-        let call = Call { site, verb: "write", path: &self.path, args: Args::Write(offset, &data) };
+        let call = Call {
+            site,
+            verb: "write",
+            on: On::File(&self.file),
+            args: Args::Write(offset, &data),
+        };
         self.fs.0.call(call, || self.file.write_from(site, offset, data.clone())).await
     }
 
@@ -214,18 +231,18 @@ impl SimFile {
 
     async fn sync_from(&self, site: Site) -> io::Result<()> {
         let covered = self.fs.0.mount.last_change();
-        let call = Call { site, verb: "sync", path: &self.path, args: Args::None };
+        let call = Call { site, verb: "sync", on: On::File(&self.file), args: Args::None };
         self.fs.0.call(call, || self.file.sync_through(covered)).await
     }
 }
 
 impl File for SimFile {
     fn size(&self) -> impl Future<Output = io::Result<u64>> + Send {
-        self.fs.0.call(Call::new("size", &self.path, Args::None), || self.file.size())
+        self.fs.0.call(Call::new("size", On::File(&self.file), Args::None), || self.file.size())
     }
 
     fn read_at(&self, offset: u64, len: usize) -> impl Future<Output = io::Result<Bytes>> + Send {
-        let call = Call::new("read", &self.path, Args::Read(offset, len));
+        let call = Call::new("read", On::File(&self.file), Args::Read(offset, len));
         self.fs.0.call(call, move || self.file.read_at(offset, len).map(Bytes::from))
     }
 
@@ -258,12 +275,12 @@ impl File for SimFile {
     }
 
     fn set_len(&self, len: u64) -> impl Future<Output = io::Result<()>> + Send {
-        let call @ Call { site, .. } = Call::new("set_len", &self.path, Args::Len(len));
+        let call @ Call { site, .. } = Call::new("set_len", On::File(&self.file), Args::Len(len));
         self.fs.0.call(call, move || self.file.set_len_from(site, len))
     }
 
     fn allocate(&self, len: u64) -> impl Future<Output = io::Result<()>> + Send {
-        let call @ Call { site, .. } = Call::new("allocate", &self.path, Args::Len(len));
+        let call @ Call { site, .. } = Call::new("allocate", On::File(&self.file), Args::Len(len));
         self.fs.0.call(call, move || self.file.allocate_from(site, len))
     }
 }

@@ -40,7 +40,10 @@ impl<E: Env> Scan<E> {
     /// The frames that hold the next entries; none at the end.
     pub(super) fn window(&self) -> Result<Vec<Position>, WalError> {
         let (index, region, wanted) = (self.index.lock(), self.region, self.next);
-        if wanted > self.last {
+        if let Some(stopped) = &index.stopped {
+            // After a failed sync the file may no longer hold what the index says.
+            return Err(stopped.clone());
+        } else if wanted > self.last {
             return Ok(Vec::new());
         }
         let stream = index.streams.get(&region).filter(|stream| stream.last >= self.last);

@@ -206,9 +206,10 @@ impl<E: Env> Writer<E> {
         self.commit(&[&[record]], true).await?;
         if forgets {
             // If rot took this record for a torn tail, a region that reuses the id would replay
-            // its predecessor's entries.
-            self.seal().await?;
-            self.purge().await?;
+            // its predecessor's entries. Damage to a finished segment is always refused.
+            let written = self.index.lock().written;
+            let result = self.rotate(written).await;
+            self.stop_if_fatal(result)?;
         }
         Ok(())
     }

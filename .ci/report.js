@@ -1,0 +1,90 @@
+// Drives reports in headless Chromium, and leaves screenshots in target/browser/.
+// Usage: node report.js CRASHLAB_PROGRAM UNRULY_EXAMPLE
+const assert = require("node:assert/strict");
+const { execSync, spawnSync } = require("node:child_process");
+const { pathToFileURL } = require("node:url");
+const { chromium } = require("playwright-core");
+
+const [crashlab, unruly] = process.argv.slice(2);
+const OUT = "target/browser";
+
+function failure(program, ...words) {
+  const { stdout } = spawnSync(program, [...words, "--out", OUT, "--json"], { encoding: "utf8" });
+  return JSON.parse(stdout).failures[0];
+}
+
+/** Opens a report with the network off, runs `check`, and fails on any error or request. */
+async function visit(browser, path, colorScheme, check) {
+  const page = await browser.newPage({ colorScheme, offline: true, viewport: { width: 1100, height: 1180 } });
+  const url = pathToFileURL(path).href, complaints = [];
+  page.on("pageerror", error => complaints.push(error.message));
+  page.on("console", message => complaints.push(message.text()));
+  page.on("request", request => request.url() === url || complaints.push(request.url()));
+  await page.goto(url);
+  await check(page);
+  assert.deepEqual(complaints, []);
+  await page.close();
+}
+
+const picture = (page, id) => page.$eval(id, canvas => canvas.toDataURL());
+const shown = async page => Number((await page.textContent("#count")).split(" ")[0]);
+
+async function ordinary(page, found, scheme) {
+  await page.screenshot({ path: `${OUT}/${scheme}.png`, fullPage: true });
+  assert.equal(await page.textContent("#cause"), found.cause);
+  assert.equal(await page.locator("#steps li").count(), found.steps);
+  assert.match(await page.textContent(".needed"), /lost.*segments\.rs:\d+|lost.*writer\.rs:\d+/s);
+  assert.match(await page.textContent("#rows .violation"), new RegExp(found.invariant));
+
+  const [whole, series] = [await picture(page, "#timeline"), await picture(page, "#series")];
+  const box = await page.locator("#timeline").boundingBox();
+  await page.mouse.move(box.x + 400, box.y + 20);
+  await page.mouse.down();
+  await page.mouse.move(box.x + 800, box.y + 20);
+  await page.mouse.up();
+  assert.notEqual(await picture(page, "#timeline"), whole);
+  assert.notEqual(await picture(page, "#series"), series);
+  await page.click("#reset");
+  assert.equal(await picture(page, "#timeline"), whole);
+  await page.click("#timeline", { position: { x: 130, y: 60 } });
+  assert.match(await page.textContent("#rows .chosen"), /process starts|create_dir/);
+
+  const all = await shown(page);
+  await page.fill("#filter", "SYNC_DIR wal");
+  assert.ok(await shown(page) > 0 && await shown(page) < all);
+  await page.uncheck("#kinds input[value=disk]");
+  assert.equal(await shown(page), 0);
+  await page.setViewportSize({ width: 400, height: 800 });
+  assert.ok(await page.evaluate(() => document.documentElement.scrollWidth <= 400));
+}
+
+async function hostile(page) {
+  await page.screenshot({ path: `${OUT}/markup.png`, fullPage: true });
+  assert.equal(await page.locator("img, section b:not(.needed b)").count(), 0);
+  assert.notEqual(await page.title(), "injected");
+  for (const part of ["#message", "#disks", "#series-legend", "#rows"]) {
+    assert.match(await page.textContent(part), /<img src=x onerror=/);
+  }
+  assert.match(await page.textContent("#steps"), /<\/script><b>x/);
+  assert.ok(await shown(page) > 100_000);
+  assert.ok(await page.locator("#rows div").count() < 100);
+  await page.fill("#filter", "77777..77778");
+  assert.equal(await shown(page), 1);
+  assert.match(await page.textContent("#rows"), /77777\.\.77778/);
+}
+
+(async () => {
+  const executablePath = execSync("command -v chromium", { encoding: "utf8" }).trim();
+  const browser = await chromium.launch({ executablePath, args: ["--disable-background-networking"] });
+  try {
+    const found = failure(crashlab, "shrink", "scenarios/tests/fixtures/case-v1.json");
+    for (const scheme of ["light", "dark"]) {
+      await visit(browser, found.report, scheme, page => ordinary(page, found, scheme));
+    }
+    await visit(browser, failure(unruly, "run", "markup").report, "light", hostile);
+    await visit(browser, "reports/sample/index.html", "light", page => page.screenshot({ path: `${OUT}/sample.png` }));
+  } finally {
+    await browser.close();
+  }
+  console.log("the report works in Chromium");
+})().catch(error => { console.error(error); process.exit(1); });

@@ -1,0 +1,89 @@
+"""Measures the search against its targets, and prints the figures of docs/figures.md.
+
+Usage: search.py RELEASE_PROGRAM DEBUG_PROGRAM [SCENARIO...]
+"""
+
+import json
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+# Scenario: the seeds that must pass, the seeds that must catch each bug, the most shrunk steps.
+TARGETS = {"wal": (100_000, 5_000, 15)}
+STARTS = 10
+
+release, debug, *chosen = sys.argv[1:]
+out = tempfile.TemporaryDirectory()
+misses = []
+
+
+def require(holds, what):
+    if not holds:
+        misses.append(what)
+        print(f"MISSED: {what}")
+
+
+def crashlab(*arguments, program=release):
+    """The JSON output, and the peak memory in MB of the largest process, workers included."""
+    process = subprocess.Popen([program, *map(str, arguments), "--json"], stdout=subprocess.PIPE)
+    output = process.stdout.read()
+    _, _, usage = os.wait4(process.pid, 0)
+    return json.loads(output), usage.ru_maxrss / 1024
+
+
+def long_run(scenario, seeds):
+    _, early = crashlab("run", scenario, "--seeds", seeds // 10, "--out", out.name)
+    run, late = crashlab("run", scenario, "--seeds", seeds)
+    unseen = [name for name, count in {**run["faults"], **run["probes"]}.items() if count == 0]
+    print(
+        f"{scenario}: {run['seeds']} seeds, {run['failed']} failed, {run['excused'] / run['seeds']:.1%} excused,"
+        f" {run['seeds'] / run['wall_seconds']:.0f} seeds/s, {run['operations'] / run['seeds']:.0f} operations/seed,"
+        f" {early:.1f} MB after a tenth and {late:.1f} MB after all"
+    )
+    require(not run["failures"], f"{scenario} passes: {[failure['id'] for failure in run['failures']]}")
+    require(not unseen, f"{scenario} fires every fault and reaches every probe: {unseen}")
+    require(run["excused"] < run["seeds"] / 10, f"{scenario} excuses under 10% of its seeds")
+    require(late - early < 20, f"{scenario} runs in flat memory")
+
+
+def one_digest(scenario):
+    variants = [(release, 1, []), (release, 2, []), (release, 2, ["--check-determinism"]), (debug, 2, [])]
+    runs = [crashlab("run", scenario, "--seeds", 1000, "--jobs", jobs, *more, program=program)[0] for program, jobs, more in variants]
+    require(len({(run["digest"], run["failed"]) for run in runs}) == 1, f"{scenario} has one digest")
+
+
+def catch(bug, limit, steps_max):
+    seeds, steps, seconds = [], [], []
+    for start in [0] + [random.getrandbits(63) for _ in range(STARTS - 1)]:
+        run, _ = crashlab("run", bug["scenario"], "--bug", bug["name"], "--start", start, "--seeds", limit, "--no-shrink", "--out", out.name)
+        require(run["failures"], f"{bug['name']} is caught within {limit} seeds from {start}")
+        for failure in run["failures"]:
+            again = crashlab("replay", failure["id"])[0]["failures"]
+            require([f["message"] for f in again] == [failure["message"]], f"{failure['id']} replays")
+            began = time.monotonic()
+            shrunk = crashlab("shrink", failure["id"], "--out", out.name)[0]["failures"][0]
+            require(shrunk["steps"] <= steps_max, f"{failure['id']} shrinks to {steps_max} steps, not {shrunk['steps']}")
+            seeds.append(run["seeds"])
+            steps.append(shrunk["steps"])
+            seconds.append(time.monotonic() - began)
+    if seeds:
+        median = statistics.median
+        print(f"| `{bug['name']}` | {median(seeds):.0f} | {max(seeds)} | {median(steps):.0f} | {max(steps)} | {median(seconds):.1f} s |", flush=True)
+    return steps
+
+
+steps = []
+for scenario in chosen or TARGETS:
+    seeds, limit, steps_max = TARGETS[scenario]
+    long_run(scenario, seeds)
+    one_digest(scenario)
+    for bug in crashlab("list")[0]["bugs"]:
+        if bug["scenario"] == scenario:
+            steps += catch(bug, limit, steps_max)
+print(f"median shrunk case: {statistics.median(steps):.0f} steps")
+require(statistics.median(steps) <= 6, "the median shrunk case has at most 6 steps")
+sys.exit(1 if misses else 0)

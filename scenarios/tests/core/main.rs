@@ -1,0 +1,56 @@
+//! The core's behaviour that no scenario draws: misuse, operators' mistakes and stored formats.
+#![allow(clippy::unwrap_used)]
+
+mod formats;
+mod local_log;
+mod log_store;
+mod regions;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use crashlab_core::region::{RegionOptions, Regions};
+use crashlab_core::wal::local::{LocalLog, LocalOptions};
+use crashlab_core::wal::{Entry, LogStore, ScanFrom, Wal};
+use crashlab_core::{EntryId, RegionId};
+use crashlab_env::Env;
+use crashlab_sim::{Script, SimEnv};
+use futures_util::TryStreamExt;
+
+const ONE: RegionId = RegionId(1);
+const TWO: RegionId = RegionId(2);
+
+/// Runs a test in one simulated process.
+fn simulated<F: Future<Output = ()> + Send + 'static>(
+    test: impl FnOnce(SimEnv) -> F + Send + 'static,
+) {
+    Script::new(0).run(|world| test(world.env())).unwrap();
+}
+
+fn small_segments() -> LocalOptions {
+    let mut options = LocalOptions::default();
+    options.segment_size = 512;
+    options
+}
+
+fn entry(region: RegionId, id: u64) -> Entry {
+    Entry { region, id: EntryId(id), payload: format!("{region}:{id};").repeat(20).into() }
+}
+
+/// The ids that a scan gives, each with the payload that [`entry`] gave it.
+async fn scanned(log: &dyn LogStore, region: RegionId, from: ScanFrom) -> Vec<u64> {
+    let entries: Vec<Entry> = log.scan(region, from).await.unwrap().try_collect().await.unwrap();
+    assert!(entries.iter().all(|found| *found == entry(region, found.id.0)));
+    entries.iter().map(|entry| entry.id.0).collect()
+}
+
+async fn open_node<E: Env>(
+    env: &E,
+    dir: &Path,
+    options: RegionOptions,
+) -> (Arc<LocalLog<E>>, Regions<E>) {
+    let log =
+        Arc::new(LocalLog::open(env.clone(), dir.join("wal"), small_segments()).await.unwrap());
+    let regions = Regions::open(env.clone(), dir.join("regions"), Wal::new(log.clone()), options);
+    (log, regions.await.unwrap())
+}

@@ -1,0 +1,6 @@
+//! Each scenario's saved cases, a fixed range of its seeds, and its planted bugs.
+
+#[test]
+fn wal() {
+    crashlab::suite().test("wal");
+}

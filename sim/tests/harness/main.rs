@@ -1,0 +1,24 @@
+//! The simulated world and the harness, through their public API.
+#![allow(clippy::unwrap_used)]
+
+mod crashes;
+mod determinism;
+mod supervision;
+mod untrusted;
+
+use std::path::Path;
+
+use crashlab_sim::Script;
+use crashlab_sim::disk::Profile;
+
+#[test]
+fn the_simulated_env_keeps_the_contract() {
+    for (seed, profile) in (0..).zip(Profile::ALL) {
+        let script = Script::new(seed).profile(*profile).run(|world| async move {
+            let contract =
+                |env| async move { crashlab_env::contract::env(&env, Path::new("/")).await };
+            world.node("node-1").run(contract).await
+        });
+        assert_eq!(script, Ok(Ok(())));
+    }
+}
