@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 # Scenario: the seeds that must pass, the seeds that must catch each bug, the most shrunk steps.
 TARGETS = {"wal": (100_000, 5_000, 15)}
@@ -27,12 +28,25 @@ def require(holds, what):
         print(f"MISSED: {what}")
 
 
+def resident_mb(pid):
+    """The memory of a process and its workers, or 0 if one of them has just gone."""
+    try:
+        pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
+        workers = [child for task in Path(f"/proc/{pid}/task").iterdir() for child in (task / "children").read_text().split()]
+    except OSError:
+        return 0
+    return pages * os.sysconf("SC_PAGE_SIZE") / 2**20 + sum(map(resident_mb, workers))
+
+
 def crashlab(*arguments, program=release):
-    """The JSON output, and the peak memory in MB of the largest process, workers included."""
+    """The JSON output, and the peak memory in MB."""
     process = subprocess.Popen([program, *map(str, arguments), "--json"], stdout=subprocess.PIPE)
-    output = process.stdout.read()
-    _, _, usage = os.wait4(process.pid, 0)
-    return json.loads(output), usage.ru_maxrss / 1024
+    peak = 0
+    while True:
+        try:
+            return json.loads(process.communicate(timeout=0.2)[0]), peak
+        except subprocess.TimeoutExpired:
+            peak = max(peak, resident_mb(process.pid))
 
 
 def long_run(scenario, seeds):

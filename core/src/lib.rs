@@ -5,6 +5,7 @@ mod codec;
 mod files;
 mod ids;
 pub mod region;
+mod task;
 pub mod wal;
 
 pub use files::FileError;

@@ -2,7 +2,7 @@
 //! files.
 
 use std::fmt::{self, Display};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde::Serialize;
 
@@ -63,7 +63,7 @@ impl Inquiry<'_> {
             case: None,
             report: None,
             cause: None,
-            replay: self.invocation.replay_seed(&found.id, narrowing),
+            replay: self.invocation.replay_seed(&found.id, narrowing) + self.rerun_flag(found),
             build: self.suite.build.commit.clone(),
             shrunk_message: None,
             shrunk: None,
@@ -75,7 +75,7 @@ impl Inquiry<'_> {
         let found = Found::new(specimen.subject.id(), violation, specimen.plan.steps());
         let mut failure = self.listed(&found, &specimen.narrowing);
         if let Origin::File(path, case) = &specimen.origin {
-            failure.replay = self.invocation.replay_file(path);
+            failure.replay = self.invocation.replay_file(path) + self.rerun_flag(&found);
             if case.id.bug != failure.id.bug {
                 failure.replay +=
                     &format!(" --bug {}", failure.id.bug.as_deref().unwrap_or("none"));
@@ -83,6 +83,16 @@ impl Inquiry<'_> {
             failure.case = Some(path.clone());
         }
         failure
+    }
+
+    /// One run alone cannot show that two differ.
+    fn rerun_flag(&self, found: &Found) -> &'static str {
+        let diverged = found.invariant == Invariant::DETERMINISTIC.name();
+        if diverged && matches!(self.invocation, Invocation::Program(_)) {
+            " --check-determinism"
+        } else {
+            ""
+        }
     }
 
     /// Follows up what a search found.
@@ -105,17 +115,18 @@ impl Inquiry<'_> {
     pub(crate) fn investigate(&self, specimen: &Specimen) -> Result<Option<Failure>, Error> {
         let Specimen { subject, plan, .. } = specimen;
         let outcome = subject.record(plan)?;
-        let Some(violation) = &outcome.violation else { return Ok(None) };
-        if voids_the_run(violation.invariant.name()) {
-            return Ok(Some(self.stated(specimen, violation)));
+        if let Some(void) = outcome.violation.as_ref().filter(|v| voids_the_run(v.invariant.name()))
+        {
+            return Ok(Some(self.stated(specimen, void)));
         }
         if let Some(diverged) = divergence(&outcome, &subject.record(plan)?) {
             return Ok(Some(self.stated(specimen, &diverged)));
         }
+        let Some(violation) = &outcome.violation else { return Ok(None) };
         let mut failure = self.stated(specimen, violation);
         let dir = self.out.join(directory_name(specimen));
         if !self.shrink {
-            self.save_case(&mut failure, specimen, &outcome, &dir);
+            self.save_case(&mut failure, specimen, &outcome, dir.join("unshrunk.json"));
             return Ok(Some(failure));
         }
 
@@ -129,7 +140,7 @@ impl Inquiry<'_> {
         failure.cause = Some(cause.text.clone());
         failure.shrunk_message = outcome.violation.as_ref().map(|v| v.message.clone());
         failure.shrunk = Some((plan.steps(), text));
-        self.save_case(&mut failure, &small, &outcome, &dir);
+        self.save_case(&mut failure, &small, &outcome, dir.join("case.json"));
         let replay_case = failure.case.as_deref().map(|case| self.invocation.replay_file(case));
         let page = report::render(&failure, replay_case, &outcome, &cause)?;
         let path = dir.join("index.html");
@@ -137,9 +148,14 @@ impl Inquiry<'_> {
         Ok(Some(failure))
     }
 
-    fn save_case(&self, failure: &mut Failure, specimen: &Specimen, outcome: &Outcome, dir: &Path) {
+    fn save_case(
+        &self,
+        failure: &mut Failure,
+        specimen: &Specimen,
+        outcome: &Outcome,
+        path: PathBuf,
+    ) {
         let Specimen { subject, narrowing, plan, origin } = specimen;
-        let path = dir.join("case.json");
         let case = Case::new(self.suite, subject, narrowing, plan.clone(), outcome);
         failure.case = kept(case.save(&path), path);
         if let (Origin::Derived(_), Some(path)) = (origin, &failure.case) {
@@ -160,9 +176,11 @@ fn directory_name(specimen: &Specimen) -> String {
     if !specimen.narrowing.is_empty() {
         name += &format!("-{:06x}", derive(0, &specimen.narrowing.arguments()) >> 40);
     }
+    let plan = || derive(0, &serde_json::to_string(&specimen.plan).unwrap_or_default()) >> 40;
     match specimen.origin {
-        Origin::Derived(command) => format!("{name}-{command}"),
-        _ => name,
+        Origin::Seed => name,
+        Origin::File(..) => format!("{name}-case-{:06x}", plan()),
+        Origin::Derived(command) => format!("{name}-{command}-{:06x}", plan()),
     }
 }
 

@@ -14,7 +14,7 @@ use crate::suite::Subject;
 use crate::world::{CrashPoint, Outcome, Watch};
 
 /// Every image of a crash point is tried if it has at most this many.
-pub(crate) const IMAGES_MAX: usize = 32;
+const IMAGES_MAX: usize = 32;
 /// The random images tried where there are more, beside the three extremes.
 pub(crate) const IMAGES_SAMPLED: u64 = 8;
 /// Second crashes are sampled to stay near this many runs in all.

@@ -1,7 +1,9 @@
 //! One region's files on disk: its manifest and its immutable data files.
 
+use std::any::Any;
 use std::io::ErrorKind;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use crashlab_env::{Bug, Env, File, Fs, Probe};
 
@@ -31,6 +33,8 @@ pub(super) struct RegionDir<E> {
     pub(super) env: E,
     pub(super) region: RegionId,
     pub(super) path: PathBuf,
+    /// The lock on the directory above, held for as long as any region can still write there.
+    pub(super) lock: Arc<dyn Any + Send + Sync>,
 }
 
 impl<E: Env> RegionDir<E> {
@@ -41,8 +45,6 @@ impl<E: Env> RegionDir<E> {
     /// The durable manifest, if the region exists. Data files that it does not name are removed.
     pub(super) async fn load(&self) -> Result<Option<Manifest>, FileError> {
         let fs = self.env.fs();
-        // First, so that the rename of an abandoned commit cannot land after the manifest is read.
-        remove_if_present(fs, &self.path.join(STAGING)).await?;
         let Some(names) = unless(ErrorKind::NotFound, names_in(fs, &self.path).await)? else {
             return Ok(None);
         };
@@ -100,10 +102,12 @@ impl<E: Env> RegionDir<E> {
     /// Removes everything, the manifest last: while it remains, an open knows to go on.
     pub(super) async fn erase(&self) -> Result<(), FileError> {
         let fs = self.env.fs();
-        for number in
-            names_in(fs, &self.path).await?.iter().filter_map(|name| number_of(name, DATA))
+        let Some(names) = unless(ErrorKind::NotFound, names_in(fs, &self.path).await)? else {
+            return Ok(());
+        };
+        for name in names.iter().filter(|name| *name == STAGING || number_of(name, DATA).is_some())
         {
-            remove_if_present(fs, &self.data_path(number)).await?;
+            remove_if_present(fs, &self.path.join(name)).await?;
         }
         self.sync().await?;
         remove_if_present(fs, &self.path.join(MANIFEST)).await?;

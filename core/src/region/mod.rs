@@ -20,6 +20,7 @@
 
 mod directory;
 mod error;
+mod lifecycle;
 mod manifest;
 mod open_region;
 mod rows;
@@ -41,18 +42,15 @@ pub use open_region::{BARRIER_SKIPPED, MARK_COVERS_UNAPPLIED_WRITE, Region, Snap
 pub use rows::{Mutation, Transaction};
 
 use crate::files::{Doing, ensure_dir, names_in, unless};
-use crate::wal::{History, Provider, RegionLog, Wal, WalError};
+use crate::task::uninterrupted;
+use crate::wal::{Provider, Wal};
 use crate::{EntryId, RegionId};
-use directory::RegionDir;
-use manifest::Manifest;
-
-const TOMBSTONED: Probe = Probe::new("region-tombstoned");
-const DROP_RESUMED: Probe = Probe::new("region-drop-resumed");
+use lifecycle::{Lifecycle, Shared, Slot, close};
 
 /// The probes of regions.
 pub const PROBES: &[Probe] = &[
-    DROP_RESUMED,
-    TOMBSTONED,
+    lifecycle::DROP_RESUMED,
+    lifecycle::TOMBSTONED,
     directory::MANIFEST_RENAMED,
     directory::ORPHAN_REMOVED,
     open_region::APPLY_DELAYED,
@@ -80,23 +78,18 @@ impl Default for RegionOptions {
     }
 }
 
-/// Opening, closing and dropping one region take turns.
-type Slot<E> = Arc<Turn<Option<Arc<Region<E>>>>>;
-
-/// One node's regions, in one directory, which it locks.
-pub struct Regions<E: Env> {
-    env: E,
-    dir: PathBuf,
-    wal: Wal,
-    options: RegionOptions,
-    slots: Mutex<BTreeMap<RegionId, Slot<E>>>,
-    histories_missed: AtomicU64,
-    _lock: <E::Fs as Fs>::Lock,
+/// One node's regions, in one directory. It stays locked until this and every region's handle have
+/// been dropped.
+///
+/// An open or a drop, once started, finishes even if its future is dropped.
+pub struct Regions<E> {
+    shared: Arc<Shared<E>>,
+    slots: Mutex<BTreeMap<RegionId, Arc<Turn<Slot<E>>>>>,
 }
 
-impl<E: Env> fmt::Debug for Regions<E> {
+impl<E> fmt::Debug for Regions<E> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Regions").field("dir", &self.dir).finish_non_exhaustive()
+        f.debug_struct("Regions").field("dir", &self.shared.dir).finish_non_exhaustive()
     }
 }
 
@@ -113,21 +106,14 @@ impl<E: Env> Regions<E> {
         ensure_dir(env.fs(), &dir).await?;
         let path = dir.join("LOCK");
         let lock = unless(ErrorKind::WouldBlock, env.fs().lock(&path).await.doing("lock", &path))?;
-        let _lock = lock.ok_or_else(|| RegionError::Locked(dir.clone()))?;
-        Ok(Self {
-            env,
-            dir,
-            wal,
-            options,
-            slots: Mutex::default(),
-            histories_missed: AtomicU64::new(0),
-            _lock,
-        })
+        let lock = Arc::new(lock.ok_or_else(|| RegionError::Locked(dir.clone()))?);
+        let shared = Shared { env, dir, wal, options, histories_missed: AtomicU64::new(0), lock };
+        Ok(Self { shared: Arc::new(shared), slots: Mutex::default() })
     }
 
     /// The regions with a directory, those half created or half dropped included.
     pub async fn list(&self) -> Result<Vec<RegionId>, RegionError> {
-        let names = names_in(self.env.fs(), &self.dir).await?;
+        let names = names_in(self.shared.env.fs(), &self.shared.dir).await?;
         let mut ids: Vec<RegionId> =
             names.iter().filter_map(|name| name.parse().ok().map(RegionId)).collect();
         ids.sort_unstable();
@@ -141,7 +127,7 @@ impl<E: Env> Regions<E> {
         id: RegionId,
         provider: Provider,
     ) -> Result<Option<Arc<Region<E>>>, RegionError> {
-        self.open_in(&mut *self.slot(id).await, id, provider).await
+        self.in_turn(id, |mut life| async move { life.open(provider).await }).await
     }
 
     /// As [`open_region`](Self::open_region), creating an empty region if there is none.
@@ -150,23 +136,7 @@ impl<E: Env> Regions<E> {
         id: RegionId,
         provider: Provider,
     ) -> Result<Arc<Region<E>>, RegionError> {
-        let mut slot = self.slot(id).await;
-        if let Some(region) = self.open_in(&mut slot, id, provider).await? {
-            return Ok(region);
-        }
-        let (dir, log) = (self.region_dir(id), self.wal.region(id, provider)?);
-        dir.create().await?;
-        let history = log.start_history().await?;
-        let manifest = Manifest {
-            region: id,
-            provider,
-            dropped: false,
-            history,
-            next_sequence: 1,
-            files: vec![],
-        };
-        dir.commit(&manifest).await?;
-        Ok(slot.insert(Arc::new(Region::replay(dir, log, manifest).await?)).clone())
+        self.in_turn(id, |life| life.open_or_create(provider)).await
     }
 
     /// Closes a region without flushing it. Its handles refuse everything from then on.
@@ -177,14 +147,7 @@ impl<E: Env> Regions<E> {
     /// Deletes a region and its log, if it exists. After an error it is whole or gone, which the
     /// next open shows.
     pub async fn drop_region(&self, id: RegionId) -> Result<(), RegionError> {
-        let mut slot = self.slot(id).await;
-        close(&mut slot).await;
-        let dir = self.region_dir(id);
-        let Some(manifest) = dir.load().await? else { return Ok(()) };
-        let log = self.wal.region(id, manifest.provider)?;
-        dir.commit(&Manifest { dropped: true, ..manifest }).await?;
-        self.env.probe(TOMBSTONED);
-        finish_drop(&dir, &log).await
+        self.in_turn(id, Lifecycle::drop_region).await
     }
 
     /// Logs and applies one transaction, and returns its entry's id.
@@ -209,95 +172,48 @@ impl<E: Env> Regions<E> {
         let repeated =
             writes.windows(2).find(|pair| pair[0].0.id() == pair[1].0.id()).map(|pair| &pair[0]);
         let foreign =
-            || writes.iter().find(|(region, _)| region.dir.path.parent() != Some(&self.dir));
+            || writes.iter().find(|(region, _)| !Arc::ptr_eq(&region.dir.lock, &self.shared.lock));
         if let Some((region, _)) = repeated.or_else(foreign) {
             return Err(RegionError::BadBatch(region.id()));
         }
-        Region::write_batch(&self.wal, writes).await
+        Region::write_batch(&self.shared.wal, writes).await
     }
 
     /// The open regions whose memtable is full, or that keep the log above its size limit. Flush
     /// them from time to time.
     pub fn due_for_flush(&self) -> Vec<Arc<Region<E>>> {
-        let pinning = self.wal.regions_to_flush();
+        let pinning = self.shared.wal.regions_to_flush();
         let slots = self.slots.lock();
         let open = slots.values().filter_map(|slot| slot.try_lock().ok()?.clone());
         open.filter(|r| {
-            pinning.contains(&r.id()) || r.unflushed_size() >= self.options.memtable_size
+            pinning.contains(&r.id()) || r.unflushed_size() >= self.shared.options.memtable_size
         })
         .collect()
     }
 
     /// How often [`RegionOptions::accept_missing_history`] has let a region open.
     pub fn histories_missed(&self) -> u64 {
-        self.histories_missed.load(Ordering::Relaxed)
+        self.shared.histories_missed.load(Ordering::Relaxed)
     }
 
-    async fn slot(&self, id: RegionId) -> OwnedMutexGuard<Option<Arc<Region<E>>>> {
+    async fn slot(&self, id: RegionId) -> OwnedMutexGuard<Slot<E>> {
         let slot = self.slots.lock().entry(id).or_default().clone();
         slot.lock_owned().await
     }
 
-    fn region_dir(&self, region: RegionId) -> RegionDir<E> {
-        RegionDir { env: self.env.clone(), region, path: self.dir.join(region.to_string()) }
-    }
-
-    async fn open_in(
+    /// Runs one step of a region's life, in turn with the others.
+    async fn in_turn<T, F>(
         &self,
-        slot: &mut Option<Arc<Region<E>>>,
         id: RegionId,
-        provider: Provider,
-    ) -> Result<Option<Arc<Region<E>>>, RegionError> {
-        let agree = |wanted: Provider| match wanted == provider {
-            true => Ok(()),
-            false => Err(WalError::WrongProvider { region: id, wanted, found: provider }),
-        };
-        if let Some(region) = slot.as_ref().filter(|region| region.is_usable()) {
-            agree(region.log.provider())?;
-            return Ok(Some(region.clone()));
-        }
-        close(slot).await;
-        let dir = self.region_dir(id);
-        let Some(mut manifest) = dir.load().await? else { return Ok(None) };
-        let log = self.wal.region(id, manifest.provider)?;
-        if manifest.dropped {
-            self.env.probe(DROP_RESUMED);
-            return finish_drop(&dir, &log).await.map(|()| None);
-        }
-        agree(manifest.provider)?;
-        // Settles appends that were abandoned, and makes what replay will show durable.
-        log.wait_durable(EntryId::MAX).await?;
-        match log.check_history(manifest.history).await {
-            Err(error @ (WalError::OtherStore { .. } | WalError::HistoryShort { .. }))
-                if self.options.accept_missing_history =>
-            {
-                tracing::warn!(%error, "opening a region without its log's history");
-                self.histories_missed.fetch_add(1, Ordering::Relaxed);
-                manifest.history = adopt_store(&log, manifest.history).await?;
-                dir.commit(&manifest).await?;
-            }
-            checked => checked?,
-        }
-        Ok(Some(slot.insert(Arc::new(Region::replay(dir, log, manifest).await?)).clone()))
+        step: impl FnOnce(Lifecycle<E>) -> F,
+    ) -> Result<T, RegionError>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<T, RegionError>> + Send + 'static,
+    {
+        let life = Lifecycle { shared: self.shared.clone(), id, slot: self.slot(id).await };
+        uninterrupted(&self.shared.env, step(life))
+            .await
+            .unwrap_or(Err(RegionError::NeedsReopen(id)))
     }
-}
-
-/// Starts a region's history again on this store, above every id that either has seen.
-async fn adopt_store(log: &RegionLog, old: History) -> Result<History, WalError> {
-    log.obsolete(old.watermark).await?;
-    log.start_history().await
-}
-
-async fn close<E: Env>(slot: &mut Option<Arc<Region<E>>>) {
-    if let Some(region) = slot {
-        region.close().await;
-    }
-    *slot = None;
-}
-
-/// The log goes before the tombstone does, or a region that reuses the id could replay it.
-async fn finish_drop<E: Env>(dir: &RegionDir<E>, log: &RegionLog) -> Result<(), RegionError> {
-    log.release().await?;
-    log.obsolete_all().await?;
-    Ok(dir.erase().await?)
 }

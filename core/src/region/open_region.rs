@@ -16,6 +16,7 @@ use super::directory::RegionDir;
 use super::manifest::Manifest;
 use super::rows::{Mutation, Table, Transaction};
 use crate::codec::Malformed;
+use crate::task::uninterrupted;
 use crate::wal::{Durable, ENTRY_SIZE_MAX, Entry, RegionLog, ScanFrom, Wal, WalError};
 use crate::{EntryId, RegionId};
 
@@ -221,8 +222,14 @@ impl<E: Env> Region<E> {
     }
 
     /// Moves the memtable into a data file, and lets the log go. Returns the new watermark.
-    /// Writes go on meanwhile.
-    pub async fn flush(&self) -> Result<EntryId, RegionError> {
+    /// Writes go on meanwhile. Once started, it finishes even if this future is dropped.
+    pub async fn flush(self: &Arc<Self>) -> Result<EntryId, RegionError> {
+        let region = self.clone();
+        let flushed = uninterrupted(&self.dir.env, async move { region.flush_now().await });
+        flushed.await.unwrap_or(Err(RegionError::NeedsReopen(self.id())))
+    }
+
+    async fn flush_now(&self) -> Result<EntryId, RegionError> {
         let env = &self.dir.env;
         let _turn = self.flushing.lock().await;
         self.check_usable()?;

@@ -36,6 +36,11 @@ impl Wal {
         Self(store)
     }
 
+    /// The provider of the node's store.
+    pub fn provider(&self) -> Provider {
+        self.0.provider()
+    }
+
     /// One region's log. Fails if the node's store is not of this provider.
     pub fn region(&self, region: RegionId, provider: Provider) -> Result<RegionLog, WalError> {
         let store = match (provider, self.0.provider()) {

@@ -20,6 +20,7 @@ use crate::invariants::{
 };
 use plan::{Op, Settings};
 use server::{Exit, Judge};
+pub(crate) use tail_rot::record_end;
 
 pub(crate) struct Wal;
 

@@ -12,6 +12,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::swarm::{self, one_of};
 
+/// With more, converging on the slowest disk would not fit the scenario's limit.
+const REGIONS_MAX: u8 = 16;
 const VALUE_SIZE_MAX: u32 = 1 << 20;
 const SYNC_INTERVAL_MAX_MS: u32 = 10_000;
 
@@ -232,6 +234,9 @@ pub(super) fn validate(settings: &Settings, operations: &[&Op]) -> Result<(), St
     if settings.regions == 0 || settings.queue_depth == 0 {
         return Err("regions and queue_depth must be at least 1".to_owned());
     }
+    if settings.regions > REGIONS_MAX {
+        return Err(format!("regions is above {REGIONS_MAX}"));
+    }
     if settings.sync_interval_ms > SYNC_INTERVAL_MAX_MS {
         return Err(format!("sync_interval_ms is above {SYNC_INTERVAL_MAX_MS}"));
     }
@@ -252,8 +257,11 @@ pub(super) fn validate(settings: &Settings, operations: &[&Op]) -> Result<(), St
             | Op::Drop { region } => std::slice::from_ref(region),
             Op::FlushDue | Op::Restart => continue,
         };
-        if regions.first().is_none_or(|first| *first == 0) || !regions.is_sorted_by(|a, b| a < b) {
-            return Err("an operation's regions must count from 1, and ascend".to_owned());
+        let known = regions.iter().all(|region| (1..=REGIONS_MAX).contains(region));
+        if regions.is_empty() || !known || !regions.is_sorted_by(|a, b| a < b) {
+            return Err(format!(
+                "an operation's regions must be from 1 to {REGIONS_MAX}, and ascend"
+            ));
         }
     }
     Ok(())

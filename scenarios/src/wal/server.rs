@@ -250,6 +250,7 @@ impl Server {
         for id in &sound {
             self.flush(*id, false).await?;
         }
+        self.close_log().await?;
         let files = self.env.disk().files();
         let segments = files.iter().filter(|(path, _)| path.ends_with(".log")).count();
         if segments > 1 && sound == self.known_regions() {
@@ -257,7 +258,7 @@ impl Server {
                 format!("every region is flushed, and the log still has {segments} segments");
             return Err(Invariant::CONVERGES.broken(message).into());
         }
-        self.close_log().await
+        Ok(())
     }
 
     /// A clean close makes every acknowledged write durable.

@@ -24,10 +24,18 @@ fn number(bytes: &[u8], at: usize, width: usize) -> Option<u64> {
     Some(bytes.get(at..at + width)?.iter().rev().fold(0, |n, byte| n << 8 | u64::from(*byte)))
 }
 
+/// The end of the header or frame that starts at `offset` of a sound segment.
+pub(crate) fn record_end(file: &[u8], offset: u64) -> Option<u64> {
+    match offset {
+        0 => number(file, 8, 8)?.checked_add(20),
+        _ => Some(offset + FRAME_HEAD as u64 + number(file, offset as usize + 4, 4)?),
+    }
+}
+
 /// The frames that follow the header without a break.
 fn frames(file: &[u8]) -> Option<Vec<Frame<'_>>> {
     let salt = number(file, 32, 4)?;
-    let mut at = usize::try_from(number(file, 8, 8)?).ok()?.checked_add(20)?;
+    let mut at = usize::try_from(record_end(file, 0)?).ok()?;
     let next = || {
         let end = at + FRAME_HEAD + number(file, at + 4, 4)? as usize;
         let body = file.get(at + FRAME_HEAD..end)?;

@@ -93,6 +93,7 @@ fn the_text_of_a_failure() {
         (r"\d+\.\.\d+", "[range]"),
         (r"\.rs:\d+", ".rs:[line]"),
         (r"build   \S+", "build   [build]"),
+        (r"case-[0-9a-f]{6}", "case-[hash]"),
     ];
     insta::with_settings!({ filters => filters }, {
         insta::assert_snapshot!("failure", shell.run("shrink case.json").out);

@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use crashlab_core::EntryId;
-use crashlab_core::region::{Mutation, RegionError, RegionOptions};
-use crashlab_core::wal::{ENTRY_SIZE_MAX, Provider, WalError};
+use crashlab_core::region::{Mutation, RegionError, RegionOptions, Regions};
+use crashlab_core::wal::{ENTRY_SIZE_MAX, Provider, Wal, WalError};
 use crashlab_sim::SimEnv;
 
 use crate::{ONE, TWO, open_node, simulated};
@@ -74,5 +74,31 @@ fn a_refused_write_leaves_the_region_usable() {
             EntryId(1)
         );
         assert_eq!(regions.due_for_flush().len(), 1);
+    });
+}
+
+#[test]
+fn a_handle_keeps_the_directory_locked() {
+    simulated(|env| async move {
+        let (log, regions) = open_node(&env, Path::new(""), RegionOptions::default()).await;
+        let region = regions.open_or_create(ONE, Provider::Local).await.unwrap();
+        let reopen = || {
+            Regions::open(env.clone(), "regions", Wal::new(log.clone()), RegionOptions::default())
+        };
+        drop(regions);
+        assert!(matches!(reopen().await, Err(RegionError::Locked(_))));
+        drop(region);
+        reopen().await.unwrap();
+    });
+}
+
+#[test]
+fn a_drop_removes_a_region_that_was_half_created() {
+    simulated(|env| async move {
+        let (log, regions) = open_node(&env, Path::new(""), RegionOptions::default()).await;
+        regions.open_or_create(ONE, Provider::Local).await.unwrap();
+        env.disk().mount().rename("regions/1/MANIFEST", "regions/1/MANIFEST.tmp").unwrap();
+        regions.drop_region(ONE).await.unwrap();
+        assert_eq!((regions.list().await.unwrap(), log.namespaces()), (vec![], vec![]));
     });
 }

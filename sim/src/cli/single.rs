@@ -12,7 +12,7 @@ use crate::console::{say, warn};
 use crate::failure::Failure;
 use crate::run::{divergence, has_hung};
 use crate::specimen::{Origin, Specimen};
-use crate::sweep::{IMAGES_MAX, IMAGES_SAMPLED, Sweep, Tally};
+use crate::sweep::{IMAGES_SAMPLED, Sweep, Tally};
 use crate::words::{count, time};
 use crate::world::Watch;
 
@@ -33,6 +33,18 @@ impl Session<'_> {
                 "--until {until}: the run has only {}",
                 count(events, "event")
             )));
+        }
+        if let (Origin::File(..), None, None) = (&specimen.origin, &outcome.violation, until) {
+            let fired = |id| outcome.firings.iter().any(|firing| firing.fault == id);
+            for fault in plan.faults.iter().filter(|fault| !fired(fault.id)) {
+                warn(format_args!(
+                    "note: the trigger of fault {} ({}) never came",
+                    fault.id.0, fault.kind
+                ));
+            }
+        }
+        if args.trace.as_ref().is_some_and(|filter| filter.lines(&outcome).next().is_none()) {
+            warn("note: no event matches the trace filter; try `--trace debug`");
         }
         for line in args.trace.iter().flat_map(|filter| filter.lines(&outcome)) {
             if self.json { warn(line) } else { say(line) }
@@ -113,7 +125,7 @@ fn describe(tally: &Tally) -> String {
     let coverage = match sampled_points {
         0 => "every image was tried at every point".to_owned(),
         _ => format!(
-            "every image was tried at {} points; the other {sampled_points} have over {IMAGES_MAX}, \
+            "every image was tried at {} points; the other {sampled_points} have too many, \
              and got a sample of {}",
             crash_points - sampled_points,
             IMAGES_SAMPLED + 3

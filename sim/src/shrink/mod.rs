@@ -8,7 +8,6 @@ mod values;
 
 use crate::Error;
 use crate::console::Progress;
-use crate::dice::mix;
 use crate::disk::Survival;
 use crate::plan::{Anchor, FaultKind, Micros, Plan, StepId, When, WorldSettings};
 use crate::run::has_hung;
@@ -54,6 +53,7 @@ impl Shrinker<'_> {
             let before = self.best.steps();
             self.drop_unused();
             self.re_aim();
+            self.keep_only_the_end();
             self.delete_chunks(|plan| plan.faults.iter().map(|fault| fault.id).collect());
             self.delete_chunks(|plan| plan.operations.iter().map(|step| step.id).collect());
             self.simplify_faults();
@@ -96,15 +96,28 @@ impl Shrinker<'_> {
         self.attempt(candidate)
     }
 
-    /// A deletion shifts the task order, so the failure may need another one.
-    fn attempt_rescheduled(&mut self, candidate: &Plan, schedules: u64) -> bool {
-        (0..schedules).any(|round| {
-            let mut candidate = candidate.clone();
-            if round > 0 {
-                candidate.world.schedule = mix(candidate.world.schedule.into(), round) as u32;
-            }
-            self.attempt(candidate)
-        })
+    /// A deletion shifts the timing, so the failure may need a variation of what is left.
+    fn attempt_jostled(&mut self, candidate: Plan, rounds: u64) -> bool {
+        candidate.steps() < self.best.steps()
+            && (self.attempt(candidate.clone())
+                || (0..rounds).any(|round| self.attempt(jostled(&candidate, round))))
+    }
+
+    /// A failure is mostly made just before it shows. Short plans are cheap, so each gets many
+    /// tries: one that needs a narrow race would otherwise lose it at every deletion.
+    fn keep_only_the_end(&mut self) {
+        let ids: Vec<StepId> = self.best.operations.iter().map(|step| step.id).collect();
+        _ = [8, 16, 32, 64].into_iter().filter(|kept| 2 * kept <= ids.len()).any(|kept| {
+            let early = self.best.without(&ids[..ids.len() - kept]);
+            let orphans = self
+                .best
+                .faults
+                .iter()
+                .zip(&early.faults)
+                .filter(|(old, new)| old.after != new.after);
+            let orphans: Vec<StepId> = orphans.map(|(fault, _)| fault.id).collect();
+            self.attempt_jostled(early.without(&orphans), 100)
+        });
     }
 
     /// Drops operations that never started and faults that never fired.
@@ -143,7 +156,7 @@ impl Shrinker<'_> {
         let mut size = ids(&self.best).len();
         while size > 0 {
             for chunk in ids(&self.best).rchunks(size) {
-                self.attempt_rescheduled(&self.best.without(chunk), if size > 2 { 3 } else { 1 });
+                self.attempt_jostled(self.best.without(chunk), if size > 2 { 3 } else { 0 });
             }
             size = if size == 1 { 0 } else { size.div_ceil(2) };
         }
@@ -156,10 +169,7 @@ impl Shrinker<'_> {
         for (chunk, rounds) in
             ids.chunks(1).map(|one| (one, 40)).chain(ids.windows(2).map(|two| (two, 12)))
         {
-            let candidate = self.best.without(chunk);
-            if candidate.steps() < self.best.steps() && !self.attempt(candidate.clone()) {
-                _ = (0..rounds).any(|round| self.attempt(jostled(&candidate, round)));
-            }
+            self.attempt_jostled(self.best.without(chunk), rounds);
         }
     }
 

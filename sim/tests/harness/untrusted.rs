@@ -32,7 +32,10 @@ fn a_process_wide_counter_is_reported_with_the_first_differing_event() {
     ] {
         let (status, out, _) = unruly(command);
         assert_eq!(status, 3, "{out}");
-        assert!(out.contains("not deterministic"), "{out}");
+        assert!(
+            out.contains("not deterministic") && out.contains(" --check-determinism\n"),
+            "{out}"
+        );
         let line = |which: &str| out.lines().find(|line| line.contains(which)).unwrap();
         assert!(
             line("first run").contains("#2") && line("first run").ends_with("counter is 0"),

@@ -136,6 +136,8 @@ impl<E> fmt::Debug for LocalLog<E> {
 impl<E: Env> LocalLog<E> {
     /// Opens or creates the log in `dir`, whose parent must exist. Everything that it then holds
     /// is durable.
+    ///
+    /// Let this finish: a call that it has begun could otherwise land after the lock is released.
     pub async fn open(
         env: E,
         dir: impl Into<PathBuf>,

@@ -77,6 +77,9 @@ pub(super) struct Writer<E: Env> {
 
 impl<E: Env> Writer<E> {
     pub(super) async fn run(mut self, mut requests: mpsc::Receiver<Request>) {
+        // A crash may have fallen between a rotation and its purge. A failure that stops the log
+        // reaches every caller.
+        _ = self.purge_if_possible().await;
         let mut held = None;
         let closer = loop {
             let request = match held.take() {
@@ -329,6 +332,10 @@ impl<E: Env> Writer<E> {
             let start = self.active.header_len;
             (index.active, index.synced, index.written) = (segment.number, start, start);
         }
+        self.purge_if_possible().await
+    }
+
+    async fn purge_if_possible(&mut self) -> Result<(), WalError> {
         match self.purge().await {
             // The next purge tries again, and appends need not wait for that.
             Err(WalError::File(error)) => tracing::warn!(%error, "cannot purge a segment"),

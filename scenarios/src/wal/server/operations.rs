@@ -142,7 +142,8 @@ impl Server {
 
     pub(super) async fn flush(&self, id: RegionId, abandon: bool) -> Result<String, Trouble> {
         let region = self.region(id).await?;
-        let acknowledged = self.with_model(id, |model| model.last());
+        let (generation, acknowledged) =
+            (self.generation(id), self.with_model(id, |model| model.last()));
         let watermark = self.patiently(abandon, region.flush()).await?.map_err(self.blame(id))?;
         if watermark < acknowledged {
             let rest = format_args!(
@@ -150,9 +151,11 @@ impl Server {
             );
             return Err(broken(WATERMARK_MONOTONIC, id, rest).into());
         }
-        self.with_model(id, |model| model.flushed(watermark));
-        self.env.world().publish(format_args!("region {id} watermark"), watermark.0);
-        self.promised(id);
+        if generation == self.generation(id) {
+            self.with_model(id, |model| model.flushed(watermark));
+            self.env.world().publish(format_args!("region {id} watermark"), watermark.0);
+            self.promised(id);
+        }
         Ok(format!("watermark {watermark}"))
     }
 
