@@ -43,6 +43,19 @@ impl Reader {
         self.take(len.into())
     }
 
+    pub(crate) fn text(&mut self) -> Result<String, Malformed> {
+        String::from_utf8(self.sized()?.into())
+            .map_err(|_| Malformed::Damaged("a text is not UTF-8"))
+    }
+
+    /// A `u32` count, and that many items. Room is taken only for those that are really there.
+    pub(crate) fn list<T>(
+        &mut self,
+        mut item: impl FnMut(&mut Self) -> Result<T, Malformed>,
+    ) -> Result<Vec<T>, Malformed> {
+        (0..self.u32()?).map(|_| item(self)).collect()
+    }
+
     /// Items up to the end of the input.
     pub(crate) fn rest<T>(
         mut self,

@@ -23,6 +23,30 @@ ids! {
     EntryId;
     /// Drawn at random when a log store is first written, to tell it from its replacement.
     StoreId;
+    /// A physical table. Each partition of a partitioned table is one.
+    TableId;
+    /// A commit timestamp: Unix milliseconds shifted left by 18 bits, plus a counter.
+    Ts;
+}
+
+impl Ts {
+    /// After every commit.
+    pub const MAX: Self = Self(u64::MAX);
+
+    /// The first timestamp of a millisecond.
+    pub const fn from_millis(unix_millis: u64) -> Self {
+        Self(unix_millis << 18)
+    }
+
+    /// Its time, in Unix milliseconds.
+    pub const fn millis(self) -> u64 {
+        self.0 >> 18
+    }
+
+    /// The timestamp just before this one.
+    pub const fn previous(self) -> Self {
+        Self(self.0.saturating_sub(1))
+    }
 }
 
 impl EntryId {

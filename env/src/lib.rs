@@ -7,6 +7,7 @@
 pub mod contract;
 mod fs;
 mod hooks;
+mod object_store;
 mod task;
 mod time;
 
@@ -14,6 +15,7 @@ use std::time::{Duration, SystemTime};
 
 pub use fs::{CommitError, DirEntry, File, Fs, OpenMode};
 pub use hooks::{Bug, Probe};
+pub use object_store::{BadKey, Condition, ETag, Object, ObjectKey, ObjectStore, Page, StoreError};
 pub use task::{Abort, Cancelled, Task};
 pub use time::{Instant, TimedOut};
 

@@ -18,3 +18,19 @@ pub(crate) const IDS_INCREASE: Invariant =
     Invariant::new("ids-increase", "A durable entry id is never issued again");
 pub(crate) const WATERMARK_MONOTONIC: Invariant =
     Invariant::new("watermark-monotonic", "No published watermark goes back");
+pub(crate) const WATERMARK_ORDER: Invariant =
+    Invariant::new("watermark-order", "checkpoint <= resolved <= the source's resolved ts");
+pub(crate) const CHECKPOINT_COVERED: Invariant = Invariant::new(
+    "checkpoint-covered",
+    "Every row at or below the checkpoint is in the sink's storage",
+);
+pub(crate) const REDO_COVERS_WATERMARK: Invariant = Invariant::new(
+    "redo-covers-watermark",
+    "Every row in (checkpoint, resolved] is in durable redo, and applying it gives the source at resolved",
+);
+pub(crate) const TABLE_ORDER: Invariant = Invariant::new(
+    "table-order",
+    "A consumer sees each table's changes in commit order, without a gap",
+);
+pub(crate) const FILES_IMMUTABLE: Invariant =
+    Invariant::new("files-immutable", "A data object never changes once it is visible");

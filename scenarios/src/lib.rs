@@ -1,8 +1,12 @@
 //! The scenarios that crash-test the change-data-capture core: workloads, checkers and the list of
 //! planted bugs. They use only the public API of `crashlab-sim`.
 
+mod board;
 mod damage;
 mod invariants;
+mod redo;
+mod sink;
+mod source;
 mod swarm;
 mod wal;
 
@@ -10,5 +14,8 @@ use crashlab_sim::Suite;
 
 /// Every scenario.
 pub fn suite() -> Suite {
-    Suite::new("crashlab", env!("CRASHLAB_BUILD")).with::<wal::Wal>()
+    Suite::new("crashlab", env!("CRASHLAB_BUILD"))
+        .with::<wal::Wal>()
+        .with::<redo::Redo>()
+        .with::<sink::Sink>()
 }

@@ -1,7 +1,10 @@
-//! Swarm testing of operations: each seed has its own mix, and leaves some kinds out altogether.
+//! What the scenarios draw alike. Each seed has its own mix of operations, and leaves some kinds
+//! out altogether.
 
 use std::fmt::Debug;
+use std::time::Duration;
 
+use crashlab_core::store::Patience;
 use proptest::prelude::*;
 use proptest::strategy::Union;
 
@@ -26,4 +29,12 @@ pub(crate) fn operations<Op: Debug + 'static>(
 /// One of these values.
 pub(crate) fn one_of<T: Clone + Debug + 'static>(values: &'static [T]) -> impl Strategy<Value = T> {
     prop::sample::select(values)
+}
+
+/// Storage calls give up after a simulated second, which no healthy one comes near.
+pub(crate) fn patience(retries: u8) -> Patience {
+    let mut patience = Patience::default();
+    (patience.deadline, patience.backoff) = (Duration::from_secs(1), Duration::from_millis(2));
+    patience.retries = retries.into();
+    patience
 }

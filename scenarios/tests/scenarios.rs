@@ -4,3 +4,13 @@
 fn wal() {
     crashlab::suite().test("wal");
 }
+
+#[test]
+fn redo() {
+    crashlab::suite().test("redo");
+}
+
+#[test]
+fn sink() {
+    crashlab::suite().test("sink");
+}

@@ -176,7 +176,7 @@ fn without_loss(
         let relevant = match event.kind {
             EventKind::Violation | EventKind::Probe => false,
             EventKind::Fault => true,
-            EventKind::Disk if about.is_none() => false,
+            EventKind::Disk | EventKind::Remote if about.is_none() => false,
             _ => about.is_none_or(|about| mentions(&event.text, about)),
         };
         relevant && supposed.is_none_or(|supposed| event.at <= supposed.at)

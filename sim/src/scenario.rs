@@ -28,9 +28,9 @@ pub trait Scenario: 'static {
     /// Draws the operations.
     fn operations(settings: &Self::Settings) -> impl Strategy<Value = Vec<Self::Op>>;
 
-    /// What faults can strike. By default one node, `node-1`, open to every declared kind.
+    /// What faults can strike. By default one node, `node-1`, and its disk.
     fn targets(_settings: &Self::Settings) -> Vec<Target> {
-        vec![Target::new("node-1", FaultKind::ALL)]
+        vec![Target::new("node-1", FaultKind::NODE_AND_DISK)]
     }
 
     /// Refuses values that the strategies never draw and [`run`](Self::run) cannot take. They

@@ -83,7 +83,7 @@ function context(canvas, height) {
 
 /** Each kind's colour, and its mark's top, height and width within a lane. */
 const MARKS = {
-  disk: ["disk", 24, 10, 1], sync: ["sync", 21, 16, 2], op: ["op", 6, 12, 2], node: ["node", 3, 34, 1],
+  disk: ["disk", 24, 10, 1], remote: ["disk", 14, 16, 1], sync: ["sync", 21, 16, 2], op: ["op", 6, 12, 2], node: ["node", 3, 34, 1],
   fault: ["fault", 2, 36, 3], violation: ["violation", 0, 40, 4],
 };
 const markOf = e => e.kind === "disk" && e.text.startsWith("sync") ? "sync" : e.kind;

@@ -2,9 +2,12 @@
 #![allow(clippy::unwrap_used, reason = "the suites are test bodies")]
 
 mod fs;
+mod object_store;
 mod runtime;
 
 use std::path::Path;
+
+pub use object_store::object_store;
 
 use crate::Env;
 

@@ -20,7 +20,6 @@ use crate::invariants::{
 };
 use plan::{Op, Settings};
 use server::{Exit, Judge};
-pub(crate) use tail_rot::record_end;
 
 pub(crate) struct Wal;
 

@@ -3,8 +3,6 @@
 mod operations;
 
 use std::collections::BTreeMap;
-use std::future::poll_fn;
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -22,6 +20,7 @@ use super::model::{Existence, Model};
 use super::plan::{Op, Row, Settings};
 use super::tail_rot::excuse_rotten_tail;
 use super::trouble::{self, Trouble};
+use crate::damage::watching_for_rot;
 
 pub(super) const LOG_DIR: &str = "wal";
 /// Far longer than one sync on a healthy disk of any latency that a plan may set.
@@ -96,14 +95,12 @@ impl Judge {
     /// Opens the log, and opens and checks every region that the model or the disk knows.
     async fn recover(self, env: &SimEnv) -> Result<Server, Trouble> {
         let blame = |error: RegionError| trouble::judge(env, error, None);
-        let mut opening = pin!(LocalLog::open(env.clone(), LOG_DIR, self.settings.log_options()));
-        // Rot can strike during recovery, which then cuts the evidence off. So look at every step.
-        let log = poll_fn(|cx| {
-            if env.disk().was_damaged() {
-                excuse_rotten_tail(env.disk(), &mut self.model.lock());
-            }
-            opening.as_mut().poll(cx)
-        });
+        let opening = LocalLog::open(env.clone(), LOG_DIR, self.settings.log_options());
+        let log = watching_for_rot(
+            env.disk(),
+            || _ = excuse_rotten_tail(env.disk(), &mut self.model.lock()),
+            opening,
+        );
         let log = Arc::new(log.await.map_err(|error| blame(error.into()))?);
         let options = self.settings.region_options();
         let regions = Regions::open(env.clone(), "regions", Wal::new(log.clone()), options)

@@ -11,6 +11,7 @@ use crashlab_sim::disk::Disk;
 
 use super::model::Model;
 use super::server::LOG_DIR;
+use crate::damage::number;
 
 const FRAME_HEAD: usize = 24;
 
@@ -20,12 +21,8 @@ struct Frame<'a> {
     body: &'a [u8],
 }
 
-fn number(bytes: &[u8], at: usize, width: usize) -> Option<u64> {
-    Some(bytes.get(at..at + width)?.iter().rev().fold(0, |n, byte| n << 8 | u64::from(*byte)))
-}
-
 /// The end of the header or frame that starts at `offset` of a sound segment.
-pub(crate) fn record_end(file: &[u8], offset: u64) -> Option<u64> {
+pub(super) fn record_end(file: &[u8], offset: u64) -> Option<u64> {
     match offset {
         0 => number(file, 8, 8)?.checked_add(20),
         _ => Some(offset + FRAME_HEAD as u64 + number(file, offset as usize + 4, 4)?),

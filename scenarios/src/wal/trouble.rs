@@ -7,6 +7,7 @@ use crashlab_sim::{SimEnv, Violation};
 
 use super::checks::broken;
 use super::model::RegionModel;
+use super::tail_rot::record_end;
 use crate::damage::{Explained, explain};
 use crate::invariants::{ACKED_DURABLE, DURABILITY_BARRIER, RECOVERABLE};
 
@@ -37,16 +38,20 @@ pub(super) fn judge(
     about: Option<(RegionId, &RegionModel)>,
 ) -> Trouble {
     let text = error.to_string();
+    let explain = |cause| explain(env.disk(), "", cause, record_end);
     match (&error, about) {
         (RegionError::Closed(_) | RegionError::NeedsReopen(_), _) => return Trouble::Refused(text),
         (RegionError::Wal(WalError::Closed), _) => return Trouble::LogDown(text),
-        (RegionError::Wal(WalError::Stopped(cause)), _) if explain(env, cause).is_some() => {
+        (RegionError::Wal(WalError::Stopped(cause)), _) if explain(cause).is_some() => {
             return Trouble::LogDown(text);
         }
         (RegionError::File(cause) | RegionError::Wal(WalError::File(cause)), _) => {
-            match explain(env, cause) {
+            match explain(cause) {
                 Some(Explained::Passing) => return Trouble::Fault(text),
-                Some(Explained::Damaged) => return Trouble::Damaged(text),
+                Some(Explained::Damaged) => {
+                    env.world().excuse(&text);
+                    return Trouble::Damaged(text);
+                }
                 None => {}
             }
         }

@@ -10,7 +10,7 @@ use crashlab_real::RealEnv;
 
 use crate::{ONE, TWO, open_node};
 
-fn copy_tree(from: &Path, to: &Path) {
+pub(crate) fn copy_tree(from: &Path, to: &Path) {
     std::fs::create_dir_all(to).unwrap();
     for entry in std::fs::read_dir(from).unwrap().map(Result::unwrap) {
         match entry.path().is_dir() {
@@ -59,7 +59,5 @@ async fn a_node_written_now_and_one_of_version_1_read_the_same() {
     write_node(&env, dir.path()).await;
     check_node(&env, dir.path()).await;
 
-    let dir = tempfile::tempdir().unwrap();
-    copy_tree(Path::new("tests/fixtures/node-v1"), dir.path());
-    check_node(&env, dir.path()).await;
+    check_node(&env, crate::fixture("node-v1").path()).await;
 }

@@ -4,15 +4,21 @@
 mod formats;
 mod local_log;
 mod log_store;
+mod object_stores;
+mod redo;
 mod regions;
+mod sink;
 
 use std::path::Path;
 use std::sync::Arc;
 
+use crashlab_core::change::{
+    Column, ColumnType, RowChange, TableName, TableSchema, TableTxn, Value,
+};
 use crashlab_core::region::{RegionOptions, Regions};
 use crashlab_core::wal::local::{LocalLog, LocalOptions};
 use crashlab_core::wal::{Entry, LogStore, ScanFrom, Wal};
-use crashlab_core::{EntryId, RegionId};
+use crashlab_core::{EntryId, RegionId, TableId, Ts};
 use crashlab_env::Env;
 use crashlab_sim::{Script, SimEnv};
 use futures_util::TryStreamExt;
@@ -53,4 +59,20 @@ async fn open_node<E: Env>(
         Arc::new(LocalLog::open(env.clone(), dir.join("wal"), small_segments()).await.unwrap());
     let regions = Regions::open(env.clone(), dir.join("regions"), Wal::new(log.clone()), options);
     (log, regions.await.unwrap())
+}
+
+/// A transaction that inserts one row into a table of `(id INT PRIMARY KEY, tag VARCHAR(40))`.
+fn insert(table: &str, commit_ts: Ts, id: i64, tag: &str) -> TableTxn {
+    let columns =
+        vec![Column::key("id", ColumnType::Int), Column::new("tag", ColumnType::Varchar(40))];
+    let schema = TableSchema::new(TableName::new("depot", table), Ts(1), columns).into();
+    let rows = vec![RowChange::Insert(vec![Value::Int(id), Value::Text(tag.into())])];
+    TableTxn { table: TableId(1), schema, start_ts: commit_ts.previous(), commit_ts, rows }
+}
+
+/// A scratch copy of a fixture.
+fn fixture(name: &str) -> tempfile::TempDir {
+    let dir = tempfile::tempdir().unwrap();
+    formats::copy_tree(&Path::new("tests/fixtures").join(name), dir.path());
+    dir
 }

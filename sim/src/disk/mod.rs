@@ -106,6 +106,12 @@ impl Disk {
         report
     }
 
+    /// Kills the process and replaces the disk with an empty one.
+    pub fn wipe(&self) {
+        let mut state = self.0.lock();
+        *state = state.successor();
+    }
+
     /// The durability oracle: a new disk as a power loss now could leave this one.
     pub fn image(&self, survival: &Survival) -> (Self, CrashReport) {
         let (after, report) = crash::crash(&self.0.lock(), survival);

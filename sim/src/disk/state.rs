@@ -84,6 +84,19 @@ impl State {
         }
     }
 
+    /// An empty disk in this one's place, under the same faults.
+    pub(super) fn successor(&self) -> Self {
+        Self {
+            epoch: self.epoch + 1,
+            last_change: self.last_change,
+            space: self.space,
+            armed: self.armed.clone(),
+            spared: self.spared.clone(),
+            damaged: self.damaged,
+            ..Self::new(self.profile)
+        }
+    }
+
     fn next_change(&mut self) -> ChangeId {
         self.last_change.0 += 1;
         self.last_change

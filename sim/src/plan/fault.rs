@@ -64,6 +64,24 @@ fault_kinds! {
     BadBlock = "bad-block", 6, false;
     /// Synced data changes silently.
     BitRot = "bit-rot", 14, false;
+    /// The machine dies, and comes back with an empty disk.
+    DiskLoss = "disk-loss", 30, true;
+    /// The process stands still for a time, and then goes on.
+    Pause = "pause", 40, true;
+    /// The object store fails every call for a time.
+    StoreOutage = "store-outage", 35, true;
+    /// The object store turns half of its calls away for a time.
+    StoreThrottle = "store-throttle", 25, true;
+    /// The object store is slow for a time.
+    StoreSlow = "store-slow", 25, true;
+    /// The next object store call fails before its effect.
+    StoreError = "store-error", 35, false;
+    /// The next object store call never returns.
+    StoreHang = "store-hang", 30, false;
+    /// The next put or delete takes effect, and its reply is lost.
+    StoreLostReply = "store-lost-reply", 40, false;
+    /// The next put or delete fails, and takes effect some time later.
+    StoreLateWrite = "store-late-write", 40, true;
 }
 
 impl FaultKind {
@@ -81,8 +99,19 @@ impl FaultKind {
         Self::BitRot,
     ];
 
+    /// Every failure of an object store.
+    pub const OBJECT_STORE: &[Self] = &[
+        Self::StoreOutage,
+        Self::StoreThrottle,
+        Self::StoreSlow,
+        Self::StoreError,
+        Self::StoreHang,
+        Self::StoreLostReply,
+        Self::StoreLateWrite,
+    ];
+
     pub(crate) fn is_crash(self) -> bool {
-        matches!(self, Self::Kill | Self::PowerLoss)
+        matches!(self, Self::Kill | Self::PowerLoss | Self::DiskLoss)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 
 use crashlab_env::{Abort, Bug, Env, Instant, Probe};
@@ -30,12 +30,30 @@ pub(super) struct Process {
     pub(super) supposed: bool,
     tasks: Tasks,
     alive: AtomicBool,
+    /// In nanoseconds of simulated time; 0 if it runs.
+    paused_until: AtomicU64,
     dice: Mutex<Dice>,
 }
 
 impl Process {
     pub(super) fn is_alive(&self) -> bool {
         self.alive.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn pause_until(&self, end: Duration) {
+        self.paused_until.fetch_max(end.as_nanos() as u64, Ordering::Relaxed);
+    }
+
+    /// When the pause ends, if the process is in one.
+    pub(super) fn pause_end(&self) -> Option<Duration> {
+        let end = Duration::from_nanos(self.paused_until.load(Ordering::Relaxed));
+        if end.is_zero() {
+            return None;
+        } else if end <= self.world.now() {
+            self.paused_until.store(0, Ordering::Relaxed);
+            return None;
+        }
+        Some(end)
     }
 
     pub(super) fn kill(&self, engine: &Engine) {
@@ -61,6 +79,7 @@ impl World {
                 supposed,
                 tasks: self.0.engine.new_tasks(),
                 alive: AtomicBool::new(true),
+                paused_until: AtomicU64::new(0),
                 dice: Mutex::new(Dice::new(seed)),
             })
         });
@@ -114,8 +133,7 @@ impl Env for SimEnv {
     }
 
     fn launch<F: Future<Output = ()> + Send + 'static>(&self, future: F) -> Abort {
-        let Process { world, lane, tasks, .. } = self.process();
-        tasks.spawn(Watched::new(world, *lane, Location::caller(), future))
+        self.process().tasks.spawn(Watched::new(self.0.0.clone(), Location::caller(), future))
     }
 
     fn random(&self) -> u64 {

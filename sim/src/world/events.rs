@@ -24,6 +24,8 @@ impl Lane {
 pub(crate) enum EventKind {
     Op,
     Disk,
+    /// A call that a service handles.
+    Remote,
     Fault,
     Probe,
     Node,
@@ -39,6 +41,7 @@ impl EventKind {
         match self {
             Self::Op => "op",
             Self::Disk => "disk",
+            Self::Remote => "remote",
             Self::Fault => "fault",
             Self::Probe => "probe",
             Self::Node => "node",
@@ -49,7 +52,11 @@ impl EventKind {
     }
 
     fn level(self) -> Level {
-        if matches!(self, Self::Disk | Self::Probe) { Level::DEBUG } else { Level::INFO }
+        if matches!(self, Self::Disk | Self::Remote | Self::Probe) {
+            Level::DEBUG
+        } else {
+            Level::INFO
+        }
     }
 }
 

@@ -48,6 +48,10 @@ impl Injector {
         self.counting.clear();
     }
 
+    pub(super) fn count(&mut self, kind: FaultKind) {
+        *self.struck.entry(kind).or_default() += 1;
+    }
+
     /// Counts down the faults that `counter` picks, and takes those that reach zero.
     fn count_down(
         &mut self,
@@ -99,7 +103,7 @@ impl World {
         }
     }
 
-    fn later(&self, delay: Duration, action: impl FnOnce(&Self) + Send + 'static) {
+    pub(super) fn later(&self, delay: Duration, action: impl FnOnce(&Self) + Send + 'static) {
         let world = self.clone();
         self.spawn(async move {
             world.sleep(delay).await;
@@ -123,10 +127,15 @@ impl World {
     }
 
     pub(super) fn on_probe(&self, lane: Lane, probe: Probe) {
-        let due = self.0.state.lock().injector.count_down(|target, when| match when {
-            When::Probe { name, hit } if target == lane && name == probe.name() => Some(hit),
+        let mut state = self.0.state.lock();
+        let State { injector, nodes, .. } = &mut *state;
+        // A service runs no code of its own, so its faults aim at anyone's probes.
+        let watches = |target: Lane| target == lane || nodes[target.0].boots == 0;
+        let due = injector.count_down(|target, when| match when {
+            When::Probe { name, hit } if name == probe.name() && watches(target) => Some(hit),
             _ => None,
         });
+        drop(state);
         due.iter().for_each(|(lane, fault)| self.fire(*lane, fault));
     }
 
@@ -150,6 +159,17 @@ impl World {
                 self.cut_power(state, lane, &fault.survival(), lasts);
                 true
             }
+            FaultKind::DiskLoss => {
+                self.stop_process(state, lane, lasts);
+                disk.wipe();
+                self.record_text(state, lane, EventKind::Fault, format_args!("the disk is lost"));
+                true
+            }
+            FaultKind::Pause => self.pause(state, lane, lasts),
+            kind if FaultKind::OBJECT_STORE.contains(&kind) => {
+                state.nodes[lane.0].trouble.push((fault.clone(), self.now() + lasts));
+                false
+            }
             FaultKind::SlowDisk => {
                 state.nodes[lane.0].slow_until = self.now() + lasts;
                 let text = format_args!("the disk stalls for {lasts:?}");
@@ -166,7 +186,7 @@ impl World {
             }
         };
         if struck {
-            *state.injector.struck.entry(fault.kind).or_default() += 1;
+            state.injector.count(fault.kind);
         }
         drop(guard);
         if fault.kind == FaultKind::DiskFull {
@@ -202,7 +222,7 @@ impl World {
                 }
             };
             for (kind, _) in DISK_FAULTS.iter().filter(|(_, listed)| *listed == fault) {
-                *state.injector.struck.entry(*kind).or_default() += 1;
+                state.injector.count(*kind);
                 self.record_text(state, lane, EventKind::Fault, format_args!("{kind}{place}"));
             }
         }

@@ -9,6 +9,7 @@ mod fs;
 mod injector;
 mod life;
 mod node;
+mod object_store;
 mod oracle;
 mod task;
 mod workload;
@@ -28,6 +29,7 @@ pub(crate) use events::{Event, EventKind, Incident, IncidentKind, Lane, Recorder
 pub use fs::{SimFile, SimFs};
 pub(crate) use life::{CrashPoint, LogLayer, Outcome, Setup, Watch, live};
 pub use node::{Crashed, Node};
+pub use object_store::{Objects, SimStore};
 pub(crate) use task::install_panic_hook;
 pub use workload::{Reply, Workload};
 

@@ -10,6 +10,7 @@ use super::events::{EventKind, Incident, IncidentKind, Lane};
 use super::{DISK_PROBES, State, World};
 use crate::dice::{Dice, derive};
 use crate::disk::{Disk, Fate, Survival};
+use crate::plan::Fault;
 
 /// Long enough for a dead process's destructors to have run.
 const RESTART_MIN: Duration = Duration::from_micros(200);
@@ -37,11 +38,14 @@ pub(super) struct NodeState {
     /// Draws the disk's latencies.
     pub(super) dice: Dice,
     pub(super) calls: u32,
+    /// The faults that a service has yet to act on, and when each ends.
+    pub(super) trouble: Vec<(Fault, Duration)>,
 }
 
 impl NodeState {
     pub(super) fn heal(&mut self) {
         self.disk.heal();
+        self.trouble.clear();
         self.slow_until = Duration::ZERO;
     }
 }
@@ -120,6 +124,7 @@ impl World {
                 slow_until: Duration::ZERO,
                 dice: Dice::new(derive(setup.world.schedule.into(), name)),
                 calls: 0,
+                trouble: Vec::new(),
             });
             lane.0
         }))
@@ -142,6 +147,18 @@ impl World {
             self.record_text(state, lane, EventKind::Fault, format_args!("process killed"));
         }
         killed
+    }
+
+    pub(super) fn pause(&self, state: &mut State, lane: Lane, lasts: Duration) -> bool {
+        let Some(process) = state.nodes[lane.0].process.clone() else { return false };
+        process.pause_until(self.now() + lasts);
+        self.record_text(
+            state,
+            lane,
+            EventKind::Fault,
+            format_args!("process paused for {lasts:?}"),
+        );
+        true
     }
 
     pub(super) fn cut_power(

@@ -9,10 +9,10 @@ use futures_util::future::BoxFuture;
 use std::time::Duration;
 
 use super::events::{EventKind, Incident, IncidentKind, Lane};
-use super::{Node, SimEnv, World};
+use super::{Node, SimEnv, State, World};
 use crate::Violation;
 use crate::dice::mix;
-use crate::disk::{Disk, Survival};
+use crate::disk::{CrashReport, Disk, Survival};
 use crate::words::time;
 
 type Check = Box<dyn Fn(SimEnv) -> BoxFuture<'static, Result<(), Violation>> + Send + Sync>;
@@ -45,7 +45,54 @@ impl Oracle {
     }
 }
 
+/// The distinct ones among three images: no one image is the worst.
+fn images(disk: &Disk, seed: u64) -> Vec<(Survival, Disk, CrashReport)> {
+    let survivals = [Survival::Nothing, Survival::NamesOnly, Survival::Random(seed)];
+    let mut found: Vec<(Survival, Disk, CrashReport)> = Vec::new();
+    for survival in survivals.into_iter().take(if disk.has_unsynced() { 3 } else { 1 }) {
+        let (image, report) = disk.image(&survival);
+        if found.iter().all(|(.., earlier)| *earlier != report) {
+            image.heal();
+            found.push((survival, image, report));
+        }
+    }
+    found
+}
+
+/// Records a supposed power loss, and gives it in words.
+fn suppose(
+    state: &mut State,
+    lane: Lane,
+    at: Duration,
+    survival: &Survival,
+    report: CrashReport,
+) -> String {
+    state.recorder.incidents.push(Incident { at, lane, kind: IncidentKind::Supposed, report });
+    format!("if {} loses power at {}, {survival}", state.nodes[lane.0].name, time(at))
+}
+
 impl Node {
+    /// Tests a promise at once, and every time, against the same images as
+    /// [`promise`](Self::promise). It suits a check that only reads the disk and is quick. A
+    /// violation ends the run.
+    pub fn check_images(&self, check: impl Fn(&Disk) -> Result<(), Violation>) {
+        let world = &self.world;
+        let settings = &world.0.setup.world;
+        if settings.oracle_budget == 0 || world.is_over() {
+            return;
+        }
+        let seed = mix(settings.schedule.into(), world.now().as_micros() as u64);
+        for (survival, image, report) in images(&self.disk(), seed) {
+            if let Err(violation) = check(&image) {
+                let mut state = world.0.state.lock();
+                state.oracle.supposing =
+                    Some(suppose(&mut state, self.lane, world.now(), &survival, report));
+                drop(state);
+                return world.fail(violation);
+            }
+        }
+    }
+
     /// Declares that something has just been promised to be durable.
     ///
     /// For a sample of such moments the harness calls `prepare` at once, to capture what is
@@ -96,20 +143,10 @@ impl World {
         let node = self.node("oracle");
         self.0.state.lock().oracle.lane = Some(node.lane);
         for promise in promises {
-            let survivals =
-                [Survival::Nothing, Survival::NamesOnly, Survival::Random(promise.rank)];
-            let mut tried = Vec::new();
-            for survival in &survivals[..if promise.disk.has_unsynced() { 3 } else { 1 }] {
-                let (image, report) = promise.disk.image(survival);
-                if tried.contains(&report) {
-                    continue;
-                }
-                tried.push(report.clone());
-                image.heal();
+            for (survival, image, report) in images(&promise.disk, promise.rank) {
                 {
                     let mut state = self.0.state.lock();
-                    let (name, at) = (&state.nodes[promise.lane.0].name, time(promise.at));
-                    let text = format!("if {name} loses power at {at}, {survival}");
+                    let text = suppose(&mut state, promise.lane, promise.at, &survival, report);
                     self.record_text(
                         &mut state,
                         node.lane,
@@ -118,8 +155,6 @@ impl World {
                     );
                     state.oracle.supposing = Some(text);
                     state.nodes[node.lane.0].disk = image;
-                    let (at, lane, kind) = (promise.at, promise.lane, IncidentKind::Supposed);
-                    state.recorder.incidents.push(Incident { at, lane, kind, report });
                 }
                 node.run(&promise.check).await.unwrap_or(Ok(()))?;
                 self.0.state.lock().recorder.incidents.pop();

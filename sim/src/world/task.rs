@@ -5,12 +5,12 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
-use std::sync::Once;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, Once};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use super::World;
+use super::env::Process;
 use super::events::Lane;
 use crate::Invariant;
 use crate::disk::{Site, site_text};
@@ -63,21 +63,23 @@ pub(super) struct Census {
 
 pub(super) struct Watched<F> {
     future: Option<Pin<Box<F>>>,
-    world: World,
+    process: Arc<Process>,
     key: (Lane, Site),
 }
 
 impl<F> Watched<F> {
-    pub(super) fn new(world: &World, lane: Lane, site: Site, future: F) -> Self {
-        *world.0.state.lock().tasks.live.entry((lane, site)).or_default() += 1;
-        Self { future: Some(Box::pin(future)), world: world.clone(), key: (lane, site) }
+    pub(super) fn new(process: Arc<Process>, site: Site, future: F) -> Self {
+        let key = (process.lane, site);
+        *process.world.0.state.lock().tasks.live.entry(key).or_default() += 1;
+        Self { future: Some(Box::pin(future)), process, key }
     }
 
     #[cold]
     fn check_progress(&self, polls: u64) {
-        let now = self.world.now();
-        let start = std::mem::replace(&mut self.world.0.state.lock().tasks.window_start, now);
-        self.world.0.engine.forget_finished_tasks();
+        let now = self.process.world.now();
+        let start =
+            std::mem::replace(&mut self.process.world.0.state.lock().tasks.window_start, now);
+        self.process.world.0.engine.forget_finished_tasks();
         let spun = match now - start < BUSY_WINDOW {
             true => format!("{WINDOW} polls in a row without waiting for time to pass"),
             false if polls >= POLLS_MAX => format!("{POLLS_MAX} polls without finishing"),
@@ -85,7 +87,7 @@ impl<F> Watched<F> {
         };
         let site = site_text(self.key.1);
         let message = format!("tasks ran {spun}; the last was spawned at {site}");
-        self.world.fail(Invariant::NO_LIVELOCK.broken(message));
+        self.process.world.fail(Invariant::NO_LIVELOCK.broken(message));
     }
 }
 
@@ -93,19 +95,24 @@ impl<F: Future<Output = ()>> Future for Watched<F> {
     type Output = ();
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
-        let shared = &self.world.0;
+        let shared = &self.process.world.0;
         let polls = shared.polls.load(Ordering::Relaxed) + 1;
         shared.polls.store(polls, Ordering::Relaxed);
         shared.current.store(self.key.0.0, Ordering::Relaxed);
         if polls.is_multiple_of(WINDOW) {
             self.check_progress(polls);
         }
+        if let Some(end) = self.process.pause_end() {
+            // The timer outlives this sleep, and wakes the task when the pause ends.
+            _ = std::pin::pin!(shared.engine.sleep_until(end)).poll(cx);
+            return Poll::Pending;
+        }
         let this = &mut *self;
-        let Some(future) = this.future.as_mut().filter(|_| !this.world.is_over()) else {
+        let Some(future) = this.future.as_mut().filter(|_| !this.process.world.is_over()) else {
             return Poll::Pending;
         };
         catching(|| future.as_mut().poll(cx)).unwrap_or_else(|panic| {
-            this.world.fail(Invariant::NO_PANIC.broken(panic));
+            this.process.world.fail(Invariant::NO_PANIC.broken(panic));
             Poll::Ready(())
         })
     }
@@ -115,9 +122,9 @@ impl<F> Drop for Watched<F> {
     fn drop(&mut self) {
         // The executor would abort the process on a panic here.
         if let Err(panic) = catching(|| self.future = None) {
-            self.world.fail(Invariant::NO_PANIC.broken(format!("a destructor {panic}")));
+            self.process.world.fail(Invariant::NO_PANIC.broken(format!("a destructor {panic}")));
         }
-        let live = &mut self.world.0.state.lock().tasks.live;
+        let live = &mut self.process.world.0.state.lock().tasks.live;
         if let Some(count) = live.get_mut(&self.key) {
             *count -= 1;
         }

@@ -154,13 +154,7 @@ fn cut_file(
 
 /// The disk with a cold cache, holding only what the durable names reach.
 fn reboot(before: &State, names: &Names, contents: &BTreeMap<Ino, Data>) -> State {
-    let mut after = State::new(before.profile);
-    after.epoch = before.epoch + 1;
-    after.last_change = before.last_change;
-    after.space = before.space;
-    after.armed.clone_from(&before.armed);
-    after.spared.clone_from(&before.spared);
-    after.damaged = before.damaged;
+    let mut after = before.successor();
     for (path, ino) in names.walk(|dir| &dir.durable) {
         if let Some(Dir { durable, .. }) = names.dirs.get(&ino) {
             after.names.dirs.insert(ino, Dir { cache: durable.clone(), durable: durable.clone() });

@@ -1,0 +1,229 @@
+//! One queue for events and resolved marks, so that a mark cannot become durable before the events
+//! that it covers.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crashlab_env::{Bug, Env, Instant, Probe, StoreError, Task};
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, watch};
+
+use super::writer::Writer;
+use super::{Changefeed, Event, LogKind, RedoError, RedoOptions, RedoRow, Storage};
+use crate::Ts;
+use crate::change::{Ddl, TableTxn};
+use crate::task::Stopped;
+
+/// Planted where a mark is queued.
+pub const FLUSH_OVERTAKES_ROWS: Bug = Bug::new(
+    "redo-flush-overtakes-rows",
+    "A mark becomes durable while earlier rows are still queued",
+);
+/// Planted where a flush is judged.
+pub const CANCELLED_FLUSH_SUCCEEDS: Bug =
+    Bug::new("redo-cancelled-flush-succeeds", "A flush cancelled by an outage reads as success");
+
+pub(super) const FLUSHED: Probe = Probe::new("redo-flushed-unpublished");
+pub(super) const EARLY_FLUSH: Probe = Probe::new("redo-early-flush");
+
+/// A resolved ts, and where to publish it once it is durable.
+type Mark = (Arc<watch::Sender<Ts>>, Ts);
+
+enum Command {
+    Append(Vec<Event>),
+    Resolve(Mark),
+    Close,
+}
+
+struct Shared {
+    /// The marks whose events have all been appended, in order.
+    pending: Mutex<Vec<Mark>>,
+    stopped: Stopped<RedoError>,
+    marks_jump_the_queue: bool,
+}
+
+/// One capture's row log, or the owner's DDL log. Any failure is permanent: start another.
+/// Dropping it abandons what has not been flushed.
+pub struct RedoLog {
+    shared: Arc<Shared>,
+    queue: mpsc::Sender<Command>,
+    task: Task<Result<(), RedoError>>,
+}
+
+impl fmt::Debug for RedoLog {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RedoLog").field("stopped", &self.shared.stopped.check().err()).finish()
+    }
+}
+
+impl RedoLog {
+    /// Deals with what a former incarnation left, and starts the log. A directory takes one log of
+    /// each changefeed and kind at a time, and its parent must exist.
+    pub async fn start<E: Env>(
+        env: E,
+        storage: Storage,
+        capture: &str,
+        changefeed: &Changefeed,
+        kind: LogKind,
+        options: RedoOptions,
+    ) -> Result<Self, RedoError> {
+        if !(1..=1 << 20).contains(&options.queue_depth) {
+            return Err(RedoError::Options("queue_depth must be from 1 to 1048576".to_owned()));
+        }
+        let (queue, commands) = mpsc::channel(options.queue_depth);
+        let interval = options.flush_interval;
+        let mut writer =
+            Writer::start(env.clone(), storage, (capture, changefeed, kind), options).await?;
+        let marks_jump_the_queue = env.planted(FLUSH_OVERTAKES_ROWS);
+        let (stopped, mut running) = Stopped::new(RedoError::Closed);
+        let shared = Arc::new(Shared { pending: Mutex::default(), stopped, marks_jump_the_queue });
+        let pump = Pump { env: env.clone(), shared: shared.clone(), commands, interval };
+        let task = env.spawn(async move {
+            let result = pump.run(&mut writer).await;
+            running.reason = result.clone().err().unwrap_or(RedoError::Closed);
+            drop(running);
+            let closed = writer.close(result.is_err()).await;
+            result.and(closed)
+        });
+        Ok(Self { shared, queue, task })
+    }
+
+    /// A stream of one table's rows, or of the DDLs, that is durable up to `start`.
+    pub fn stream(&self, start: Ts) -> RedoStream {
+        let durable = Arc::new(watch::Sender::new(start));
+        RedoStream { shared: self.shared.clone(), queue: self.queue.clone(), durable }
+    }
+
+    /// Waits until the log has stopped, and gives the reason.
+    pub async fn stopped(&self) -> RedoError {
+        self.shared.stopped.wait().await
+    }
+
+    /// Seals what is queued, and stops. After an earlier failure it seals nothing, and returns that.
+    pub async fn close(self) -> Result<(), RedoError> {
+        // It fails only if the task has ended, and then that has the reason.
+        _ = self.queue.send(Command::Close).await;
+        self.task.await.unwrap_or(Err(RedoError::Closed))
+    }
+}
+
+struct Pump<E> {
+    env: E,
+    shared: Arc<Shared>,
+    commands: mpsc::Receiver<Command>,
+    interval: std::time::Duration,
+}
+
+impl<E: Env> Pump<E> {
+    async fn run(mut self, writer: &mut Writer<E>) -> Result<(), RedoError> {
+        let mut due: Option<Instant> = None;
+        loop {
+            // The clock comes first, so that a steady stream of rows cannot put the flush off.
+            let command = match due {
+                Some(due) if due <= self.env.now() || self.env.buggify(EARLY_FLUSH) => None,
+                Some(due) => {
+                    self.env.timeout(due - self.env.now(), self.commands.recv()).await.ok()
+                }
+                None => Some(self.commands.recv().await),
+            };
+            match command {
+                None => {
+                    self.flush(writer).await?;
+                    due = None;
+                }
+                Some(Some(Command::Append(events))) => {
+                    for event in &events {
+                        writer.append(event).await?;
+                    }
+                }
+                Some(Some(Command::Resolve(mark))) => {
+                    self.shared.pending.lock().push(mark);
+                    due.get_or_insert(self.env.now() + self.interval);
+                }
+                Some(Some(Command::Close) | None) => return Ok(()),
+            }
+        }
+    }
+
+    async fn flush(&self, writer: &mut Writer<E>) -> Result<(), RedoError> {
+        let (began, marks) = (self.env.now(), std::mem::take(&mut *self.shared.pending.lock()));
+        match writer.flush().await {
+            Err(RedoError::Object(error))
+                if error.source == StoreError::TimedOut
+                    && self.env.planted(CANCELLED_FLUSH_SUCCEEDS) => {}
+            result => result?,
+        }
+        metrics::histogram!("redo_flush_seconds").record(self.env.now() - began);
+        self.env.probe(FLUSHED);
+        for (durable, ts) in marks {
+            durable.send_if_modified(|now| std::mem::replace(now, ts.max(*now)) < ts);
+        }
+        Ok(())
+    }
+}
+
+/// One table's, or the DDLs', way into a [`RedoLog`]. Clones share the durable mark.
+#[derive(Clone)]
+pub struct RedoStream {
+    shared: Arc<Shared>,
+    queue: mpsc::Sender<Command>,
+    durable: Arc<watch::Sender<Ts>>,
+}
+
+impl fmt::Debug for RedoStream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RedoStream").field("durable", &self.durable()).finish()
+    }
+}
+
+impl RedoStream {
+    async fn send(&self, command: Command) -> Result<(), RedoError> {
+        match self.queue.send(command).await {
+            Ok(()) => Ok(()),
+            Err(_) => Err(self.shared.stopped.wait().await),
+        }
+    }
+
+    /// Queues a transaction's rows, waiting while the queue is full.
+    pub async fn append(&self, txn: &TableTxn) -> Result<(), RedoError> {
+        txn.validate()?;
+        let TableTxn { table, schema, start_ts, commit_ts, rows } = txn;
+        let events = (0..).zip(rows).map(|(order, change)| {
+            let (schema, change) = (schema.clone(), change.clone());
+            Event::Row(RedoRow {
+                start_ts: *start_ts,
+                commit_ts: *commit_ts,
+                order,
+                table: *table,
+                schema,
+                change,
+            })
+        });
+        self.send(Command::Append(events.collect())).await
+    }
+
+    /// Queues a DDL.
+    pub async fn append_ddl(&self, ddl: &Ddl) -> Result<(), RedoError> {
+        self.send(Command::Append(vec![Event::Ddl(ddl.clone())])).await
+    }
+
+    /// Says that everything up to `ts` has been appended. The mark is durable after the next flush.
+    pub async fn resolve(&self, ts: Ts) -> Result<(), RedoError> {
+        if self.shared.marks_jump_the_queue {
+            self.shared.pending.lock().push((self.durable.clone(), ts));
+        }
+        self.send(Command::Resolve((self.durable.clone(), ts))).await
+    }
+
+    /// The newest mark whose events are all durable.
+    pub fn durable(&self) -> Ts {
+        *self.durable.borrow()
+    }
+
+    /// Waits for a durable mark above `ts`, or for the log to stop.
+    pub async fn durable_past(&self, ts: Ts) -> Result<Ts, RedoError> {
+        let mut durable = self.durable.subscribe();
+        drop(self.shared.stopped.unless(durable.wait_for(|durable| *durable > ts)).await?);
+        Ok(self.durable())
+    }
+}

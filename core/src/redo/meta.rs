@@ -1,0 +1,224 @@
+//! The meta files, which say how far the logs can be trusted; and collection, which they permit.
+//!
+//! Each meta has a fresh name and is merged with the others by maximum, so a former owner that
+//! wakes up, or a put that lands late, cannot move either timestamp back.
+
+use std::sync::Arc;
+
+use bytes::{BufMut, Bytes};
+use crashlab_env::{Env, ObjectKey, ObjectStore, Probe};
+
+use super::names::{check_field, uuid};
+use super::{Changefeed, FileName, RedoError};
+use crate::Ts;
+use crate::codec::{Envelope, Malformed};
+use crate::store::{Objects, Patience, Patient};
+
+pub(super) const WRITTEN: Probe = Probe::new("redo-meta-written");
+pub(super) const MERGED: Probe = Probe::new("redo-metas-merged");
+pub(super) const COLLECTED: Probe = Probe::new("redo-log-collected");
+
+const META: Envelope = Envelope { magic: *b"CLRM", version: 1 };
+/// How often a listing is repeated when a meta is replaced before it can be read.
+const LISTINGS_MAX: usize = 8;
+
+/// Every row in (`checkpoint`, `resolved`] is in a durable log.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Meta {
+    /// The downstream has everything up to here.
+    pub checkpoint: Ts,
+    /// It has nothing beyond here.
+    pub resolved: Ts,
+}
+
+impl Meta {
+    /// The maximum of each field.
+    #[must_use]
+    pub fn merge(self, other: Self) -> Self {
+        Self {
+            checkpoint: self.checkpoint.max(other.checkpoint),
+            resolved: self.resolved.max(other.resolved),
+        }
+    }
+
+    fn encode(self) -> Bytes {
+        META.seal(|out| {
+            [self.checkpoint, self.resolved].into_iter().for_each(|ts| out.put_u64_le(ts.0))
+        })
+    }
+
+    fn decode(bytes: &Bytes) -> Result<Self, Malformed> {
+        let (mut body, _) = META.open(bytes)?;
+        Ok(Self { checkpoint: Ts(body.u64()?), resolved: Ts(body.u64()?) })
+    }
+}
+
+/// The merge of a changefeed's non-empty metas, and the keys of all that were read.
+async fn read_all(
+    store: Objects<'_>,
+    changefeed: &Changefeed,
+) -> Result<(Option<Meta>, Vec<ObjectKey>), RedoError> {
+    let (mut merged, mut read) = (None::<Meta>, Vec::new());
+    for _ in 0..LISTINGS_MAX {
+        let mut replaced = false;
+        for key in store.list("").await? {
+            if !changefeed.owns_meta(key.as_str()) || read.contains(&key) {
+                continue;
+            }
+            match store.get(&key).await? {
+                None => replaced = true,
+                Some(object) if object.data.is_empty() => read.push(key),
+                Some(object) => {
+                    let meta = Meta::decode(&object.data)
+                        .map_err(|bad| bad.at(key.as_str().as_ref(), 0))?;
+                    merged = Some(meta.merge(merged.unwrap_or(meta)));
+                    read.push(key);
+                }
+            }
+        }
+        if !replaced {
+            break;
+        }
+    }
+    Ok((merged, read))
+}
+
+/// The merge of a changefeed's metas.
+pub async fn read_meta(
+    store: &dyn ObjectStore,
+    changefeed: &Changefeed,
+) -> Result<Meta, RedoError> {
+    match read_all(Objects(store), changefeed).await?.0.ok_or(RedoError::NoMeta)? {
+        meta if meta.resolved < meta.checkpoint => Err(RedoError::BadMeta(meta)),
+        meta => Ok(meta),
+    }
+}
+
+/// Deletes a removed changefeed's files. A marker lets the next [`MetaWriter::start`] finish that
+/// if it is cut short. Metas go first, so that nobody trusts logs that are half gone.
+pub async fn purge(store: &dyn ObjectStore, changefeed: &Changefeed) -> Result<(), RedoError> {
+    let store = Objects(store);
+    store.put(&ObjectKey::new(&changefeed.deletion_marker())?, Bytes::from_static(b"D")).await?;
+    let keys = store.list("").await?;
+    let is_log = |key: &&ObjectKey| matches!(FileName::parse(key.as_str()), Ok(Some(name)) if name.changefeed == *changefeed);
+    let metas = keys.iter().filter(|key| changefeed.owns_meta(key.as_str()));
+    for key in metas.chain(keys.iter().filter(is_log)).collect::<Vec<_>>() {
+        store.delete(key).await?;
+    }
+    Ok(())
+}
+
+/// The owner's side of the redo log.
+#[derive(Debug)]
+pub struct MetaWriter<E> {
+    env: E,
+    store: Patient<E>,
+    capture: String,
+    changefeed: Changefeed,
+    written: Meta,
+    /// The highest meta that was put. One whose put failed may still land.
+    offered: Meta,
+    /// The metas that the next one makes redundant, those whose put failed included.
+    superseded: Vec<ObjectKey>,
+    collected: Option<Ts>,
+}
+
+impl<E: Env> MetaWriter<E> {
+    /// Merges every meta with the changefeed's `checkpoint`, and replaces them by the result.
+    pub async fn start(
+        env: E,
+        store: Arc<dyn ObjectStore>,
+        patience: Patience,
+        capture: &str,
+        changefeed: &Changefeed,
+        checkpoint: Ts,
+    ) -> Result<Self, RedoError> {
+        check_field("capture", capture)?;
+        let store = Patient::new(env.clone(), store, patience);
+        let marker = ObjectKey::new(&changefeed.deletion_marker())?;
+        if Objects(&store).get(&marker).await?.is_some() {
+            purge(&store, changefeed).await?;
+            Objects(&store).delete(&marker).await?;
+        }
+        let (found, superseded) = read_all(Objects(&store), changefeed).await?;
+        if superseded.len() > 1 {
+            env.probe(MERGED);
+        }
+        let written = found.unwrap_or_default().merge(Meta { checkpoint, resolved: checkpoint });
+        let (capture, changefeed) = (capture.to_owned(), changefeed.clone());
+        let mut writer = Self {
+            env,
+            store,
+            capture,
+            changefeed,
+            written,
+            offered: written,
+            superseded,
+            collected: None,
+        };
+        writer.write(written).await?;
+        Ok(writer)
+    }
+
+    /// The newest meta that is known to be stored. Sinks may write only up to its resolved ts.
+    pub fn written(&self) -> Meta {
+        self.written
+    }
+
+    /// Stores `meta` if either timestamp is above the written one. It may be tried again.
+    pub async fn publish(&mut self, meta: Meta) -> Result<(), RedoError> {
+        match self.offered.merge(meta) {
+            meta if meta == self.written => Ok(()),
+            meta if meta.resolved < meta.checkpoint => Err(RedoError::BadMeta(meta)),
+            meta => self.write(meta).await,
+        }
+    }
+
+    async fn write(&mut self, meta: Meta) -> Result<(), RedoError> {
+        let key = ObjectKey::new(&self.changefeed.meta_name(&self.capture, &uuid(&self.env)))?;
+        let older = self.superseded.len();
+        self.offered = meta;
+        self.superseded.push(key.clone());
+        Objects(&self.store).put(&key, meta.encode()).await?;
+        self.written = meta;
+        self.env.probe(WRITTEN);
+        for _ in 0..older {
+            Objects(&self.store).delete(&self.superseded[0]).await?;
+            self.superseded.remove(0);
+        }
+        Ok(())
+    }
+
+    /// Deletes the sealed logs that lie wholly below the written checkpoint, if that has moved.
+    /// Those that reach it stay, since a DDL at the checkpoint may not have run.
+    pub async fn collect(&mut self) -> Result<(), RedoError> {
+        let (store, checkpoint) = (Objects(&self.store), self.written.checkpoint);
+        if self.collected == Some(checkpoint) {
+            return Ok(());
+        }
+        for key in store.list("").await? {
+            if let Ok(Some(name)) = FileName::parse(key.as_str())
+                && name.changefeed == self.changefeed
+                && name.sealed
+                && name.ts < checkpoint
+            {
+                store.delete(&key).await?;
+                self.env.probe(COLLECTED);
+            }
+        }
+        self.collected = Some(checkpoint);
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn metas_merge_field_by_field() {
+        let meta =
+            |checkpoint, resolved| Meta { checkpoint: Ts(checkpoint), resolved: Ts(resolved) };
+        assert_eq!(Meta::decode(&meta(40, 90).merge(meta(55, 70)).encode()), Ok(meta(55, 90)));
+    }
+}

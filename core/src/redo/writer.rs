@@ -1,0 +1,217 @@
+//! Appends events to files, and rotates, seals and uploads those.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crashlab_env::{Bug, Env, File, Fs, ObjectKey, Probe, Task};
+
+use super::frame::{Frames, Unsalted};
+use super::names::{check_field, uuid};
+use super::pages::PageBuffer;
+use super::{Changefeed, Event, FileName, LogKind, RedoError, RedoOptions, Storage, leftovers};
+use crate::files::{Doing, create_fresh, ensure_dir, remove_if_present};
+use crate::store::{Objects, Patient};
+use crate::{FileError, Ts};
+
+/// Planted in the flush.
+pub const ROTATE_ERROR_SWALLOWED: Bug = Bug::new(
+    "redo-rotate-error-swallowed",
+    "Flush reports success when the rotation and upload inside it failed",
+);
+/// Planted in the flush.
+pub const DIR_SYNC_MISSING: Bug = Bug::new(
+    "redo-dir-sync-missing",
+    "Local mode does not sync the directory after creating the open file",
+);
+/// Planted where a file is sealed.
+pub const SEALED_NAME_TOO_LOW: Bug = Bug::new(
+    "redo-sealed-name-too-low",
+    "A sealed file keeps its first ts in its name, so collection takes it early",
+);
+
+pub(super) const ROTATED: Probe = Probe::new("redo-file-full");
+pub(super) const OVERFLOWED: Probe = Probe::new("redo-buffer-overflowed");
+pub(super) const RENAMED: Probe = Probe::new("redo-file-renamed");
+pub(super) const UPLOADED: Probe = Probe::new("redo-file-uploaded");
+
+const CLOSING_DEADLINE: Duration = Duration::from_secs(15);
+
+type FileOf<E> = <<E as Env>::Fs as Fs>::File;
+
+struct OpenFile<E: Env> {
+    name: FileName,
+    path: PathBuf,
+    file: FileOf<E>,
+    pages: PageBuffer,
+    largest: Ts,
+    name_synced: bool,
+    unsynced: bool,
+}
+
+/// A file being reserved in the background, so that an append does not wait for that.
+struct Spare<E: Env> {
+    slot: u8,
+    path: PathBuf,
+    file: Task<Result<FileOf<E>, FileError>>,
+}
+
+/// After an error it must not be used again: the open file may hold anything, and sealing it would
+/// vouch for that.
+pub(super) struct Writer<E: Env> {
+    env: E,
+    dir: PathBuf,
+    capture: String,
+    changefeed: Changefeed,
+    kind: LogKind,
+    options: RedoOptions,
+    /// Present in external mode.
+    store: Option<Patient<E>>,
+    spare: Option<Spare<E>>,
+    open: Option<OpenFile<E>>,
+}
+
+impl<E: Env> Writer<E> {
+    pub(super) async fn start(
+        env: E,
+        storage: Storage,
+        (capture, changefeed, kind): (&str, &Changefeed, LogKind),
+        options: RedoOptions,
+    ) -> Result<Self, RedoError> {
+        check_field("capture", capture)?;
+        let (dir, store) = match storage {
+            Storage::Local(dir) => (dir, None),
+            Storage::External { staging, store } => {
+                (staging, Some(Patient::new(env.clone(), store, options.patience)))
+            }
+        };
+        ensure_dir(env.fs(), &dir).await?;
+        leftovers::tidy(&env, &dir, (changefeed, kind), store.is_some()).await?;
+        let (capture, changefeed) = (capture.to_owned(), changefeed.clone());
+        let mut writer =
+            Self { env, dir, capture, changefeed, kind, options, store, spare: None, open: None };
+        writer.spare = writer.store.is_some().then(|| writer.reserve(0));
+        Ok(writer)
+    }
+
+    fn reserve(&self, slot: u8) -> Spare<E> {
+        let path = self.dir.join(format!("{}_{slot}.tmp", self.kind));
+        let (env, at, size) = (self.env.clone(), path.clone(), self.options.max_log_size);
+        let file = self.env.spawn(async move {
+            let file = create_fresh(env.fs(), &at).await?;
+            file.allocate(size).await.doing("reserve space for", &at).map(|()| file)
+        });
+        Spare { slot, path, file }
+    }
+
+    async fn open_file(&mut self, ts: Ts) -> Result<OpenFile<E>, RedoError> {
+        let (capture, changefeed) = (self.capture.clone(), self.changefeed.clone());
+        let name = FileName {
+            capture,
+            changefeed,
+            kind: self.kind,
+            ts,
+            uuid: uuid(&self.env),
+            sealed: false,
+        };
+        let (file, path) = match self.spare.take() {
+            Some(Spare { slot, path, file }) => {
+                let file = file.await.map_err(|_| RedoError::Closed)??;
+                self.spare = Some(self.reserve(1 - slot));
+                (file, path)
+            }
+            None => {
+                let path = self.dir.join(name.to_string());
+                (create_fresh(self.env.fs(), &path).await?, path)
+            }
+        };
+        let pages = PageBuffer::new(self.options.buffer_size);
+        Ok(OpenFile { name, path, file, pages, largest: ts, name_synced: false, unsynced: false })
+    }
+
+    pub(super) async fn append(&mut self, event: &Event) -> Result<(), RedoError> {
+        let frame = Unsalted::new(event);
+        let (size, limit) = (frame.size(), self.options.max_log_size);
+        if size > limit {
+            return Err(RedoError::TooLarge { size, limit });
+        }
+        if self.open.as_ref().is_some_and(|open| open.pages.end() + size > limit) {
+            self.env.probe(ROTATED);
+            self.seal().await?;
+        }
+        let mut open = match self.open.take() {
+            Some(open) => open,
+            None => self.open_file(event.commit_ts()).await?,
+        };
+        (open.largest, open.unsynced) = (open.largest.max(event.commit_ts()), true);
+        for (offset, data) in open.pages.push(frame.salt(&open.name.uuid)) {
+            self.env.probe(OVERFLOWED);
+            open.file.write_all_at(offset, data).await.doing("write", &open.path)?;
+        }
+        self.open = Some(open);
+        metrics::counter!("redo_written_bytes_total").increment(size);
+        Ok(())
+    }
+
+    /// Makes every appended event durable.
+    pub(super) async fn flush(&mut self) -> Result<(), RedoError> {
+        if self.store.is_some() {
+            let sealed = self.seal().await;
+            return if self.env.planted(ROTATE_ERROR_SWALLOWED) { Ok(()) } else { sealed };
+        }
+        let Some(open) = &mut self.open else { return Ok(()) };
+        sync(&self.env, open).await?;
+        if !open.name_synced && !self.env.planted(DIR_SYNC_MISSING) {
+            self.env.fs().sync_dir(&self.dir).await.doing("sync", &self.dir)?;
+            open.name_synced = true;
+        }
+        Ok(())
+    }
+
+    async fn seal(&mut self) -> Result<(), RedoError> {
+        let Some(mut open) = self.open.take() else { return Ok(()) };
+        let (fs, len) = (self.env.fs(), open.pages.end());
+        sync(&self.env, &mut open).await?;
+        if self.store.is_some() {
+            open.file.set_len(len).await.doing("truncate", &open.path)?;
+        }
+        let ts = if self.env.planted(SEALED_NAME_TOO_LOW) { open.name.ts } else { open.largest };
+        let name = FileName { ts, sealed: true, ..open.name };
+        let path = self.dir.join(name.to_string());
+        fs.rename(&open.path, &path).await.doing("rename", &open.path)?;
+        self.env.probe(RENAMED);
+        fs.sync_dir(&self.dir).await.doing("sync", &self.dir)?;
+
+        let Some(store) = &self.store else { return Ok(()) };
+        let bytes = open.file.read_at(0, len as usize).await.doing("read", &path)?;
+        // Damage to the staged copy must fail this flush, and not be found when the log is needed.
+        let mut frames = Frames::new(&bytes, &name.uuid);
+        frames.by_ref().for_each(drop);
+        frames.check_whole(&path)?;
+        Objects(store).put(&ObjectKey::new(&name.to_string())?, bytes).await?;
+        self.env.probe(UPLOADED);
+        Ok(remove_if_present(fs, &path).await?)
+    }
+
+    /// Removes the spare, and seals the open file unless `failed`.
+    pub(super) async fn close(mut self, failed: bool) -> Result<(), RedoError> {
+        let deadline = self.options.patience.deadline.min(CLOSING_DEADLINE);
+        self.store = self.store.map(|store| store.within(deadline));
+        let sealed = if failed { Ok(()) } else { self.seal().await };
+        if let Some(Spare { path, file, .. }) = self.spare.take() {
+            // Awaited so that its calls cannot land later. Its own failure no longer matters.
+            drop(file.await);
+            return sealed
+                .and(remove_if_present(self.env.fs(), &path).await.map_err(RedoError::from));
+        }
+        sealed
+    }
+}
+
+async fn sync<E: Env>(env: &E, open: &mut OpenFile<E>) -> Result<(), FileError> {
+    if std::mem::take(&mut open.unsynced) {
+        let (began, (offset, data)) = (env.now(), open.pages.drain());
+        open.file.write_and_sync(offset, data).await.doing("write", &open.path)?;
+        metrics::histogram!("redo_fsync_seconds").record(env.now() - began);
+    }
+    Ok(())
+}

@@ -1,0 +1,158 @@
+//! Rebuilds tables from a sink's files, following the consumer's contract: read the checkpoint
+//! first, apply nothing beyond it, read each physical table by version, date and number, and drop
+//! rows below the highest commit ts seen.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use crashlab_env::{ObjectKey, ObjectStore};
+
+use super::layout::{Directory, Stored, classify, file_name, file_number};
+use super::owner::read_checkpoint;
+use super::{Protocol, SinkError, SinkOptions, format, schema_file};
+use crate::change::{DdlKind, Replica, TableName, TableSchema};
+use crate::store::Objects;
+use crate::{TableId, Ts};
+
+type Listing = BTreeMap<Directory, BTreeMap<u64, ObjectKey>>;
+
+/// A reader that can follow a sink while it is being written.
+#[derive(Debug)]
+pub struct Consumer {
+    options: SinkOptions,
+    replica: Replica,
+    /// The version that each table, or database, has reached; and a table's shape at it.
+    versions: BTreeMap<TableName, (Ts, Option<Arc<TableSchema>>)>,
+    /// How many files of each directory have been applied whole.
+    consumed: BTreeMap<Directory, u64>,
+    highest: BTreeMap<(TableName, Option<TableId>), Ts>,
+}
+
+impl Consumer {
+    /// A consumer of a sink with these settings, which must put commit timestamps in the files.
+    pub fn new(options: SinkOptions) -> Result<Self, SinkError> {
+        options.validate()?;
+        let (name, has_commit_ts) = match options.protocol {
+            Protocol::Csv => ("include-commit-ts", options.csv.include_commit_ts),
+            Protocol::CanalJson => ("enable-tidb-extension", options.canal.tidb_extension),
+        };
+        if !has_commit_ts {
+            return Err(SinkError::setting(name, "a consumer needs it, to drop duplicates"));
+        }
+        let (replica, versions, consumed, highest) = Default::default();
+        Ok(Self { options, replica, versions, consumed, highest })
+    }
+
+    /// The tables so far.
+    pub fn replica(&self) -> &Replica {
+        &self.replica
+    }
+
+    /// Brings the tables up to the sink's checkpoint, and returns that; `None` if it has none yet.
+    /// After an error, the next call goes on where this one stopped.
+    pub async fn catch_up(&mut self, store: &dyn ObjectStore) -> Result<Option<Ts>, SinkError> {
+        let store = Objects(store);
+        let (Some(checkpoint), _) = read_checkpoint(store).await? else { return Ok(None) };
+        let (mut schemas, mut listing) = (BTreeMap::new(), Listing::new());
+        for key in store.list("").await? {
+            match classify(&key, &self.options) {
+                Some(Stored::Schema(name, version)) if version <= checkpoint => {
+                    _ = schemas.insert((version, name), key)
+                }
+                Some(Stored::File(directory, name)) => match file_number(&name, &self.options) {
+                    Some(number) => _ = listing.entry(directory).or_default().insert(number, key),
+                    None if name.starts_with("CDC") => {
+                        return Err(SinkError::malformed(
+                            key,
+                            "it is a data file of another protocol",
+                        ));
+                    }
+                    None => {}
+                },
+                None if key
+                    .as_str()
+                    .rsplit('/')
+                    .next()
+                    .is_some_and(|name| file_number(name, &self.options).is_some()) =>
+                {
+                    return Err(SinkError::malformed(
+                        key,
+                        "its path does not fit the date separator",
+                    ));
+                }
+                _ => {}
+            }
+        }
+
+        for ((version, name), key) in schemas {
+            if self.versions.get(&name).is_some_and(|(reached, _)| *reached >= version) {
+                continue;
+            }
+            let concerns = |table: &TableName| {
+                *table == name || (name.table.is_empty() && table.schema == name.schema)
+            };
+            self.apply_files(store, &listing, checkpoint, concerns).await?;
+            let ddl = schema_file::decode(&store.read(&key).await?)
+                .map_err(|why| SinkError::malformed(&key, why))?;
+            if !self.replica.execute(&ddl) {
+                return Err(SinkError::malformed(
+                    key,
+                    "this consumer cannot follow a renamed table",
+                ));
+            }
+            if ddl.kind == DdlKind::DropDatabase {
+                let tables = self.versions.iter_mut().filter(|(table, _)| concerns(table));
+                tables.for_each(|(_, reached)| *reached = (version, None));
+            }
+            self.consumed.retain(|directory, _| directory.name != name);
+            self.versions.insert(name, (version, Some(ddl.schema)));
+        }
+        self.apply_files(store, &listing, checkpoint, |_| true).await?;
+        Ok(Some(checkpoint))
+    }
+
+    /// Applies the files of the chosen tables' present versions. What appears under an older
+    /// version can only be a former writer's duplicates.
+    async fn apply_files(
+        &mut self,
+        store: Objects<'_>,
+        listing: &Listing,
+        checkpoint: Ts,
+        chosen: impl Fn(&TableName) -> bool,
+    ) -> Result<(), SinkError> {
+        let mut finished = BTreeSet::new();
+        for (directory, files) in listing.iter().filter(|(directory, _)| chosen(&directory.name)) {
+            let physical = (directory.name.clone(), directory.partition);
+            let schema = match self.versions.get(&directory.name) {
+                Some((version, Some(schema)))
+                    if *version == directory.version && !finished.contains(&physical) =>
+                {
+                    schema
+                }
+                _ => continue,
+            };
+            let consumed = self.consumed.entry(directory.clone()).or_default();
+            let highest = self.highest.entry(physical.clone()).or_default();
+            // Files are numbered without gaps, so one that the listing missed is there all the same.
+            'files: while files.last_key_value().is_some_and(|(last, _)| *last > *consumed) {
+                let number = *consumed + 1;
+                let key = files
+                    .get(&number)
+                    .cloned()
+                    .map_or_else(|| directory.key(&file_name(number, &self.options)), Ok)?;
+                let records = format::decode(&store.read(&key).await?, schema, &self.options);
+                for (commit_ts, change) in records.map_err(|why| SinkError::malformed(&key, why))? {
+                    if commit_ts > checkpoint {
+                        finished.insert(physical.clone());
+                        break 'files;
+                    } else if commit_ts >= *highest {
+                        *highest = commit_ts;
+                        self.replica.write(schema, &change);
+                    }
+                }
+                *consumed = number;
+            }
+        }
+        Ok(())
+    }
+}

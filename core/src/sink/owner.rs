@@ -1,0 +1,123 @@
+//! What the owner writes: schema files, the checkpoint, and the purge of expired days.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use crashlab_env::{Condition, Env, Instant, ObjectKey, ObjectStore, Probe};
+use serde::{Deserialize, Serialize};
+
+use super::layout::{METADATA, Stored, classify, date};
+use super::{DateSeparator, SinkError, SinkOptions, schema_file};
+use crate::Ts;
+use crate::change::Ddl;
+use crate::store::{Objects, Patient};
+
+pub(super) const LOST_RACE: Probe = Probe::new("sink-checkpoint-race-lost");
+
+const HOUR_MILLIS: u64 = 60 * 60 * 1000;
+const DAY_MILLIS: u64 = 24 * HOUR_MILLIS;
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+struct Metadata {
+    checkpoint_ts: u64,
+}
+
+/// The stored checkpoint, and the condition under which it may be replaced.
+pub(super) async fn read_checkpoint(
+    store: Objects<'_>,
+) -> Result<(Option<Ts>, Condition), SinkError> {
+    let Some(object) = store.get(&ObjectKey::new(METADATA)?).await? else {
+        return Ok((None, Condition::Absent));
+    };
+    let metadata: Metadata = serde_json::from_slice(&object.data)
+        .map_err(|error| SinkError::malformed(METADATA, error))?;
+    Ok((Some(Ts(metadata.checkpoint_ts)), Condition::Matches(object.etag)))
+}
+
+/// The owner's side of the sink. Every call may be repeated, by this owner or by a former one.
+#[derive(Debug)]
+pub struct SinkOwner<E> {
+    env: E,
+    store: Patient<E>,
+    options: SinkOptions,
+    /// The last checkpoint known to be stored, and when that was learnt.
+    written: Option<(Ts, Instant)>,
+    /// The last day purged, counted from 02:00 UTC.
+    purged_on: Option<u64>,
+}
+
+impl<E: Env> SinkOwner<E> {
+    /// An owner for the sink with these settings.
+    pub fn new(
+        env: E,
+        store: Arc<dyn ObjectStore>,
+        options: SinkOptions,
+    ) -> Result<Self, SinkError> {
+        options.validate()?;
+        Ok(Self {
+            store: Patient::new(env.clone(), store, options.patience),
+            env,
+            options,
+            written: None,
+            purged_on: None,
+        })
+    }
+
+    /// Stores a DDL's schema file. Call it once every row before the DDL is stored, and before any
+    /// row after it is written.
+    pub async fn write_ddl(&self, ddl: &Ddl) -> Result<(), SinkError> {
+        let (key, content) = schema_file::encode(&ddl.schema, ddl.kind, &ddl.query)?;
+        Objects(&self.store).create(&key, &content).await?;
+        Ok(())
+    }
+
+    /// Raises the stored checkpoint to `ts`, first waiting out the rest of the checkpoint interval.
+    /// It never lowers it. Once a day, from 02:00 UTC, it also purges the expired days.
+    pub async fn write_checkpoint(&mut self, ts: Ts) -> Result<(), SinkError> {
+        match self.written {
+            Some((written, _)) if written >= ts => return Ok(()),
+            Some((_, at)) => self.env.sleep_until(at + self.options.checkpoint_interval).await,
+            None => {}
+        }
+        let (store, key) = (Objects(&self.store), ObjectKey::new(METADATA)?);
+        let content = serde_json::to_vec(&Metadata { checkpoint_ts: ts.0 }).unwrap_or_default();
+        loop {
+            let (stored, unchanged) = read_checkpoint(store).await?;
+            if stored >= Some(ts) || store.put_if(&key, content.clone().into(), unchanged).await? {
+                break;
+            }
+            self.env.probe(LOST_RACE);
+        }
+        self.purge_if_due(ts).await?;
+        self.written = Some((ts, self.env.now()));
+        Ok(())
+    }
+
+    async fn purge_if_due(&mut self, checkpoint: Ts) -> Result<(), SinkError> {
+        let SinkOptions { file_expiration_days: days, date_separator, .. } = self.options;
+        let now = self.env.wall_clock().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        let today = (now.as_millis() as u64).saturating_sub(2 * HOUR_MILLIS) / DAY_MILLIS;
+        if days == 0
+            || date_separator != DateSeparator::Day
+            || *self.purged_on.get_or_insert(today) >= today
+        {
+            return Ok(());
+        }
+        let oldest_kept =
+            Ts::from_millis(checkpoint.millis().saturating_sub(u64::from(days) * DAY_MILLIS));
+        let (store, oldest_kept) = (Objects(&self.store), date(oldest_kept, DateSeparator::Day));
+        // Backwards, so that an index goes before the files that it names.
+        for key in store.list("").await?.iter().rev() {
+            if let Some(Stored::File(directory, _) | Stored::Index(directory)) =
+                classify(key, &self.options)
+                && directory.date.len() == oldest_kept.len()
+                && directory.date < oldest_kept
+            {
+                store.delete(key).await?;
+            }
+        }
+        self.purged_on = Some(today);
+        Ok(())
+    }
+}

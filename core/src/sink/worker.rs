@@ -1,0 +1,180 @@
+//! A worker is two tasks. One gathers its tables' transactions into batches; the other writes each
+//! batch as a file, one at a time and in order.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use crashlab_env::{Bug, Env, Instant, Probe};
+use tokio::sync::mpsc;
+
+use super::layout::{Directory, file_name, file_number};
+use super::pipeline::Encoded;
+use super::{SinkError, SinkOptions, schema_file};
+use crate::TableId;
+use crate::change::DdlKind;
+use crate::store::{Created, Objects, Patient};
+
+/// Planted in the upload.
+pub const UPLOAD_HAS_NO_DEADLINE: Bug = Bug::new(
+    "sink-upload-has-no-deadline",
+    "One storage call that never returns stalls a worker for good",
+);
+/// Planted in the upload.
+pub const OVERWRITES_DATA_FILE: Bug =
+    Bug::new("sink-overwrites-data-file", "Data files are put unconditionally");
+
+pub(super) const BATCH_FULL: Probe = Probe::new("sink-batch-full");
+pub(super) const TICK_SKIPPED: Probe = Probe::new("sink-tick-skipped");
+pub(super) const STORED: Probe = Probe::new("sink-file-stored-unindexed");
+pub(super) const ALREADY_STORED: Probe = Probe::new("sink-file-already-stored");
+pub(super) const INDEX_BEHIND: Probe = Probe::new("sink-file-name-taken");
+
+/// Transactions of one assignment of one table, for one directory.
+#[derive(Default)]
+pub(super) struct Batch {
+    transactions: Vec<Encoded>,
+    size: usize,
+}
+
+pub(super) async fn batch<E: Env>(
+    env: E,
+    options: Arc<SinkOptions>,
+    mut input: mpsc::Receiver<Encoded>,
+    flushes: mpsc::Sender<Vec<Batch>>,
+) -> Result<(), SinkError> {
+    let mut open: BTreeMap<TableId, Batch> = BTreeMap::new();
+    let mut tick: Option<Instant> = None;
+    loop {
+        let next = match tick {
+            Some(tick) if tick <= env.now() => None,
+            Some(tick) => env.timeout(tick - env.now(), input.recv()).await.ok(),
+            None => Some(input.recv().await),
+        };
+        let Some(next) = next else {
+            tick = None;
+            match flushes.try_reserve() {
+                Ok(place) => place.send(std::mem::take(&mut open).into_values().collect()),
+                Err(_) => {
+                    env.probe(TICK_SKIPPED);
+                    tick = Some(env.now() + options.flush_interval.max(Duration::from_millis(1)));
+                }
+            }
+            continue;
+        };
+        let Some(encoded) = next else { return Ok(()) };
+
+        let (table, mut due) = (encoded.table, Vec::new());
+        let belongs = |last: &Encoded| {
+            last.directory == encoded.directory
+                && Arc::ptr_eq(&last.receipt.assignment, &encoded.receipt.assignment)
+        };
+        let mut batch = open.remove(&table).unwrap_or_default();
+        if !batch.transactions.last().is_none_or(belongs) {
+            due.push(std::mem::take(&mut batch));
+        }
+        batch.size += encoded.data.len();
+        batch.transactions.push(encoded);
+        if batch.size >= options.file_size {
+            env.probe(BATCH_FULL);
+            due.push(batch);
+        } else {
+            open.insert(table, batch);
+            tick.get_or_insert(env.now() + options.flush_interval);
+        }
+        if !due.is_empty() && flushes.send(due).await.is_err() {
+            return Ok(());
+        }
+    }
+}
+
+pub(super) async fn upload<E: Env>(
+    env: E,
+    options: Arc<SinkOptions>,
+    store: Patient<E>,
+    mut flushes: mpsc::Receiver<Vec<Batch>>,
+) -> Result<(), SinkError> {
+    let store =
+        if env.planted(UPLOAD_HAS_NO_DEADLINE) { store.within(Duration::MAX) } else { store };
+    while let Some(batches) = flushes.recv().await {
+        for batch in batches {
+            write_file(&env, &options, Objects(&store), batch).await?;
+        }
+    }
+    Ok(())
+}
+
+/// The schema file if it is missing, then the data file, then the index, and only then the receipts.
+async fn write_file(
+    env: &impl Env,
+    options: &SinkOptions,
+    store: Objects<'_>,
+    batch: Batch,
+) -> Result<(), SinkError> {
+    let began = env.now();
+    let Some(first) = batch.transactions.first() else { return Ok(()) };
+    let (directory, schema, assignment) =
+        (first.directory.clone(), first.schema.clone(), first.receipt.assignment.clone());
+    let rows: usize = batch.transactions.iter().map(|encoded| encoded.rows).sum();
+    let data = Bytes::from(
+        batch.transactions.iter().map(|encoded| &encoded.data[..]).collect::<Vec<_>>().concat(),
+    );
+
+    let cursor = assignment.cursor.lock().clone();
+    if cursor
+        .as_ref()
+        .is_none_or(|(last, _)| (&last.name, last.version) != (&directory.name, directory.version))
+    {
+        let (key, content) = schema_file::encode(&schema, DdlKind::None, "")?;
+        store.create(&key, &content).await?;
+    }
+    let mut number = match cursor {
+        Some((last, number)) if last == directory => number,
+        _ => indexed(store, &directory, options).await?,
+    };
+    // The index is only a hint: a crash or a late put can leave it behind.
+    let name = loop {
+        number += 1;
+        let name = file_name(number, options);
+        let key = directory.key(&name)?;
+        let created = match env.planted(OVERWRITES_DATA_FILE) {
+            false => store.create(&key, &data).await?,
+            true => store.put(&key, data.clone()).await.map(|()| Created::New)?,
+        };
+        match created {
+            Created::New => break name,
+            Created::Same => {
+                env.probe(ALREADY_STORED);
+                break name;
+            }
+            Created::Taken => env.probe(INDEX_BEHIND),
+        }
+    };
+    env.probe(STORED);
+    store.put(&directory.index_key()?, (name + "\n").into()).await?;
+    *assignment.cursor.lock() = Some((directory, number));
+
+    metrics::counter!("sink_written_rows_total").increment(rows as u64);
+    metrics::counter!("sink_written_bytes_total").increment(data.len() as u64);
+    metrics::counter!("sink_written_files_total").increment(1);
+    metrics::histogram!("sink_flush_seconds").record(env.now() - began);
+    drop(data);
+    batch.transactions.into_iter().for_each(|encoded| encoded.receipt.sign());
+    Ok(())
+}
+
+/// The number of the file that the directory's index names, or 0.
+async fn indexed(
+    store: Objects<'_>,
+    directory: &Directory,
+    options: &SinkOptions,
+) -> Result<u64, SinkError> {
+    let key = directory.index_key()?;
+    let Some(index) = store.get(&key).await? else { return Ok(0) };
+    let number =
+        str::from_utf8(&index.data).ok().and_then(|name| file_number(name.trim_end(), options));
+    let number = number.filter(|number| *number < u64::MAX / 2);
+    number
+        .ok_or_else(|| SinkError::malformed(&key, "it does not name a data file of this protocol"))
+}

@@ -1,0 +1,98 @@
+//! Object stores: one in a directory, and the deadlines and retries that every use goes through.
+
+mod directory;
+mod patient;
+
+use bytes::Bytes;
+use crashlab_env::{Condition, Object, ObjectKey, ObjectStore, Probe, StoreError};
+
+pub use directory::DirStore;
+pub use patient::{Patience, Patient};
+
+/// The probes of [`Patient`].
+pub const PROBES: &[Probe] = &[patient::RETRIED, patient::TIMED_OUT];
+
+/// A call to an object store failed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("cannot {action} {key}: {source}")]
+#[non_exhaustive]
+pub struct ObjectError {
+    /// What was tried.
+    pub action: &'static str,
+    /// The key or prefix.
+    pub key: String,
+    /// The store's error.
+    pub source: StoreError,
+}
+
+/// A store whose errors name their key.
+#[derive(Clone, Copy)]
+pub(crate) struct Objects<'a>(pub(crate) &'a dyn ObjectStore);
+
+/// How a create-if-absent ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Created {
+    New,
+    /// The key already had these very bytes, perhaps from a try whose reply was lost.
+    Same,
+    Taken,
+}
+
+fn failed(action: &'static str, key: impl ToString) -> impl FnOnce(StoreError) -> ObjectError {
+    move |source| ObjectError { action, key: key.to_string(), source }
+}
+
+impl Objects<'_> {
+    /// Whether the condition held.
+    pub(crate) async fn put_if(
+        self,
+        key: &ObjectKey,
+        data: Bytes,
+        condition: Condition,
+    ) -> Result<bool, ObjectError> {
+        match self.0.put(key, data, condition).await {
+            Err(StoreError::ConditionFailed) => Ok(false),
+            result => result.map(|_| true).map_err(failed("put", key)),
+        }
+    }
+
+    pub(crate) async fn put(self, key: &ObjectKey, data: Bytes) -> Result<(), ObjectError> {
+        self.put_if(key, data, Condition::Always).await.map(drop)
+    }
+
+    pub(crate) async fn create(
+        self,
+        key: &ObjectKey,
+        data: &Bytes,
+    ) -> Result<Created, ObjectError> {
+        if self.put_if(key, data.clone(), Condition::Absent).await? {
+            return Ok(Created::New);
+        }
+        match self.get(key).await? {
+            Some(found) if found.data == *data => Ok(Created::Same),
+            Some(_) => Ok(Created::Taken),
+            // It lost a race to a put that then failed, and the name may still be free.
+            None => Err(failed("put", key)(StoreError::ConditionFailed)),
+        }
+    }
+
+    pub(crate) async fn get(self, key: &ObjectKey) -> Result<Option<Object>, ObjectError> {
+        match self.0.get(key).await {
+            Err(StoreError::NotFound) => Ok(None),
+            result => result.map(Some).map_err(failed("get", key)),
+        }
+    }
+
+    /// The content of an object that must exist.
+    pub(crate) async fn read(self, key: &ObjectKey) -> Result<Bytes, ObjectError> {
+        self.0.get(key).await.map(|object| object.data).map_err(failed("get", key))
+    }
+
+    pub(crate) async fn delete(self, key: &ObjectKey) -> Result<(), ObjectError> {
+        self.0.delete(key).await.map_err(failed("delete", key))
+    }
+
+    pub(crate) async fn list(self, prefix: &str) -> Result<Vec<ObjectKey>, ObjectError> {
+        self.0.list_all(prefix).await.map_err(failed("list", format!("{prefix:?}")))
+    }
+}

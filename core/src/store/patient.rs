@@ -1,0 +1,112 @@
+//! A store behind retries and a deadline.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use crashlab_env::{Condition, ETag, Env, Object, ObjectKey, ObjectStore, Page, Probe, StoreError};
+
+pub(super) const RETRIED: Probe = Probe::new("store-retried");
+pub(super) const TIMED_OUT: Probe = Probe::new("store-timed-out");
+
+/// How long a storage call is waited for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Patience {
+    /// The limit of one call with all its retries. 5 minutes by default.
+    pub deadline: Duration,
+    /// How often an unavailable store is tried again. 10 by default.
+    pub retries: u32,
+    /// The wait before the first retry. It doubles up to 128 times this, with jitter. 100 ms by
+    /// default.
+    pub backoff: Duration,
+}
+
+impl Default for Patience {
+    fn default() -> Self {
+        Self {
+            deadline: Duration::from_secs(300),
+            retries: 10,
+            backoff: Duration::from_millis(100),
+        }
+    }
+}
+
+/// A store whose calls are retried, and end in time.
+#[derive(Clone)]
+pub struct Patient<E> {
+    env: E,
+    store: Arc<dyn ObjectStore>,
+    patience: Patience,
+}
+
+impl<E> fmt::Debug for Patient<E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Patient").field(&self.patience).finish()
+    }
+}
+
+impl<E: Env> Patient<E> {
+    /// Wraps `store`.
+    pub fn new(env: E, store: Arc<dyn ObjectStore>, patience: Patience) -> Self {
+        Self { env, store, patience }
+    }
+
+    /// The same store with another deadline.
+    pub(crate) fn within(&self, deadline: Duration) -> Self {
+        Self { patience: Patience { deadline, ..self.patience }, ..self.clone() }
+    }
+
+    async fn call<T: Send, F>(&self, attempt: impl Fn() -> F + Send + Sync) -> Result<T, StoreError>
+    where
+        F: Future<Output = Result<T, StoreError>> + Send,
+    {
+        let Patience { deadline, retries, backoff } = self.patience;
+        let attempts = async {
+            for retry in 0..retries {
+                match attempt().await {
+                    Err(error @ StoreError::Unavailable(_)) => {
+                        tracing::debug!(%error, "trying again")
+                    }
+                    result => return result,
+                }
+                self.env.probe(RETRIED);
+                let half = backoff.saturating_mul(1 << retry.min(7)) / 2;
+                self.env
+                    .sleep(half.saturating_add(half / 256 * u32::from(self.env.random() as u8)))
+                    .await;
+            }
+            attempt().await
+        };
+        self.env.timeout(deadline, attempts).await.unwrap_or_else(|_| {
+            self.env.probe(TIMED_OUT);
+            Err(StoreError::TimedOut)
+        })
+    }
+}
+
+#[async_trait]
+impl<E: Env> ObjectStore for Patient<E> {
+    async fn put(
+        &self,
+        key: &ObjectKey,
+        data: Bytes,
+        condition: Condition,
+    ) -> Result<ETag, StoreError> {
+        self.call(|| self.store.put(key, data.clone(), condition.clone())).await
+    }
+
+    async fn get(&self, key: &ObjectKey) -> Result<Object, StoreError> {
+        self.call(|| self.store.get(key)).await
+    }
+
+    async fn delete(&self, key: &ObjectKey) -> Result<(), StoreError> {
+        self.call(|| self.store.delete(key)).await
+    }
+
+    async fn list(&self, prefix: &str, page: Option<&str>) -> Result<Page, StoreError> {
+        self.call(|| self.store.list(prefix, page)).await
+    }
+}
