@@ -14,7 +14,12 @@ import time
 from pathlib import Path
 
 # Scenario: the seeds that must pass, the seeds that must catch each bug, the most shrunk steps.
-TARGETS = {"wal": (100_000, 5_000, 15), "redo": (50_000, 5_000, 15), "sink": (50_000, 5_000, 15)}
+TARGETS = {
+    "scheduler": (50_000, 10_000, 20),
+    "sink": (50_000, 5_000, 15),
+    "redo": (50_000, 5_000, 15),
+    "wal": (100_000, 5_000, 15),
+}
 STARTS = 10
 
 release, debug, *chosen = sys.argv[1:]

@@ -5,7 +5,7 @@ use std::fmt;
 macro_rules! ids {
     ($($(#[$doc:meta])* $name:ident;)*) => {$(
         $(#[$doc])*
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
         pub struct $name(pub u64);
 
         impl fmt::Display for $name {
@@ -23,6 +23,8 @@ ids! {
     EntryId;
     /// Drawn at random when a log store is first written, to tell it from its replacement.
     StoreId;
+    /// One incarnation of a capture. It is the number of its lease, so it is never reused.
+    CaptureId;
     /// A physical table. Each partition of a partitioned table is one.
     TableId;
     /// A commit timestamp: Unix milliseconds shifted left by 18 bits, plus a counter.

@@ -7,6 +7,7 @@
 pub mod contract;
 mod fs;
 mod hooks;
+pub mod meta_store;
 mod object_store;
 mod task;
 mod time;

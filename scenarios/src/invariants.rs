@@ -34,3 +34,7 @@ pub(crate) const TABLE_ORDER: Invariant = Invariant::new(
 );
 pub(crate) const FILES_IMMUTABLE: Invariant =
     Invariant::new("files-immutable", "A data object never changes once it is visible");
+pub(crate) const SINGLE_WRITER: Invariant = Invariant::new(
+    "single-writer",
+    "No two captures with live leases write one table at once, and only the owner changes the schedule",
+);

@@ -5,6 +5,7 @@ mod board;
 mod damage;
 mod invariants;
 mod redo;
+mod scheduler;
 mod sink;
 mod source;
 mod swarm;
@@ -18,4 +19,5 @@ pub fn suite() -> Suite {
         .with::<wal::Wal>()
         .with::<redo::Redo>()
         .with::<sink::Sink>()
+        .with::<scheduler::Scheduler>()
 }

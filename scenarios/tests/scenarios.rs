@@ -14,3 +14,8 @@ fn redo() {
 fn sink() {
     crashlab::suite().test("sink");
 }
+
+#[test]
+fn scheduler() {
+    crashlab::suite().test("scheduler");
+}

@@ -43,7 +43,9 @@ pub use scenario::{About, Scenario, Target};
 pub use script::Script;
 pub use suite::Suite;
 pub use verdict::{Invariant, Violation};
-pub use world::{Crashed, Node, Objects, Reply, SimEnv, SimFile, SimFs, SimStore, Workload, World};
+pub use world::{
+    Crashed, Node, Objects, Reply, SimEnv, SimFile, SimFs, SimMeta, SimStore, Workload, World,
+};
 
 #[cfg(test)]
 fn seeded_cases() -> proptest::test_runner::Config {

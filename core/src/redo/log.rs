@@ -3,10 +3,11 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
-use crashlab_env::{Bug, Env, Instant, Probe, StoreError, Task};
+use crashlab_env::{Bug, Env, Instant, Probe, StoreError};
 use parking_lot::Mutex;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{mpsc, oneshot, watch};
 
 use super::writer::Writer;
 use super::{Changefeed, Event, LogKind, RedoError, RedoOptions, RedoRow, Storage};
@@ -26,13 +27,14 @@ pub const CANCELLED_FLUSH_SUCCEEDS: Bug =
 pub(super) const FLUSHED: Probe = Probe::new("redo-flushed-unpublished");
 pub(super) const EARLY_FLUSH: Probe = Probe::new("redo-early-flush");
 
+const CLOSING_DEADLINE: Duration = Duration::from_secs(15);
+
 /// A resolved ts, and where to publish it once it is durable.
 type Mark = (Arc<watch::Sender<Ts>>, Ts);
 
 enum Command {
     Append(Vec<Event>),
     Resolve(Mark),
-    Close,
 }
 
 struct Shared {
@@ -43,11 +45,12 @@ struct Shared {
 }
 
 /// One capture's row log, or the owner's DDL log. Any failure is permanent: start another.
-/// Dropping it abandons what has not been flushed.
+/// Dropping it abandons what has not been flushed, and unlocks its directory soon after.
 pub struct RedoLog {
     shared: Arc<Shared>,
     queue: mpsc::Sender<Command>,
-    task: Task<Result<(), RedoError>>,
+    closing: watch::Sender<bool>,
+    closed: oneshot::Receiver<Result<(), RedoError>>,
 }
 
 impl fmt::Debug for RedoLog {
@@ -77,15 +80,36 @@ impl RedoLog {
         let marks_jump_the_queue = env.planted(FLUSH_OVERTAKES_ROWS);
         let (stopped, mut running) = Stopped::new(RedoError::Closed);
         let shared = Arc::new(Shared { pending: Mutex::default(), stopped, marks_jump_the_queue });
-        let pump = Pump { env: env.clone(), shared: shared.clone(), commands, interval };
-        let task = env.spawn(async move {
-            let result = pump.run(&mut writer).await;
-            running.reason = result.clone().err().unwrap_or(RedoError::Closed);
-            drop(running);
-            let closed = writer.close(result.is_err()).await;
-            result.and(closed)
-        });
-        Ok(Self { shared, queue, task })
+        let ((closing, mut told), (report, closed)) = (watch::channel(false), oneshot::channel());
+        let pump = Pump {
+            env: env.clone(),
+            shared: shared.clone(),
+            commands,
+            interval,
+            closing: told.clone(),
+        };
+        let clock = env.clone();
+        // Detached, so that it is not cut off in the middle of a file call that could land later.
+        env.spawn(async move {
+            let work = async move {
+                let result = pump.run(&mut writer).await;
+                running.reason = result.clone().err().unwrap_or(RedoError::Closed);
+                drop(running);
+                let closed = writer.close(result.is_ok()).await;
+                result.and(closed)
+            };
+            let overdue = async {
+                _ = told.changed().await;
+                clock.sleep(CLOSING_DEADLINE).await;
+            };
+            _ = report.send(tokio::select! {
+                biased;
+                result = work => result,
+                () = overdue => Err(RedoError::SlowToClose),
+            });
+        })
+        .detach();
+        Ok(Self { shared, queue, closing, closed })
     }
 
     /// A stream of one table's rows, or of the DDLs, that is durable up to `start`.
@@ -99,11 +123,12 @@ impl RedoLog {
         self.shared.stopped.wait().await
     }
 
-    /// Seals what is queued, and stops. After an earlier failure it seals nothing, and returns that.
+    /// Seals what is queued, and stops, within 15 s. After an earlier failure it seals nothing, and
+    /// returns that.
     pub async fn close(self) -> Result<(), RedoError> {
-        // It fails only if the task has ended, and then that has the reason.
-        _ = self.queue.send(Command::Close).await;
-        self.task.await.unwrap_or(Err(RedoError::Closed))
+        let Self { closing, closed, .. } = self;
+        closing.send_replace(true);
+        closed.await.unwrap_or(Err(RedoError::Closed))
     }
 }
 
@@ -111,7 +136,9 @@ struct Pump<E> {
     env: E,
     shared: Arc<Shared>,
     commands: mpsc::Receiver<Command>,
-    interval: std::time::Duration,
+    interval: Duration,
+    /// Turns true for a close, and loses its sender for a drop.
+    closing: watch::Receiver<bool>,
 }
 
 impl<E: Env> Pump<E> {
@@ -121,10 +148,14 @@ impl<E: Env> Pump<E> {
             // The clock comes first, so that a steady stream of rows cannot put the flush off.
             let command = match due {
                 Some(due) if due <= self.env.now() || self.env.buggify(EARLY_FLUSH) => None,
-                Some(due) => {
-                    self.env.timeout(due - self.env.now(), self.commands.recv()).await.ok()
-                }
-                None => Some(self.commands.recv().await),
+                Some(due) => self
+                    .env
+                    .clone()
+                    .timeout(due - self.env.now(), self.next())
+                    .await
+                    .ok()
+                    .transpose()?,
+                None => Some(self.next().await?),
             };
             match command {
                 None => {
@@ -140,9 +171,20 @@ impl<E: Env> Pump<E> {
                     self.shared.pending.lock().push(mark);
                     due.get_or_insert(self.env.now() + self.interval);
                 }
-                Some(Some(Command::Close) | None) => return Ok(()),
+                Some(None) => return Ok(()),
             }
         }
+    }
+
+    /// `None` once a close has emptied the queue.
+    async fn next(&mut self) -> Result<Option<Command>, RedoError> {
+        tokio::select! {
+            biased;
+            told = self.closing.changed() => told.map_err(|_| RedoError::Closed)?,
+            command = self.commands.recv() => return Ok(command),
+        }
+        self.commands.close();
+        Ok(self.commands.recv().await)
     }
 
     async fn flush(&self, writer: &mut Writer<E>) -> Result<(), RedoError> {

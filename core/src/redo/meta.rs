@@ -96,9 +96,15 @@ pub async fn read_meta(
 
 /// Deletes a removed changefeed's files. A marker lets the next [`MetaWriter::start`] finish that
 /// if it is cut short. Metas go first, so that nobody trusts logs that are half gone.
+///
+/// A new changefeed of the same name must start its [`MetaWriter`] before any of its logs.
 pub async fn purge(store: &dyn ObjectStore, changefeed: &Changefeed) -> Result<(), RedoError> {
     let store = Objects(store);
     store.put(&ObjectKey::new(&changefeed.deletion_marker())?, Bytes::from_static(b"D")).await?;
+    delete_files(store, changefeed).await
+}
+
+async fn delete_files(store: Objects<'_>, changefeed: &Changefeed) -> Result<(), RedoError> {
     let keys = store.list("").await?;
     let is_log = |key: &&ObjectKey| matches!(FileName::parse(key.as_str()), Ok(Some(name)) if name.changefeed == *changefeed);
     let metas = keys.iter().filter(|key| changefeed.owns_meta(key.as_str()));
@@ -137,7 +143,7 @@ impl<E: Env> MetaWriter<E> {
         let store = Patient::new(env.clone(), store, patience);
         let marker = ObjectKey::new(&changefeed.deletion_marker())?;
         if Objects(&store).get(&marker).await?.is_some() {
-            purge(&store, changefeed).await?;
+            delete_files(Objects(&store), changefeed).await?;
             Objects(&store).delete(&marker).await?;
         }
         let (found, superseded) = read_all(Objects(&store), changefeed).await?;

@@ -87,7 +87,7 @@ pub struct RedoOptions {
     pub buffer_size: usize,
     /// How many appends and marks may wait, from 1 to 1,048,576. 256 by default.
     pub queue_depth: usize,
-    /// For uploads. While closing, the deadline is at most 15 s.
+    /// For uploads.
     pub patience: Patience,
 }
 
@@ -146,6 +146,12 @@ pub enum RedoError {
     BadMeta(Meta),
     #[error("the event at ts {0} is in a log of the other kind")]
     Misplaced(Ts),
+    #[error("two different events claim one place, at ts {0}")]
+    Conflicting(Ts),
+    #[error("another log holds {}", .0.display())]
+    Locked(PathBuf),
+    #[error("the redo log did not close within 15 s")]
+    SlowToClose,
     #[error("the redo log is closed")]
     Closed,
     #[error("the downstream failed: {0}")]

@@ -44,6 +44,10 @@ impl Changefeed {
         }
     }
 
+    pub(super) fn lock_name(&self, kind: LogKind) -> String {
+        format!(".{}_{kind}.lock", self.short())
+    }
+
     pub(super) fn deletion_marker(&self) -> String {
         format!("delete_{}", self.short())
     }

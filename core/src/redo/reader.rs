@@ -84,7 +84,8 @@ impl<'a> Reader<'a> {
     async fn refill(&mut self) -> Result<(), RedoError> {
         // Once an event has been left for a later pass, so must every one after it.
         let (mut held, mut ceiling) = (0, None::<Identity>);
-        let mut finished = Vec::new();
+        // Kept aside until the pass is complete, or after an error the rest would be skipped.
+        let (mut ready, mut finished, mut conflict) = (BTreeMap::new(), Vec::new(), None);
         for (index, log) in self.logs.iter_mut().enumerate() {
             if ceiling.is_some_and(|ceiling| log.earliest >= ceiling) {
                 continue;
@@ -97,14 +98,17 @@ impl<'a> Reader<'a> {
                     return;
                 }
                 earliest = Some(earliest.map_or(identity, |earliest| earliest.min(identity)));
-                if ceiling.is_none_or(|ceiling| identity < ceiling)
-                    && self.ready.insert(identity, (event, size)).is_none()
-                {
-                    held += EXPANSION * size;
+                match ready.get(&identity) {
+                    Some((twin, _)) if *twin != event => conflict = Some(identity.0),
+                    None if ceiling.is_none_or(|ceiling| identity < ceiling) => {
+                        ready.insert(identity, (event, size));
+                        held += EXPANSION * size;
+                    }
+                    _ => {}
                 }
                 while held > self.budget
-                    && self.ready.len() > 1
-                    && let Some((latest, (_, size))) = self.ready.pop_last()
+                    && ready.len() > 1
+                    && let Some((latest, (_, size))) = ready.pop_last()
                 {
                     (held, ceiling) = (held.saturating_sub(EXPANSION * size), Some(latest));
                 }
@@ -114,6 +118,10 @@ impl<'a> Reader<'a> {
                 None => finished.push(index),
             }
         }
+        if let Some(ts) = conflict {
+            return Err(RedoError::Conflicting(ts));
+        }
+        self.ready = ready;
         match ceiling {
             None => self.logs.clear(),
             Some(_) => finished.into_iter().rev().for_each(|index| _ = self.logs.remove(index)),

@@ -1,7 +1,7 @@
 //! Appends events to files, and rotates, seals and uploads those.
 
+use std::io::ErrorKind;
 use std::path::PathBuf;
-use std::time::Duration;
 
 use crashlab_env::{Bug, Env, File, Fs, ObjectKey, Probe, Task};
 
@@ -9,7 +9,7 @@ use super::frame::{Frames, Unsalted};
 use super::names::{check_field, uuid};
 use super::pages::PageBuffer;
 use super::{Changefeed, Event, FileName, LogKind, RedoError, RedoOptions, Storage, leftovers};
-use crate::files::{Doing, create_fresh, ensure_dir, remove_if_present};
+use crate::files::{Doing, create_fresh, ensure_dir, remove_if_present, unless};
 use crate::store::{Objects, Patient};
 use crate::{FileError, Ts};
 
@@ -33,8 +33,6 @@ pub(super) const ROTATED: Probe = Probe::new("redo-file-full");
 pub(super) const OVERFLOWED: Probe = Probe::new("redo-buffer-overflowed");
 pub(super) const RENAMED: Probe = Probe::new("redo-file-renamed");
 pub(super) const UPLOADED: Probe = Probe::new("redo-file-uploaded");
-
-const CLOSING_DEADLINE: Duration = Duration::from_secs(15);
 
 type FileOf<E> = <<E as Env>::Fs as Fs>::File;
 
@@ -68,6 +66,8 @@ pub(super) struct Writer<E: Env> {
     store: Option<Patient<E>>,
     spare: Option<Spare<E>>,
     open: Option<OpenFile<E>>,
+    /// A successor must not seal a file that this writer can still write to.
+    _lock: <E::Fs as Fs>::Lock,
 }
 
 impl<E: Env> Writer<E> {
@@ -85,10 +85,23 @@ impl<E: Env> Writer<E> {
             }
         };
         ensure_dir(env.fs(), &dir).await?;
+        let path = dir.join(changefeed.lock_name(kind));
+        let lock = unless(ErrorKind::WouldBlock, env.fs().lock(&path).await.doing("lock", &path))?;
+        let _lock = lock.ok_or(RedoError::Locked(path))?;
         leftovers::tidy(&env, &dir, (changefeed, kind), store.is_some()).await?;
         let (capture, changefeed) = (capture.to_owned(), changefeed.clone());
-        let mut writer =
-            Self { env, dir, capture, changefeed, kind, options, store, spare: None, open: None };
+        let mut writer = Self {
+            env,
+            dir,
+            capture,
+            changefeed,
+            kind,
+            options,
+            store,
+            spare: None,
+            open: None,
+            _lock,
+        };
         writer.spare = writer.store.is_some().then(|| writer.reserve(0));
         Ok(writer)
     }
@@ -192,11 +205,9 @@ impl<E: Env> Writer<E> {
         Ok(remove_if_present(fs, &path).await?)
     }
 
-    /// Removes the spare, and seals the open file unless `failed`.
-    pub(super) async fn close(mut self, failed: bool) -> Result<(), RedoError> {
-        let deadline = self.options.patience.deadline.min(CLOSING_DEADLINE);
-        self.store = self.store.map(|store| store.within(deadline));
-        let sealed = if failed { Ok(()) } else { self.seal().await };
+    /// Removes the spare, and seals the open file if `seal` says so.
+    pub(super) async fn close(mut self, seal: bool) -> Result<(), RedoError> {
+        let sealed = if seal { self.seal().await } else { Ok(()) };
         if let Some(Spare { path, file, .. }) = self.spare.take() {
             // Awaited so that its calls cannot land later. Its own failure no longer matters.
             drop(file.await);

@@ -32,11 +32,12 @@ impl Consumer {
     /// A consumer of a sink with these settings, which must put commit timestamps in the files.
     pub fn new(options: SinkOptions) -> Result<Self, SinkError> {
         options.validate()?;
-        let (name, has_commit_ts) = match options.protocol {
-            Protocol::Csv => ("include-commit-ts", options.csv.include_commit_ts),
-            Protocol::CanalJson => ("enable-tidb-extension", options.canal.tidb_extension),
-        };
-        if !has_commit_ts {
+        if !options.has_commit_ts() {
+            let name = if options.protocol == Protocol::Csv {
+                "include-commit-ts"
+            } else {
+                "enable-tidb-extension"
+            };
             return Err(SinkError::setting(name, "a consumer needs it, to drop duplicates"));
         }
         let (replica, versions, consumed, highest) = Default::default();

@@ -99,7 +99,8 @@ pub(super) fn encode(txn: &TableTxn, options: &SinkOptions, out: &mut String) {
         match change {
             RowChange::Insert(new) => record("I", false, new),
             RowChange::Delete(old) => record("D", false, old),
-            RowChange::Update(old, new) if csv.output_old_value => {
+            // Without a key, the new values alone would not say which row they replace.
+            RowChange::Update(old, new) if csv.output_old_value || !txn.schema.has_key() => {
                 record("D", true, old);
                 record("I", true, new);
             }

@@ -147,6 +147,13 @@ impl SinkOptions {
         }
     }
 
+    pub(super) fn has_commit_ts(&self) -> bool {
+        match self.protocol {
+            Protocol::Csv => self.csv.include_commit_ts,
+            Protocol::CanalJson => self.canal.tidb_extension,
+        }
+    }
+
     pub(super) fn validate(&self) -> Result<(), SinkError> {
         let CsvOptions { delimiter, quote, .. } = &self.csv;
         let special = |c: char| c == '\r' || c == '\n' || Some(c) == *quote;

@@ -149,13 +149,18 @@ pub struct TableWriter<E> {
 
 /// Stops the table unless it is disarmed: going on after a transaction that was not wholly
 /// admitted would leave a gap.
-struct Unfinished<'a, E: Env>(Option<&'a TableControl<E>>);
+struct Unfinished(Option<Arc<Assignment>>);
 
-impl<E: Env> Drop for Unfinished<'_, E> {
+impl Unfinished {
+    fn disarm(mut self) {
+        self.0 = None;
+    }
+}
+
+impl Drop for Unfinished {
     fn drop(&mut self) {
-        if let Some(control) = self.0 {
-            control
-                .assignment
+        if let Some(assignment) = &self.0 {
+            assignment
                 .progress
                 .send_modify(|progress| (progress.frozen, progress.stopping) = (true, true));
         }
@@ -180,12 +185,17 @@ impl<E: Env> TableWriter<E> {
     ///
     /// `callback` runs once, when the transaction is stored or a stopping table has dropped it, and
     /// never if the sink dies first. If this call fails or is cancelled, the table stops.
-    pub async fn write(
+    pub fn write(
         &mut self,
         txn: TableTxn,
         callback: impl FnOnce() + Send + 'static,
-    ) -> Result<(), SinkError> {
-        let mut unfinished = Unfinished(Some(&self.control));
+    ) -> impl Future<Output = Result<(), SinkError>> + Send {
+        // Armed before the first poll, which may never come.
+        let unfinished = Unfinished(Some(self.control.assignment.clone()));
+        async move { self.admit(txn, Box::new(callback)).await.map(|()| unfinished.disarm()) }
+    }
+
+    async fn admit(&mut self, txn: TableTxn, callback: Callback) -> Result<(), SinkError> {
         let TableControl { sink, assignment } = &self.control;
         sink.dead.check()?;
         if txn.table != self.table || txn.commit_ts <= self.after {
@@ -205,7 +215,7 @@ impl<E: Env> TableWriter<E> {
 
         let TableTxn { table, schema, start_ts, commit_ts, rows } = txn;
         let mut pieces = cut(&schema, net(&schema, rows), &sink.options).into_iter().peekable();
-        let mut callback = Some(Box::new(callback) as Callback);
+        let mut callback = Some(callback);
         while let Some((rows, cost)) = pieces.next() {
             if !sink.has_room(cost) {
                 sink.env.probe(WAITED);
@@ -245,7 +255,6 @@ impl<E: Env> TableWriter<E> {
             }
             callback();
         }
-        unfinished.0 = None;
         Ok(())
     }
 

@@ -144,11 +144,12 @@ async fn write_file(
         };
         match created {
             Created::New => break name,
-            Created::Same => {
+            // Without commit timestamps another transaction can have the same bytes.
+            Created::Same if options.has_commit_ts() => {
                 env.probe(ALREADY_STORED);
                 break name;
             }
-            Created::Taken => env.probe(INDEX_BEHIND),
+            Created::Same | Created::Taken => env.probe(INDEX_BEHIND),
         }
     };
     env.probe(STORED);

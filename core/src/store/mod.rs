@@ -12,6 +12,8 @@ pub use patient::{Patience, Patient};
 /// The probes of [`Patient`].
 pub const PROBES: &[Probe] = &[patient::RETRIED, patient::TIMED_OUT];
 
+const CREATE_TRIES: usize = 4;
+
 /// A call to an object store failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("cannot {action} {key}: {source}")]
@@ -65,15 +67,16 @@ impl Objects<'_> {
         key: &ObjectKey,
         data: &Bytes,
     ) -> Result<Created, ObjectError> {
-        if self.put_if(key, data.clone(), Condition::Absent).await? {
-            return Ok(Created::New);
+        for _ in 0..CREATE_TRIES {
+            if self.put_if(key, data.clone(), Condition::Absent).await? {
+                return Ok(Created::New);
+            }
+            // With no object there, it lost a race to a put that then failed.
+            if let Some(found) = self.get(key).await? {
+                return Ok(if found.data == *data { Created::Same } else { Created::Taken });
+            }
         }
-        match self.get(key).await? {
-            Some(found) if found.data == *data => Ok(Created::Same),
-            Some(_) => Ok(Created::Taken),
-            // It lost a race to a put that then failed, and the name may still be free.
-            None => Err(failed("put", key)(StoreError::ConditionFailed)),
-        }
+        Err(failed("put", key)(StoreError::Unavailable("it keeps meeting other puts".to_owned())))
     }
 
     pub(crate) async fn get(self, key: &ObjectKey) -> Result<Option<Object>, ObjectError> {

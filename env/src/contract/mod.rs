@@ -2,11 +2,13 @@
 #![allow(clippy::unwrap_used, reason = "the suites are test bodies")]
 
 mod fs;
+mod meta_store;
 mod object_store;
 mod runtime;
 
 use std::path::Path;
 
+pub use meta_store::meta_store;
 pub use object_store::object_store;
 
 use crate::Env;

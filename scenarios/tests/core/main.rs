@@ -1,6 +1,7 @@
 //! The core's behaviour that no scenario draws: misuse, operators' mistakes and stored formats.
 #![allow(clippy::unwrap_used)]
 
+mod capture;
 mod formats;
 mod local_log;
 mod log_store;

@@ -121,7 +121,7 @@ fn an_oversized_event_stops_the_log_for_good() {
         ));
         assert!(matches!(stream.resolve(Ts(2)).await, Err(RedoError::TooLarge { .. })));
         assert!(log.close().await.is_err());
-        assert!(env.disk().files().iter().all(|(name, _)| name.ends_with(".log.tmp")));
+        assert!(env.disk().files().iter().all(|(name, _)| !name.ends_with(".log")));
     });
 }
 
@@ -140,5 +140,25 @@ fn bad_settings_are_refused_at_the_start() {
         )
         .await;
         assert!(log.unwrap_err().to_string().contains("the capture \"c_7\""));
+    });
+}
+
+#[test]
+fn a_second_log_is_refused_until_the_first_has_closed() {
+    simulated(|env| async move {
+        let first = start(&env, Path::new("redo"), &feed("default"), LogKind::Row).await;
+        let storage = Storage::Local("redo".into());
+        let second = RedoLog::start(
+            env.clone(),
+            storage,
+            "c8",
+            &feed("default"),
+            LogKind::Row,
+            RedoOptions::default(),
+        )
+        .await;
+        assert!(matches!(second, Err(RedoError::Locked(_))));
+        first.close().await.unwrap();
+        start(&env, Path::new("redo"), &feed("default"), LogKind::Row).await;
     });
 }

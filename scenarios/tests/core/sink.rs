@@ -100,6 +100,10 @@ fn a_bad_transaction_stops_its_table_and_not_the_sink() {
             writer.resolve(Ts(10));
             assert_eq!(control.checkpoint(), Ts(5));
         }
+        let (mut writer, control) = sink.add_table(TableId(1), Ts(5));
+        drop(writer.write(insert("t", Ts(9), 1, ""), || ()));
+        writer.resolve(Ts(10));
+        assert_eq!(control.checkpoint(), Ts(5), "a write that was never polled is a cancelled one");
         sink.health().unwrap();
     });
 }
@@ -170,4 +174,23 @@ impl<E: Env> Env for Ahead<E> {
     fn random(&self) -> u64 {
         self.0.random()
     }
+}
+
+#[test]
+fn without_commit_timestamps_the_same_bytes_are_another_file() {
+    simulated(|env| async move {
+        let (store, mut options) = (SimStore::new(env.world(), "store"), options(Protocol::Csv));
+        options.csv.include_commit_ts = false;
+        for ts in [8, 9] {
+            store_all(&env, store.client(&env), &options, vec![insert("t", Ts(ts), 1, "")])
+                .await
+                .unwrap();
+            store
+                .client(&env)
+                .delete(&ObjectKey::new("depot/t/1/1970-01-01/meta/CDC.index").unwrap())
+                .await
+                .unwrap();
+        }
+        assert_eq!(store.objects().under("depot/t/1/").count(), 2);
+    });
 }

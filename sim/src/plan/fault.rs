@@ -82,6 +82,24 @@ fault_kinds! {
     StoreLostReply = "store-lost-reply", 40, false;
     /// The next put or delete fails, and takes effect some time later.
     StoreLateWrite = "store-late-write", 40, true;
+    /// For a time the node cannot reach, or cannot hear, some of the others.
+    Partition = "partition", 50, true;
+    /// The node's calendar jumps, either way.
+    ClockJump = "clock-jump", 15, false;
+    /// The meta store fails every call for a time.
+    MetaOutage = "meta-outage", 30, true;
+    /// The meta store is slow for a time.
+    MetaSlow = "meta-slow", 25, true;
+    /// The next meta store call never returns.
+    MetaHang = "meta-hang", 30, false;
+    /// The next meta store write takes effect, and its reply is lost.
+    MetaLostReply = "meta-lost-reply", 40, false;
+    /// The next meta store write fails, and takes effect some time later.
+    MetaLateWrite = "meta-late-write", 40, true;
+    /// The meta store forgets its history, which cancels the watches that are behind.
+    MetaCompaction = "meta-compaction", 30, false;
+    /// For a time, some watches of the meta store are held back.
+    WatchLag = "watch-lag", 40, true;
 }
 
 impl FaultKind {
@@ -108,6 +126,17 @@ impl FaultKind {
         Self::StoreHang,
         Self::StoreLostReply,
         Self::StoreLateWrite,
+    ];
+
+    /// Every failure of a meta store.
+    pub const META_STORE: &[Self] = &[
+        Self::MetaOutage,
+        Self::MetaSlow,
+        Self::MetaHang,
+        Self::MetaLostReply,
+        Self::MetaLateWrite,
+        Self::MetaCompaction,
+        Self::WatchLag,
     ];
 
     pub(crate) fn is_crash(self) -> bool {

@@ -125,7 +125,9 @@ impl Env for SimEnv {
     }
 
     fn wall_clock(&self) -> SystemTime {
-        SystemTime::UNIX_EPOCH + EPOCH + self.world().now()
+        let offset = self.world().0.state.lock().nodes[self.process().lane.0].clock_offset_ms;
+        let (now, by) = (EPOCH + self.world().now(), Duration::from_millis(offset.unsigned_abs()));
+        SystemTime::UNIX_EPOCH + if offset < 0 { now.saturating_sub(by) } else { now + by }
     }
 
     fn sleep_until(&self, deadline: Instant) -> impl Future<Output = ()> + Send + use<> {

@@ -6,6 +6,7 @@ use std::time::Duration;
 use crashlab_env::Probe;
 
 use super::events::{EventKind, Incident, IncidentKind, Lane};
+use super::service::Mishap;
 use super::{State, World};
 use crate::disk::{CrashReport, DiskFault, Notice, Site};
 use crate::plan::{Anchor, Fault, FaultKind, StepId, When};
@@ -166,7 +167,24 @@ impl World {
                 true
             }
             FaultKind::Pause => self.pause(state, lane, lasts),
-            kind if FaultKind::OBJECT_STORE.contains(&kind) => {
+            FaultKind::Partition => {
+                self.partition(state, lane, fault);
+                true
+            }
+            FaultKind::ClockJump => {
+                // From a millisecond to hours, either way.
+                let size = 1 << (fault.seed % 25);
+                let millis: i64 = if fault.seed & 1 << 31 == 0 { size } else { -size };
+                state.nodes[lane.0].clock_offset_ms += millis;
+                self.record_text(
+                    state,
+                    lane,
+                    EventKind::Fault,
+                    format_args!("the calendar jumps by {millis} ms"),
+                );
+                true
+            }
+            kind if Mishap::of(kind).is_some() => {
                 state.nodes[lane.0].trouble.push((fault.clone(), self.now() + lasts));
                 false
             }

@@ -8,9 +8,11 @@ mod events;
 mod fs;
 mod injector;
 mod life;
+mod meta_store;
 mod node;
 mod object_store;
 mod oracle;
+mod service;
 mod task;
 mod workload;
 
@@ -28,6 +30,7 @@ pub use env::SimEnv;
 pub(crate) use events::{Event, EventKind, Incident, IncidentKind, Lane, Recorder};
 pub use fs::{SimFile, SimFs};
 pub(crate) use life::{CrashPoint, LogLayer, Outcome, Setup, Watch, live};
+pub use meta_store::SimMeta;
 pub use node::{Crashed, Node};
 pub use object_store::{Objects, SimStore};
 pub(crate) use task::install_panic_hook;
@@ -70,6 +73,7 @@ struct State {
     recorder: Recorder,
     /// Indexed by lane. The scenario's own tasks run on the first, which no fault strikes.
     nodes: Vec<NodeState>,
+    cuts: Vec<service::Cut>,
     injector: Injector,
     oracle: Oracle,
     history: workload::History,
@@ -129,6 +133,7 @@ impl World {
         if state.healed_at.is_none() {
             state.healed_at = Some(self.now());
             state.injector.stop();
+            state.cuts.clear();
             state.nodes.iter_mut().for_each(NodeState::heal);
             self.record_text(
                 &mut state,

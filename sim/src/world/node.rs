@@ -38,6 +38,8 @@ pub(super) struct NodeState {
     /// Draws the disk's latencies.
     pub(super) dice: Dice,
     pub(super) calls: u32,
+    /// How far its calendar is from the true one.
+    pub(super) clock_offset_ms: i64,
     /// The faults that a service has yet to act on, and when each ends.
     pub(super) trouble: Vec<(Fault, Duration)>,
 }
@@ -124,6 +126,7 @@ impl World {
                 slow_until: Duration::ZERO,
                 dice: Dice::new(derive(setup.world.schedule.into(), name)),
                 calls: 0,
+                clock_offset_ms: 0,
                 trouble: Vec::new(),
             });
             lane.0

@@ -4,18 +4,16 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Bound;
 use std::sync::Arc;
-use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use crashlab_env::{Condition, ETag, Object, ObjectKey, ObjectStore, Page, StoreError};
 use parking_lot::Mutex;
-use tokio::sync::oneshot;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::events::{EventKind, Lane};
+use super::service::Service;
 use super::{SimEnv, World};
-use crate::dice::derive;
+use crate::dice::{Dice, derive};
 use crate::plan::FaultKind;
 
 /// A store's contents at one moment. As an [`ObjectStore`] it is read-only and answers at once, so
@@ -65,7 +63,6 @@ impl ObjectStore for Objects {
 type Observer = Box<dyn Fn(&Objects, &ObjectKey, Option<&Bytes>) + Send + Sync>;
 
 struct Bucket {
-    lane: Lane,
     objects: Mutex<Arc<Objects>>,
     observers: Mutex<Vec<Observer>>,
     page_size: usize,
@@ -76,7 +73,7 @@ struct Bucket {
 /// An object store in the simulated world. Faults whose target has its name strike it.
 #[derive(Clone)]
 pub struct SimStore {
-    world: World,
+    service: Service,
     bucket: Arc<Bucket>,
 }
 
@@ -86,28 +83,17 @@ impl fmt::Debug for SimStore {
     }
 }
 
-/// What happens to one call.
-#[derive(Default)]
-struct Course {
-    /// From the call to its effect, which it has only if this is `Some`.
-    effect_after: Option<Duration>,
-    /// The error that the caller gets at once instead of the result.
-    error: Option<&'static str>,
-    hangs: bool,
-}
-
 impl SimStore {
     /// An empty store. Its page size, and whether its listings are in order, vary with the seed.
     pub fn new(world: &World, name: &str) -> Self {
         let word = derive(world.0.setup.world.schedule.into(), name);
         let bucket = Bucket {
-            lane: world.lane(name),
             objects: Mutex::default(),
             observers: Mutex::default(),
             page_size: [3, 10, 1000, 1000][word as usize % 4],
             shuffle: (word & 4 == 0).then_some(word),
         };
-        Self { world: world.clone(), bucket: Arc::new(bucket) }
+        Self { service: Service::new(world, name), bucket: Arc::new(bucket) }
     }
 
     /// The store as the process of `env` reaches it.
@@ -129,52 +115,6 @@ impl SimStore {
         self.bucket.observers.lock().push(Box::new(observer));
     }
 
-    /// Decides a call's course from the faults in force.
-    fn course(&self, writes: bool) -> Course {
-        let (world, lane) = (&self.world, self.bucket.lane);
-        world.on_call(lane);
-        let now = world.now();
-        let state = &mut *world.0.state.lock();
-        let node = &mut state.nodes[lane.0];
-        let spread = if node.dice.chance(1, 20) { 8_000 } else { 800 };
-        let latency = Duration::from_micros(200 + node.dice.below(spread));
-        let mut course = Course { effect_after: Some(latency), ..Course::default() };
-
-        let spell = |kind| {
-            matches!(kind, FaultKind::StoreOutage | FaultKind::StoreThrottle | FaultKind::StoreSlow)
-        };
-        node.trouble.retain(|(fault, end)| !spell(fault.kind) || now < *end);
-        let strikes = node.trouble.iter().position(|(fault, _)| match fault.kind {
-            FaultKind::StoreThrottle => node.dice.chance(1, 2),
-            FaultKind::StoreLostReply | FaultKind::StoreLateWrite => writes,
-            _ => true,
-        });
-        let Some(index) = strikes else { return course };
-        let (fault, end) = node.trouble[index].clone();
-        if !spell(fault.kind) {
-            node.trouble.remove(index);
-        }
-        match fault.kind {
-            FaultKind::StoreSlow => course.effect_after = Some(latency + (end - now)),
-            FaultKind::StoreHang => {
-                course.hangs = true;
-                course.effect_after.take_if(|_| fault.seed.is_multiple_of(2));
-            }
-            FaultKind::StoreLostReply => course.error = Some("the connection was reset"),
-            FaultKind::StoreLateWrite => {
-                course.error = Some("the request timed out");
-                course.effect_after = Some(latency + 4 * Duration::from(fault.lasts));
-            }
-            FaultKind::StoreThrottle => {
-                course = Course { error: Some("503 slow down"), ..Course::default() }
-            }
-            _ => course = Course { error: Some("500 internal error"), ..Course::default() },
-        }
-        state.injector.count(fault.kind);
-        world.record_text(state, lane, EventKind::Fault, format_args!("{}", fault.kind));
-        course
-    }
-
     /// Puts, or with no `data` deletes.
     fn write(
         &self,
@@ -194,12 +134,12 @@ impl SimStore {
         };
         let refusal = if holds { "" } else { ": the condition does not hold" };
         match &data {
-            Some(data) => self.log(format_args!(
+            Some(data) => self.service.log(format_args!(
                 "{from}: put {key}, {} B, hash {:08x}{refusal}",
                 data.len(),
                 xxh3_64(data) >> 32
             )),
-            None => self.log(format_args!("{from}: delete {key}")),
+            None => self.service.log(format_args!("{from}: delete {key}")),
         }
         if !holds {
             return Err(StoreError::ConditionFailed);
@@ -230,10 +170,6 @@ impl SimStore {
             keys.into_iter().take(self.bucket.page_size).map(|(_, key)| key.clone()).collect();
         Page { next: keys.last().filter(|_| more).map(ObjectKey::to_string), keys }
     }
-
-    fn log(&self, text: fmt::Arguments<'_>) {
-        self.world.event(self.bucket.lane, EventKind::Remote, text);
-    }
 }
 
 struct Client {
@@ -248,30 +184,9 @@ impl Client {
         writes: bool,
         effect: impl FnOnce(&SimStore, &str) -> Result<T, StoreError> + Send + 'static,
     ) -> Result<T, StoreError> {
-        let (process, world) = (self.env.process(), &self.store.world);
-        if !process.is_alive() {
-            return std::future::pending().await;
-        }
-        let Course { effect_after, error, hangs } = self.store.course(writes);
-        let (reply, result) = oneshot::channel();
-        if let Some(delay) = effect_after {
-            // The request is on its way, and the sender's death no longer stops it.
-            let (store, from) =
-                (self.store.clone(), world.0.state.lock().nodes[process.lane.0].name.clone());
-            world.later(delay, move |_| _ = reply.send(effect(&store, &from)));
-        }
-        if hangs {
-            return std::future::pending().await;
-        }
-        let result = match error {
-            Some(error) => {
-                world.sleep(Duration::from_micros(1_000)).await;
-                Err(StoreError::Unavailable(error.to_owned()))
-            }
-            None => result.await.unwrap_or(Err(StoreError::TimedOut)),
-        };
-        world.sleep(Duration::from_micros(200)).await;
-        result
+        let store = self.store.clone();
+        let call = self.store.service.call(&self.env, writes, move |from| effect(&store, from));
+        call.await.map_err(StoreError::Unavailable)?
     }
 }
 
@@ -283,6 +198,12 @@ impl ObjectStore for Client {
         data: Bytes,
         condition: Condition,
     ) -> Result<ETag, StoreError> {
+        let races = |kind, dice: &mut Dice| kind == FaultKind::StoreError && dice.chance(1, 3);
+        if condition == Condition::Absent && self.store.service.strike(races).is_some() {
+            // S3's 409: the create met another put, and neither need have taken effect.
+            self.store.service.reply_to(&self.env).await;
+            return Err(StoreError::ConditionFailed);
+        }
         let (key, tag) = (key.clone(), etag(&data));
         self.call(true, move |store, from| store.write(from, &key, Some(data), &condition))
             .await
@@ -292,7 +213,7 @@ impl ObjectStore for Client {
     async fn get(&self, key: &ObjectKey) -> Result<Object, StoreError> {
         let key = key.clone();
         self.call(false, move |store, from| {
-            store.log(format_args!("{from}: get {key}"));
+            store.service.log(format_args!("{from}: get {key}"));
             store.objects().object(&key)
         })
         .await
@@ -306,7 +227,7 @@ impl ObjectStore for Client {
     async fn list(&self, prefix: &str, page: Option<&str>) -> Result<Page, StoreError> {
         let (prefix, page) = (prefix.to_owned(), page.map(str::to_owned));
         self.call(false, move |store, from| {
-            store.log(format_args!("{from}: list {prefix:?}"));
+            store.service.log(format_args!("{from}: list {prefix:?}"));
             Ok(store.page(&prefix, page.as_deref()))
         })
         .await

@@ -9,8 +9,8 @@ mod untrusted;
 
 use std::path::Path;
 
-use crashlab_sim::Script;
 use crashlab_sim::disk::Profile;
+use crashlab_sim::{Script, SimMeta};
 
 #[test]
 fn the_simulated_env_keeps_the_contract() {
@@ -21,5 +21,17 @@ fn the_simulated_env_keeps_the_contract() {
             world.node("node-1").run(contract).await
         });
         assert_eq!(script, Ok(Ok(())));
+    }
+}
+
+#[test]
+fn the_simulated_meta_store_keeps_the_contract() {
+    for seed in 0..10 {
+        let script = Script::new(seed).run(|world| async move {
+            let env = world.env();
+            crashlab_env::contract::meta_store(&env, &*SimMeta::new(&world, "meta").client(&env))
+                .await;
+        });
+        assert_eq!(script, Ok(()));
     }
 }

@@ -1,0 +1,105 @@
+//! The operator's side: creating, pausing, resuming and removing changefeeds.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crashlab_env::Env;
+use crashlab_env::meta_store::{Compare, MetaError, MetaStore, Txn, Write};
+
+use super::keys::{Key, decode, encode, prefix};
+use super::{CaptureError, CaptureOptions, FeedName};
+use crate::scheduler::{FeedInfo, Phase};
+
+/// Changes what is wanted of changefeeds; the owner then acts on it. After a timeout, or with the
+/// store unavailable, a change may still take effect.
+pub struct Admin<E> {
+    env: E,
+    store: Arc<dyn MetaStore>,
+    prefix: String,
+    deadline: Duration,
+}
+
+impl<E> fmt::Debug for Admin<E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Admin").field(&self.prefix).finish()
+    }
+}
+
+impl<E: Env> Admin<E> {
+    /// An operator of the cluster whose captures have these options.
+    pub fn new(env: E, store: Arc<dyn MetaStore>, options: &CaptureOptions) -> Self {
+        Self { env, store, prefix: prefix(&options.cluster), deadline: options.lease_ttl }
+    }
+
+    /// Creates a changefeed. Its name must be free.
+    pub async fn create(&self, name: &FeedName, info: FeedInfo) -> Result<(), CaptureError> {
+        self.edit(name, |old| match old {
+            _ if info.target_ts.is_some_and(|target| target < info.start_ts) => {
+                Err("would end before it starts")
+            }
+            Some(old) if old != info => Err("exists"),
+            _ => Ok(info.clone()),
+        })
+        .await
+    }
+
+    /// Stops a changefeed's tables, and keeps its checkpoint.
+    pub async fn pause(&self, name: &FeedName) -> Result<(), CaptureError> {
+        self.enter(name, Phase::Paused).await
+    }
+
+    /// Lets a paused changefeed go on from its checkpoint.
+    pub async fn resume(&self, name: &FeedName) -> Result<(), CaptureError> {
+        self.enter(name, Phase::Running).await
+    }
+
+    /// Stops a changefeed's tables, and then forgets it.
+    pub async fn remove(&self, name: &FeedName) -> Result<(), CaptureError> {
+        self.enter(name, Phase::Removed).await
+    }
+
+    async fn enter(&self, name: &FeedName, phase: Phase) -> Result<(), CaptureError> {
+        self.edit(name, |old| match old.ok_or("does not exist")? {
+            FeedInfo { phase: Phase::Finished | Phase::Removed, .. } if phase != Phase::Removed => {
+                Err("has ended")
+            }
+            old => Ok(FeedInfo { phase, ..old }),
+        })
+        .await
+    }
+
+    async fn edit(
+        &self,
+        name: &FeedName,
+        change: impl Fn(Option<FeedInfo>) -> Result<FeedInfo, &'static str> + Send + Sync,
+    ) -> Result<(), CaptureError> {
+        let key = Key::Info(name.clone()).text(&self.prefix);
+        let tries = async {
+            loop {
+                let listed = self.store.list(&key).await?.keys.into_iter();
+                let stored =
+                    listed.filter(|(found, _)| *found == key).find_map(|(_, stored)| stored);
+                let old = stored.as_ref().map(|stored| decode(&key, &stored.value)).transpose()?;
+                let new = change(old)
+                    .map_err(|why| CaptureError::Refused(format!("changefeed {name} {why}")))?;
+                let compares = vec![Compare::Modified(
+                    key.clone(),
+                    stored.map(|stored| stored.modified).unwrap_or_default(),
+                )];
+                match self
+                    .store
+                    .commit(Txn {
+                        compares,
+                        writes: vec![Write::Put(key.clone(), encode(&new), None)],
+                    })
+                    .await
+                {
+                    Err(MetaError::CompareFailed) => {}
+                    result => return Ok(result.map(drop)?),
+                }
+            }
+        };
+        self.env.timeout(self.deadline, tries).await.map_err(|_| CaptureError::TimedOut)?
+    }
+}

@@ -1,0 +1,267 @@
+//! One incarnation of a capture, from its lease's grant to its end.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use crashlab_env::meta_store::{Compare, LeaseId, MetaError, MetaStore, Revision, Txn, Write};
+use crashlab_env::{Bug, Env, Probe};
+use tokio::sync::{mpsc, oneshot, watch};
+
+use super::keys::{Key, encode, prefix};
+use super::mirror::{Snapshot, follow};
+use super::owner::FeedOwner;
+use super::processor::Processor;
+use super::{CaptureError, CaptureOptions, Driver, FeedName, Request};
+use crate::CaptureId;
+use crate::scheduler::Patch;
+
+/// Planted where a capture checks that it is still alive, and where it commits.
+pub const ZOMBIE_OWNER: Bug = Bug::new(
+    "sched-zombie-owner",
+    "An owner whose election key is gone keeps committing, without looking for the key or comparing it",
+);
+
+pub(super) const ELECTED: Probe = Probe::new("capture-elected");
+pub(super) const LEASE_LOST: Probe = Probe::new("capture-lease-lost");
+pub(super) const TICKED: Probe = Probe::new("capture-patches-uncommitted");
+pub(super) const CONFLICT: Probe = Probe::new("capture-patches-conflicted");
+pub(super) const OUTCOME_UNKNOWN: Probe = Probe::new("capture-commit-unknown");
+
+/// A commit that has not settled within this many deadlines ends the incarnation.
+const COMMIT_DEADLINES: u32 = 3;
+
+pub(super) struct Context<E> {
+    pub(super) env: E,
+    pub(super) store: Arc<dyn MetaStore>,
+    pub(super) driver: Arc<dyn Driver>,
+    pub(super) options: CaptureOptions,
+}
+
+impl<E: Env> Context<E> {
+    pub(super) async fn in_time<T>(
+        &self,
+        call: impl Future<Output = Result<T, MetaError>> + Send,
+    ) -> Result<T, CaptureError> {
+        Ok(self
+            .env
+            .timeout(self.options.lease_ttl, call)
+            .await
+            .map_err(|_| CaptureError::TimedOut)??)
+    }
+}
+
+pub(super) async fn serve<E: Env>(
+    context: Context<E>,
+    mut inbox: mpsc::Receiver<Request>,
+    mut stopping: oneshot::Receiver<()>,
+) {
+    let Context { env, store, options, .. } = &context;
+    let mut earliest = [env.now(); 2];
+    loop {
+        let mut lease = None;
+        let life = async {
+            env.sleep_until(earliest[0]).await;
+            earliest = [earliest[1], earliest[1].max(env.now()) + options.rejoin_interval];
+            incarnation(
+                &context,
+                *lease.insert(context.in_time(store.grant(options.lease_ttl)).await?),
+                &mut inbox,
+            )
+            .await
+        };
+        let ended = tokio::select! {
+            biased;
+            _ = &mut stopping => None,
+            Err(error) = life => Some(error),
+        };
+        // Its tables have been dropped by now, so nobody is told to take over while they run.
+        if let Some(lease) = lease
+            && let Err(error) = context.in_time(store.revoke(lease)).await
+        {
+            tracing::debug!(%error, "the lease is left to expire");
+        }
+        let Some(error) = ended else { return };
+        if error == CaptureError::Meta(MetaError::LeaseEnded) {
+            env.probe(LEASE_LOST);
+        }
+        tracing::warn!(%error, "the capture joins again");
+    }
+}
+
+async fn incarnation<E: Env>(
+    context: &Context<E>,
+    lease: LeaseId,
+    inbox: &mut mpsc::Receiver<Request>,
+) -> Result<Infallible, CaptureError> {
+    let (id, prefix) = (CaptureId(lease.0), prefix(&context.options.cluster));
+    let info = serde_json::json!({ "address": context.options.address, "version": env!("CARGO_PKG_VERSION") });
+    let join = Txn {
+        compares: Vec::new(),
+        writes: vec![Write::Put(Key::Capture(id).text(&prefix), encode(&info), Some(lease))],
+    };
+    let (sender, mirror) = watch::channel(Arc::new(Snapshot::default()));
+    let work = async {
+        let joined = context.in_time(context.store.commit(join)).await?;
+        Session { context, id, prefix, mirror, owner: None, processors: BTreeMap::new() }
+            .run(joined, inbox)
+            .await
+    };
+    tokio::select! {
+        biased;
+        error = keep_alive(context, lease) => Err(error),
+        error = follow(context, &sender) => Err(error),
+        result = work => result,
+    }
+}
+
+/// Returns once the lease has ended, or has not been renewed for as long as it lasts.
+async fn keep_alive<E: Env>(
+    Context { env, store, options, .. }: &Context<E>,
+    lease: LeaseId,
+) -> CaptureError {
+    let (period, mut renewed) = (options.lease_ttl / 4, env.now());
+    loop {
+        env.sleep(period).await;
+        match env.timeout(period, store.keep_alive(lease)).await {
+            Ok(Ok(())) => renewed = env.now(),
+            Ok(Err(MetaError::LeaseEnded)) => return MetaError::LeaseEnded.into(),
+            _ if env.now() - renewed >= options.lease_ttl => return CaptureError::TimedOut,
+            _ => {}
+        }
+    }
+}
+
+/// A changefeed, and the revision that created it.
+type Feed = (FeedName, Revision);
+
+struct Session<'a, E> {
+    context: &'a Context<E>,
+    id: CaptureId,
+    prefix: String,
+    mirror: watch::Receiver<Arc<Snapshot>>,
+    /// `Some` once it has been elected.
+    owner: Option<BTreeMap<Feed, FeedOwner>>,
+    processors: BTreeMap<Feed, Processor>,
+}
+
+impl<E: Env> Session<'_, E> {
+    async fn run(
+        mut self,
+        joined: Revision,
+        inbox: &mut mpsc::Receiver<Request>,
+    ) -> Result<Infallible, CaptureError> {
+        let Context { env, driver, options, .. } = self.context;
+        self.reach(joined).await;
+        loop {
+            let snapshot = self.mirror.borrow_and_update().clone();
+            let feeds: Vec<Feed> = snapshot.feeds().collect();
+            if self.owner.is_none() && snapshot.owner() == Some(self.id) {
+                env.probe(ELECTED);
+                self.owner = Some(BTreeMap::new());
+            }
+            self.processors.retain(|feed, _| feeds.contains(feed));
+            self.owner.iter_mut().for_each(|owners| owners.retain(|feed, _| feeds.contains(feed)));
+            self.snapshot()?;
+            let requests: Vec<Request> = std::iter::from_fn(|| inbox.try_recv().ok()).collect();
+
+            for feed in feeds {
+                let Some(mut state) = self.current(&feed)?.map(|snapshot| snapshot.feed(&feed.0))
+                else {
+                    continue;
+                };
+                if let Some(owners) = &mut self.owner {
+                    let patches = owners
+                        .entry(feed.clone())
+                        .or_default()
+                        .tick(env, &**driver, &feed.0, &state, &requests)?;
+                    self.commit(&feed, &patches).await?;
+                    let Some(snapshot) = self.current(&feed)? else { continue };
+                    state = snapshot.feed(&feed.0);
+                }
+                let patches = self.processors.entry(feed.clone()).or_default().tick(
+                    env,
+                    &**driver,
+                    (self.id, &feed.0),
+                    &state,
+                )?;
+                self.commit(&feed, &patches).await?;
+            }
+            // Either is the cue for the next tick.
+            _ = env.timeout(options.tick_interval, self.mirror.changed()).await;
+        }
+    }
+
+    /// The mirror, unless it shows that this incarnation is over.
+    fn snapshot(&self) -> Result<Arc<Snapshot>, CaptureError> {
+        let snapshot = self.mirror.borrow().clone();
+        if snapshot.is_alive(self.id) || self.is_zombie() {
+            Ok(snapshot)
+        } else {
+            Err(MetaError::LeaseEnded.into())
+        }
+    }
+
+    /// The mirror, unless `feed` has been removed from it.
+    fn current(&self, feed: &Feed) -> Result<Option<Arc<Snapshot>>, CaptureError> {
+        Ok(Some(self.snapshot()?).filter(|snapshot| snapshot.feeds().any(|known| known == *feed)))
+    }
+
+    fn is_zombie(&self) -> bool {
+        self.owner.is_some() && self.context.env.planted(ZOMBIE_OWNER)
+    }
+
+    /// Waits for the mirror to reach a revision. The sender outlives the session.
+    async fn reach(&mut self, revision: Revision) {
+        _ = self.mirror.clone().wait_for(|snapshot| snapshot.revision >= revision).await;
+    }
+
+    /// Commits one tick's patches in one transaction, and waits until the mirror shows them.
+    ///
+    /// A try of unknown outcome cannot land after this returns: by then one of the keys that it
+    /// compares has changed, or else the lease is about to be revoked.
+    async fn commit(&mut self, feed: &Feed, patches: &[Patch]) -> Result<(), CaptureError> {
+        let Context { env, store, options, .. } = self.context;
+        if patches.is_empty() {
+            return Ok(());
+        }
+        env.probe(TICKED);
+        let this = &mut *self;
+        let tries = async move {
+            while let Some(snapshot) = this.current(feed)? {
+                let mut next = snapshot.feed(&feed.0);
+                patches.iter().for_each(|patch| next.apply(*patch, &|bug| env.planted(bug)));
+                let mut txn = snapshot.diff(&this.prefix, &feed.0, &next);
+                if txn.writes.is_empty() {
+                    break;
+                }
+                txn.compares.extend(
+                    (!this.is_zombie())
+                        .then(|| Compare::Exists(Key::Capture(this.id).text(&this.prefix))),
+                );
+                let (revision, done) = match this.context.in_time(store.commit(txn)).await {
+                    Ok(revision) => (revision, true),
+                    // Either way a key has changed, which the mirror will show.
+                    Err(CaptureError::Meta(MetaError::CompareFailed | MetaError::LeaseEnded)) => {
+                        env.probe(CONFLICT);
+                        (Revision(snapshot.revision.0 + 1), false)
+                    }
+                    Err(CaptureError::Meta(MetaError::Unavailable(_)) | CaptureError::TimedOut) => {
+                        env.probe(OUTCOME_UNKNOWN);
+                        env.sleep(options.tick_interval).await;
+                        continue;
+                    }
+                    Err(error) => return Err(error),
+                };
+                this.reach(revision).await;
+                if done {
+                    break;
+                }
+            }
+            Ok(())
+        };
+        env.timeout(options.lease_ttl * COMMIT_DEADLINES, tries)
+            .await
+            .map_err(|_| CaptureError::TimedOut)?
+    }
+}

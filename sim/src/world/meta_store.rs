@@ -1,0 +1,195 @@
+//! A simulated meta store: [`MetaState`] behind a [`Service`], with leases that expire.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use crashlab_env::Instant;
+use crashlab_env::meta_store::{
+    Changes, LeaseId, MetaError, MetaState, MetaStore, Revision, Txn, Watch,
+};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::service::Service;
+use super::{SimEnv, World};
+use crate::plan::FaultKind;
+
+/// The revisions kept for watches when no fault compacts them.
+const HISTORY: usize = 1_000;
+
+type Observer = Box<dyn Fn(&MetaState, Option<&str>, &Changes) + Send + Sync>;
+
+#[derive(Default)]
+struct Inner {
+    state: Mutex<MetaState>,
+    observers: Mutex<Vec<Observer>>,
+    changed: Notify,
+}
+
+/// A meta store in the simulated world. Faults whose target has its name strike it.
+#[derive(Clone)]
+pub struct SimMeta {
+    service: Service,
+    inner: Arc<Inner>,
+}
+
+impl fmt::Debug for SimMeta {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("SimMeta").field(&self.inspect(MetaState::revision)).finish()
+    }
+}
+
+impl SimMeta {
+    /// An empty store.
+    pub fn new(world: &World, name: &str) -> Self {
+        Self { service: Service::new(world, name), inner: Arc::default() }
+    }
+
+    /// The store as the process of `env` reaches it.
+    pub fn client(&self, env: &SimEnv) -> Arc<dyn MetaStore> {
+        Arc::new(Client { meta: self.clone(), env: env.clone() })
+    }
+
+    /// Looks at what it holds now.
+    pub fn inspect<T>(&self, look: impl FnOnce(&MetaState) -> T) -> T {
+        look(&self.inner.state.lock())
+    }
+
+    /// Calls `observer` after each revision, with the new state, the node that made the change
+    /// (`None` for an expired lease) and the keys changed. It must not use or hold this store.
+    pub fn observe(
+        &self,
+        observer: impl Fn(&MetaState, Option<&str>, &Changes) + Send + Sync + 'static,
+    ) {
+        self.inner.observers.lock().push(Box::new(observer));
+    }
+
+    fn now(&self) -> Instant {
+        Instant::from_origin(self.service.world.now())
+    }
+
+    fn change<T>(&self, author: Option<&str>, change: impl FnOnce(&mut MetaState) -> T) -> T {
+        let mut state = self.inner.state.lock();
+        let before = state.revision();
+        let result = change(&mut state);
+        for changes in state.changes_after("", before).unwrap_or_default() {
+            let keys = fmt::from_fn(|f| {
+                changes.keys.iter().try_for_each(|(key, stored)| match stored {
+                    Some(stored) => {
+                        write!(f, " {key} = {}", String::from_utf8_lossy(&stored.value))
+                    }
+                    None => write!(f, " {key} deleted"),
+                })
+            });
+            self.service.log(format_args!("{}:{keys}", author.unwrap_or("a lease expires")));
+            self.inner
+                .observers
+                .lock()
+                .iter()
+                .for_each(|observer| observer(&state, author, &changes));
+            let compacts =
+                self.service.strike(|kind, _| kind == FaultKind::MetaCompaction).is_some();
+            state.compact(if compacts { 0 } else { HISTORY });
+            self.inner.changed.notify_waiters();
+        }
+        result
+    }
+
+    async fn expire(self, lease: LeaseId) {
+        while let Some(due) = self.inspect(|state| state.due(lease)) {
+            match due - self.now() {
+                Duration::ZERO => _ = self.change(None, |state| state.revoke(lease)),
+                left => self.service.world.sleep(left).await,
+            }
+        }
+    }
+}
+
+#[derive(Clone)]
+struct Client {
+    meta: SimMeta,
+    env: SimEnv,
+}
+
+impl Client {
+    async fn call<T: Send + 'static>(
+        &self,
+        writes: bool,
+        effect: impl FnOnce(&SimMeta, &str) -> Result<T, MetaError> + Send + 'static,
+    ) -> Result<T, MetaError> {
+        let meta = self.meta.clone();
+        self.meta
+            .service
+            .call(&self.env, writes, move |from| effect(&meta, from))
+            .await
+            .map_err(MetaError::Unavailable)?
+    }
+}
+
+#[async_trait]
+impl MetaStore for Client {
+    async fn list(&self, prefix: &str) -> Result<Changes, MetaError> {
+        let prefix = prefix.to_owned();
+        self.call(false, move |meta, _| Ok(meta.inspect(|state| state.list(&prefix)))).await
+    }
+
+    async fn commit(&self, txn: Txn) -> Result<Revision, MetaError> {
+        self.call(true, |meta, from| meta.change(Some(from), |state| state.commit(txn))).await
+    }
+
+    async fn watch(&self, prefix: &str, revision: Revision) -> Result<Box<dyn Watch>, MetaError> {
+        self.call(false, |_, _| Ok(())).await?;
+        Ok(Box::new(Watcher { client: self.clone(), prefix: prefix.to_owned(), seen: revision }))
+    }
+
+    async fn grant(&self, ttl: Duration) -> Result<LeaseId, MetaError> {
+        self.call(true, move |meta, _| {
+            let lease = meta.inner.state.lock().grant(ttl, meta.now());
+            meta.service.world.spawn(meta.clone().expire(lease)).detach();
+            Ok(lease)
+        })
+        .await
+    }
+
+    async fn keep_alive(&self, lease: LeaseId) -> Result<(), MetaError> {
+        self.call(false, move |meta, _| meta.inner.state.lock().keep_alive(lease, meta.now())).await
+    }
+
+    async fn revoke(&self, lease: LeaseId) -> Result<(), MetaError> {
+        self.call(true, move |meta, from| meta.change(Some(from), |state| state.revoke(lease)))
+            .await
+    }
+}
+
+struct Watcher {
+    client: Client,
+    prefix: String,
+    seen: Revision,
+}
+
+#[async_trait]
+impl Watch for Watcher {
+    async fn next(&mut self) -> Result<Vec<Changes>, MetaError> {
+        let Client { meta, env } = &self.client;
+        loop {
+            let changed = meta.inner.changed.notified();
+            let (changes, now) = meta
+                .inspect(|state| (state.changes_after(&self.prefix, self.seen), state.revision()));
+            self.seen = self.seen.max(now);
+            if changes.as_ref().is_ok_and(Vec::is_empty) {
+                changed.await;
+                continue;
+            }
+            // Some watchers lag and some do not, so that their views differ.
+            if let Some((_, end)) =
+                meta.service.strike(|kind, dice| kind == FaultKind::WatchLag && dice.chance(1, 2))
+            {
+                meta.service.world.sleep(end - meta.service.world.now()).await;
+            }
+            meta.service.reply_to(env).await;
+            return changes;
+        }
+    }
+}

@@ -1,0 +1,209 @@
+//! A remote service, and the unreliable way to it: latency, partitions, and the faults that any
+//! request can meet.
+
+use std::fmt;
+use std::time::Duration;
+
+use tokio::sync::oneshot;
+
+use super::events::{EventKind, Lane};
+use super::{SimEnv, State, World};
+use crate::dice::Dice;
+use crate::plan::{Fault, FaultKind};
+
+/// What a fault does to a call.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Mishap {
+    Outage,
+    Throttle,
+    Slow,
+    Error,
+    Hang,
+    LostReply,
+    LateWrite,
+    /// The service itself acts on it.
+    Internal,
+}
+
+impl Mishap {
+    pub(super) fn of(kind: FaultKind) -> Option<Self> {
+        Some(match kind {
+            FaultKind::StoreOutage | FaultKind::MetaOutage => Self::Outage,
+            FaultKind::StoreThrottle => Self::Throttle,
+            FaultKind::StoreSlow | FaultKind::MetaSlow => Self::Slow,
+            FaultKind::StoreError => Self::Error,
+            FaultKind::StoreHang | FaultKind::MetaHang => Self::Hang,
+            FaultKind::StoreLostReply | FaultKind::MetaLostReply => Self::LostReply,
+            FaultKind::StoreLateWrite | FaultKind::MetaLateWrite => Self::LateWrite,
+            FaultKind::MetaCompaction | FaultKind::WatchLag => Self::Internal,
+            _ => return None,
+        })
+    }
+}
+
+/// Whether a fault strikes every call until it ends, and not just one.
+fn is_spell(kind: FaultKind) -> bool {
+    kind.lasts() && Mishap::of(kind) != Some(Mishap::LateWrite)
+}
+
+/// What happens to one call.
+#[derive(Default)]
+struct Course {
+    /// From the call to its effect, which it has only if this is `Some`.
+    effect_after: Option<Duration>,
+    /// The error that the caller gets at once instead of the result.
+    error: Option<&'static str>,
+    hangs: bool,
+}
+
+/// A one-way link that holds everything back until a time.
+pub(super) struct Cut {
+    from: Lane,
+    to: Lane,
+    until: Duration,
+}
+
+impl World {
+    /// Cuts a node off from some of the others, one way or both.
+    pub(super) fn partition(&self, state: &mut State, lane: Lane, fault: &Fault) {
+        let (mut dice, now) = (Dice::new(fault.seed.into()), self.now());
+        let (from_all, direction) = (dice.chance(1, 2), dice.below(4));
+        state.cuts.retain(|cut| cut.until > now);
+        let mut peers = Vec::new();
+        for peer in (1..state.nodes.len())
+            .map(Lane)
+            .filter(|peer| *peer != lane && (from_all || dice.chance(1, 2)))
+        {
+            let links = [(lane, peer, direction != 0), (peer, lane, direction != 1)]
+                .into_iter()
+                .filter(|link| link.2);
+            state.cuts.extend(links.map(|(from, to, _)| Cut {
+                from,
+                to,
+                until: now + fault.lasts.into(),
+            }));
+            peers.push(state.nodes[peer.0].name.as_str());
+        }
+        let way = ["cannot hear", "cannot reach", "is cut off from"][direction.min(2) as usize];
+        let text = format!("{way} [{}] for {:?}", peers.join(", "), Duration::from(fault.lasts));
+        self.record_text(state, lane, EventKind::Fault, format_args!("{text}"));
+    }
+
+    /// How long a partition holds back what `from` sends to `to` now.
+    fn held_back(&self, from: Lane, to: Lane) -> Duration {
+        let state = self.0.state.lock();
+        let cuts = state.cuts.iter().filter(|cut| (cut.from, cut.to) == (from, to));
+        cuts.map(|cut| cut.until.saturating_sub(self.now())).max().unwrap_or_default()
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Service {
+    pub(super) world: World,
+    lane: Lane,
+}
+
+impl Service {
+    pub(super) fn new(world: &World, name: &str) -> Self {
+        Self { world: world.clone(), lane: world.lane(name) }
+    }
+
+    pub(super) fn log(&self, text: fmt::Arguments<'_>) {
+        self.world.event(self.lane, EventKind::Remote, text);
+    }
+
+    /// The first fault in force that `applies`, with when it ends. It counts as having struck.
+    pub(super) fn strike(
+        &self,
+        mut applies: impl FnMut(FaultKind, &mut Dice) -> bool,
+    ) -> Option<(Fault, Duration)> {
+        let (world, now) = (&self.world, self.world.now());
+        let state = &mut *world.0.state.lock();
+        let node = &mut state.nodes[self.lane.0];
+        node.trouble.retain(|(fault, end)| !is_spell(fault.kind) || now < *end);
+        let index =
+            node.trouble.iter().position(|(fault, _)| applies(fault.kind, &mut node.dice))?;
+        let (fault, end) = node.trouble[index].clone();
+        if !is_spell(fault.kind) {
+            node.trouble.remove(index);
+        }
+        state.injector.count(fault.kind);
+        world.record_text(state, self.lane, EventKind::Fault, format_args!("{}", fault.kind));
+        Some((fault, end))
+    }
+
+    fn course(&self, writes: bool) -> Course {
+        self.world.on_call(self.lane);
+        let latency = {
+            let dice = &mut self.world.0.state.lock().nodes[self.lane.0].dice;
+            let spread = if dice.chance(1, 20) { 8_000 } else { 800 };
+            Duration::from_micros(200 + dice.below(spread))
+        };
+        let mut course = Course { effect_after: Some(latency), ..Course::default() };
+        let strikes = self.strike(|kind, dice| match Mishap::of(kind) {
+            Some(Mishap::Throttle) => dice.chance(1, 2),
+            Some(Mishap::LostReply | Mishap::LateWrite) => writes,
+            other => other != Some(Mishap::Internal),
+        });
+        let Some((fault, end)) = strikes else { return course };
+        match Mishap::of(fault.kind) {
+            Some(Mishap::Slow) => course.effect_after = Some(latency + (end - self.world.now())),
+            Some(Mishap::Hang) => {
+                course.hangs = true;
+                course.effect_after.take_if(|_| fault.seed.is_multiple_of(2));
+            }
+            Some(Mishap::LostReply) => course.error = Some("the connection was reset"),
+            Some(Mishap::LateWrite) => {
+                course.error = Some("the request timed out");
+                course.effect_after = Some(latency + 4 * Duration::from(fault.lasts));
+            }
+            Some(Mishap::Throttle) => {
+                course = Course { error: Some("503 slow down"), ..Course::default() }
+            }
+            _ => course = Course { error: Some("500 internal error"), ..Course::default() },
+        }
+        course
+    }
+
+    /// Sends a request from the process of `env`. `effect` runs at the service, with the caller's
+    /// name. An error says why the service was unavailable.
+    pub(super) async fn call<T: Send + 'static>(
+        &self,
+        env: &SimEnv,
+        writes: bool,
+        effect: impl FnOnce(&str) -> T + Send + 'static,
+    ) -> Result<T, String> {
+        let (process, world) = (env.process(), &self.world);
+        if !process.is_alive() {
+            return std::future::pending().await;
+        }
+        let Course { effect_after, error, hangs } = self.course(writes);
+        let (reply, result) = oneshot::channel();
+        if let Some(delay) = effect_after {
+            // The request is on its way, and the sender's death no longer stops it.
+            let from = world.0.state.lock().nodes[process.lane.0].name.clone();
+            world.later(delay + world.held_back(process.lane, self.lane), move |_| {
+                _ = reply.send(effect(&from))
+            });
+        }
+        if hangs {
+            return std::future::pending().await;
+        }
+        let result = match error {
+            Some(error) => {
+                world.sleep(Duration::from_micros(1_000)).await;
+                Err(error.to_owned())
+            }
+            None => result.await.map_err(|_| "the service has gone".to_owned()),
+        };
+        self.reply_to(env).await;
+        result
+    }
+
+    /// Waits as long as a message takes from the service to the process of `env`.
+    pub(super) async fn reply_to(&self, env: &SimEnv) {
+        self.world
+            .sleep(Duration::from_micros(200) + self.world.held_back(self.lane, env.process().lane))
+            .await;
+    }
+}
