@@ -58,6 +58,16 @@ async function ordinary(page, found, scheme) {
   assert.ok(await page.evaluate(() => document.documentElement.scrollWidth <= 400));
 }
 
+async function pipeline(page) {
+  await page.screenshot({ path: `${OUT}/pipeline.png`, fullPage: true });
+  const holders = new Map(await page.evaluate(() => data.holders));
+  assert.match(holders.get("feed-1 table 1")[0][1], /^node-\d$/);
+  assert.match(await page.textContent("#series-legend"), /checkpoint.*redo meta.*resolved/);
+  const whole = await picture(page, "#holders");
+  await page.selectOption("#spacing", "order");
+  assert.notEqual(await picture(page, "#holders"), whole);
+}
+
 async function hostile(page) {
   await page.screenshot({ path: `${OUT}/markup.png`, fullPage: true });
   assert.equal(await page.locator("img, section b:not(.needed b)").count(), 0);
@@ -81,6 +91,7 @@ async function hostile(page) {
     for (const scheme of ["light", "dark"]) {
       await visit(browser, found.report, scheme, page => ordinary(page, found, scheme));
     }
+    await visit(browser, failure(crashlab, "run", "--bug", "redo-sink-ahead-of-meta").report, "light", pipeline);
     await visit(browser, failure(unruly, "run", "markup").report, "light", hostile);
     await visit(browser, "reports/sample/index.html", "light", page => page.screenshot({ path: `${OUT}/sample.png` }));
   } finally {

@@ -15,6 +15,8 @@ from pathlib import Path
 
 # Scenario: the seeds that must pass, the seeds that must catch each bug, the most shrunk steps.
 TARGETS = {
+    "pipeline": (20_000, 10_000, 20),
+    "binlog": (50_000, 10_000, 20),
     "scheduler": (50_000, 10_000, 20),
     "sink": (50_000, 5_000, 15),
     "redo": (50_000, 5_000, 15),
@@ -66,6 +68,10 @@ def long_run(scenario, seeds):
     require(not run["failures"], f"{scenario} passes: {[failure['id'] for failure in run['failures']]}")
     require(not unseen, f"{scenario} fires every fault and reaches every probe: {unseen}")
     require(run["excused"] < run["seeds"] / 10, f"{scenario} excuses under 10% of its seeds")
+    if scenario == "pipeline":
+        share = run["probes"]["checkpoint-passed-a-row-under-faults"] / run["seeds"]
+        print(f"pipeline: the checkpoint passed a row under faults in {share:.1%} of seeds")
+        require(share >= 0.9, "90% of pipeline seeds do real work under faults")
     require(late - early < 20, f"{scenario} runs in flat memory")
 
 

@@ -25,6 +25,8 @@ ids! {
     StoreId;
     /// One incarnation of a capture. It is the number of its lease, so it is never reused.
     CaptureId;
+    /// A data node. The numbers need not be consecutive.
+    NodeId;
     /// A physical table. Each partition of a partitioned table is one.
     TableId;
     /// A commit timestamp: Unix milliseconds shifted left by 18 bits, plus a counter.

@@ -1,11 +1,13 @@
 //! A change-data-capture core. It reaches the outside only through [`crashlab_env::Env`], so the
 //! code that is simulated is the code that ships.
 
+pub mod binlog;
 pub mod capture;
 pub mod change;
 mod codec;
 mod files;
 mod ids;
+pub mod pipeline;
 pub mod redo;
 pub mod region;
 pub mod scheduler;
@@ -15,7 +17,7 @@ mod task;
 pub mod wal;
 
 pub use files::FileError;
-pub use ids::{CaptureId, EntryId, RegionId, StoreId, TableId, Ts};
+pub use ids::{CaptureId, EntryId, NodeId, RegionId, StoreId, TableId, Ts};
 
 #[cfg(test)]
 fn seeded_cases() -> proptest::test_runner::Config {

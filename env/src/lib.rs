@@ -8,6 +8,7 @@ pub mod contract;
 mod fs;
 mod hooks;
 pub mod meta_store;
+mod net;
 mod object_store;
 mod task;
 mod time;
@@ -16,6 +17,7 @@ use std::time::{Duration, SystemTime};
 
 pub use fs::{CommitError, DirEntry, File, Fs, OpenMode};
 pub use hooks::{Bug, Probe};
+pub use net::{Connection, FRAME_SIZE_MAX, Listener, Net};
 pub use object_store::{BadKey, Condition, ETag, Object, ObjectKey, ObjectStore, Page, StoreError};
 pub use task::{Abort, Cancelled, Task};
 pub use time::{Instant, TimedOut};
@@ -24,9 +26,14 @@ pub use time::{Instant, TimedOut};
 pub trait Env: Clone + Send + Sync + 'static {
     /// The machine's file system.
     type Fs: Fs;
+    /// The machine's network.
+    type Net: Net;
 
     /// The machine's file system.
     fn fs(&self) -> &Self::Fs;
+
+    /// The machine's network.
+    fn net(&self) -> &Self::Net;
 
     /// Monotonic time, comparable only within this process.
     fn now(&self) -> Instant;

@@ -1,8 +1,9 @@
-//! The seam, for real: [`crashlab_env::Env`] on tokio and the kernel's file system (Unix).
+//! The seam, for real: [`crashlab_env::Env`] on tokio and the kernel's files and TCP (Unix).
 //!
 //! The three hooks keep their constant defaults here, so they compile away.
 
 mod fs;
+mod net;
 
 use std::io;
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use rand_chacha::rand_core::{Rng, SeedableRng};
 use tokio::runtime::Handle;
 
 pub use fs::{RealFile, RealFs, RealLock};
+pub use net::{RealConnection, RealListener, RealNet};
 
 /// Further than any process lives, and near enough for the system clock's arithmetic.
 const FOREVER: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
@@ -29,7 +31,7 @@ pub struct RealEnv {
 }
 
 impl RealEnv {
-    /// An environment on the current tokio runtime, which needs its timer enabled.
+    /// An environment on the current tokio runtime, which needs its timer and I/O enabled.
     /// Fails outside a runtime, or if the system gives no randomness.
     pub fn new() -> io::Result<Self> {
         let runtime = Handle::try_current().map_err(io::Error::other)?;
@@ -46,6 +48,11 @@ impl RealEnv {
 
 impl Env for RealEnv {
     type Fs = RealFs;
+    type Net = RealNet;
+
+    fn net(&self) -> &RealNet {
+        &RealNet
+    }
 
     fn fs(&self) -> &RealFs {
         &self.fs

@@ -12,3 +12,15 @@ async fn real_env_keeps_the_contract() {
 fn outside_a_runtime_is_an_error() {
     assert!(RealEnv::new().unwrap_err().to_string().contains("Tokio"));
 }
+
+#[tokio::test]
+async fn a_frame_above_the_limit_is_refused_from_its_length_alone() {
+    use crashlab_env::{Connection, Env, Listener, Net};
+    use std::io::{ErrorKind, Write};
+
+    let mut listener = RealEnv::new().unwrap().net().listen("127.0.0.1:0").await.unwrap();
+    let mut peer = std::net::TcpStream::connect(listener.address()).unwrap();
+    peer.write_all(b"GET / HTTP/1.1\r\n").unwrap();
+    let error = listener.accept().await.unwrap().receive().await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::InvalidData);
+}

@@ -1,6 +1,11 @@
 //! The promises that the scenarios check.
 
-use crashlab_sim::Invariant;
+use crashlab_sim::{Invariant, Violation};
+
+/// An error that neither a fault nor the workload accounts for.
+pub(crate) fn unexplained(error: impl std::fmt::Display) -> Violation {
+    RECOVERABLE.broken(format!("no fault explains this error: {error}"))
+}
 
 pub(crate) const ACKED_DURABLE: Invariant =
     Invariant::new("acked-durable", "What was acknowledged as durable is there after any crash");
@@ -37,4 +42,8 @@ pub(crate) const FILES_IMMUTABLE: Invariant =
 pub(crate) const SINGLE_WRITER: Invariant = Invariant::new(
     "single-writer",
     "No two captures with live leases write one table at once, and only the owner changes the schedule",
+);
+pub(crate) const SLOT_SAFE: Invariant = Invariant::new(
+    "slot-safe",
+    "The source never drops a record that an unexpired slot needs, and a slot never passes an undelivered one",
 );

@@ -13,8 +13,16 @@ use proptest::strategy::Union;
 pub(crate) fn operations<Op: Debug + 'static>(
     kinds: Vec<(u32, BoxedStrategy<Op>)>,
 ) -> impl Strategy<Value = Vec<Op>> {
+    operations_up_to(&[10, 30, 30, 80, 200], kinds)
+}
+
+/// The same, from half of one of these lengths to all of it.
+pub(crate) fn operations_up_to<Op: Debug + 'static>(
+    lengths: &'static [usize],
+    kinds: Vec<(u32, BoxedStrategy<Op>)>,
+) -> impl Strategy<Value = Vec<Op>> {
     let factors = prop::collection::vec(prop::sample::select(&[0, 1, 1, 4][..]), kinds.len());
-    let length = prop::sample::select(&[10_usize, 30, 30, 80, 200][..]);
+    let length = prop::sample::select(lengths);
     (factors, length).prop_flat_map(move |(mut factors, length)| {
         factors[0] = factors[0].max(1);
         let mix = kinds

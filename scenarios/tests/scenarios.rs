@@ -19,3 +19,13 @@ fn sink() {
 fn scheduler() {
     crashlab::suite().test("scheduler");
 }
+
+#[test]
+fn binlog() {
+    crashlab::suite().test("binlog");
+}
+
+#[test]
+fn pipeline() {
+    crashlab::suite().test("pipeline");
+}

@@ -156,8 +156,29 @@ function drawSeries() {
   });
 }
 
+const holders = [...new Set(data.holders.flatMap(([, spans]) => spans.map(span => span[1])))].filter(Boolean).sort();
+
+function drawHolders() {
+  if (!data.holders.length) return;
+  const BAR = 20, pen = context($("holders"), data.holders.length * BAR + 4), right = GUTTER + plotWidth();
+  data.holders.forEach(([subject, spans], row) => {
+    pen.fillStyle = colour("ink");
+    pen.fillText(subject, 8, row * BAR + 16, GUTTER - 16);
+    spans.forEach(([at, holder], i) => {
+      const from = Math.max(GUTTER, toX(placeOfTime(at)));
+      const to = i + 1 < spans.length ? Math.min(right, toX(placeOfTime(spans[i + 1][0]))) : right;
+      if (holder === null || to < from) return;
+      pen.fillStyle = `hsl(${(215 + holders.indexOf(holder) * 137.5) % 360} 55% 36%)`;
+      pen.fillRect(from, row * BAR + 3, Math.max(1, to - from - 1), BAR - 2);
+      pen.fillStyle = "white";
+      if (pen.measureText(holder).width + 8 < to - from) pen.fillText(holder, from + 4, row * BAR + 16);
+    });
+  });
+}
+
 function draw() {
   drawTimeline();
+  drawHolders();
   drawSeries();
 }
 

@@ -32,7 +32,8 @@ impl<E: Env> Admin<E> {
         Self { env, store, prefix: prefix(&options.cluster), deadline: options.lease_ttl }
     }
 
-    /// Creates a changefeed. Its name must be free.
+    /// Creates a changefeed for a driver of your own. Its name must be free. One for the real driver
+    /// needs a slot too, and comes from [`create_feed`](crate::pipeline::create_feed).
     pub async fn create(&self, name: &FeedName, info: FeedInfo) -> Result<(), CaptureError> {
         self.edit(name, |old| match old {
             _ if info.target_ts.is_some_and(|target| target < info.start_ts) => {
@@ -42,6 +43,20 @@ impl<E: Env> Admin<E> {
             _ => Ok(info.clone()),
         })
         .await
+    }
+
+    /// The transaction that creates a changefeed, unless its name is taken now.
+    pub(crate) async fn creation(
+        &self,
+        name: &FeedName,
+        info: &FeedInfo,
+    ) -> Result<Option<Txn>, MetaError> {
+        let key = Key::Info(name.clone()).text(&self.prefix);
+        let free = self.store.list(&key).await?.keys.iter().all(|(found, _)| *found != key);
+        Ok(free.then(|| Txn {
+            compares: vec![Compare::Modified(key.clone(), Default::default())],
+            writes: vec![Write::Put(key, encode(info), None)],
+        }))
     }
 
     /// Stops a changefeed's tables, and keeps its checkpoint.
@@ -61,7 +76,9 @@ impl<E: Env> Admin<E> {
 
     async fn enter(&self, name: &FeedName, phase: Phase) -> Result<(), CaptureError> {
         self.edit(name, |old| match old.ok_or("does not exist")? {
-            FeedInfo { phase: Phase::Finished | Phase::Removed, .. } if phase != Phase::Removed => {
+            FeedInfo { phase: Phase::Finished | Phase::Expired | Phase::Removed, .. }
+                if phase != Phase::Removed =>
+            {
                 Err("has ended")
             }
             old => Ok(FeedInfo { phase, ..old }),

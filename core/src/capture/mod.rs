@@ -5,13 +5,13 @@
 //! a capture that wakes after its lease has gone changes nothing.
 
 mod admin;
+mod driver;
 mod keys;
 mod mirror;
 mod owner;
 mod processor;
 mod session;
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,12 +20,14 @@ use crashlab_env::{Env, Probe, Task};
 use tokio::sync::{mpsc, oneshot};
 
 pub use admin::Admin;
+pub use driver::{Catalog, Driver, DriverError, Duties, Secured, TablePipeline, Tables};
 pub use keys::FeedName;
+pub use owner::SINK_AHEAD_OF_META;
 pub use processor::REMOVAL_CONFIRMED_BEFORE_DRAIN;
 pub use session::ZOMBIE_OWNER;
 
-use crate::scheduler::{TwoHolders, Watermarks};
-use crate::{CaptureId, TableId, Ts};
+use crate::scheduler::TwoHolders;
+use crate::{CaptureId, TableId};
 
 /// The probes of a capture.
 pub const PROBES: &[Probe] = &[
@@ -94,44 +96,10 @@ pub enum CaptureError {
     Refused(String),
 }
 
-/// What changefeeds do. The capture calls it from its tick, so no method may wait. An error makes
-/// the capture drop its tables and join again under a new id.
-pub trait Driver: Send + Sync + 'static {
-    /// The catalog as of `ts`.
-    fn catalog(&self, ts: Ts) -> Result<Catalog, String>;
-
-    /// Sends a changefeed's DDL of this commit ts downstream, and says whether that is done. It is
-    /// called until it is, and may be called again by a later owner.
-    fn execute_ddl(&self, feed: &FeedName, ts: Ts) -> Result<bool, String>;
-
-    /// Starts replicating what a table commits after `start`.
-    fn start_table(
-        &self,
-        capture: CaptureId,
-        feed: &FeedName,
-        table: TableId,
-        start: Ts,
-    ) -> Box<dyn TablePipeline>;
-}
-
-/// The source's tables at one ts, and what comes after.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Catalog {
-    /// The physical tables.
-    pub tables: BTreeSet<TableId>,
-    /// The commit ts of the next DDL, if there is one yet.
-    pub next_ddl: Option<Ts>,
-    /// No DDL up to here is still to come.
-    pub resolved: Ts,
-}
-
-/// One running table. Dropping it abandons it.
-pub trait TablePipeline: Send {
-    /// Lets it write downstream up to `limit`, and gives its watermarks.
-    fn advance(&mut self, limit: Ts) -> Result<Watermarks, String>;
-
-    /// Tells it to stop. Once it will issue no more writes, this gives its final checkpoint.
-    fn stop(&mut self) -> Option<Ts>;
+impl From<DriverError> for CaptureError {
+    fn from(error: DriverError) -> Self {
+        Self::Driver(error.to_string())
+    }
 }
 
 /// What only the owner acts on. It lives in the owner's memory, so a failover loses it.

@@ -1,10 +1,14 @@
 //! The owner's tick for one changefeed: its life cycle, its barriers and its schedule.
 
-use crashlab_env::{Env, Probe};
+use crashlab_env::{Bug, Env, Probe};
 
-use super::{CaptureError, Driver, FeedName, Request};
-use crate::Ts;
+use super::{CaptureError, Driver, Duties, FeedName, Request, Secured};
 use crate::scheduler::{Demand, FeedState, Patch, Phase, Scheduler, Watermarks};
+use crate::{CaptureId, Ts};
+
+/// Planted where the resolved ts is published.
+pub const SINK_AHEAD_OF_META: Bug =
+    Bug::new("redo-sink-ahead-of-meta", "The sink writes past the resolved ts in the written meta");
 
 pub(super) const FAILOVER_DURING_MOVE: Probe = Probe::new("owner-failover-during-move");
 pub(super) const DDL_DURING_MOVE: Probe = Probe::new("owner-ddl-during-rebalance");
@@ -18,6 +22,9 @@ pub(super) struct FeedOwner {
     /// The DDLs up to here have run. A new owner starts just below the checkpoint, so one at the
     /// checkpoint may run twice.
     applied: Option<Ts>,
+    duties: Option<Box<dyn Duties>>,
+    /// The checkpoint that has been recorded downstream.
+    recorded: Ts,
 }
 
 impl FeedOwner {
@@ -25,7 +32,7 @@ impl FeedOwner {
         &mut self,
         env: &impl Env,
         driver: &dyn Driver,
-        name: &FeedName,
+        (id, name): (CaptureId, &FeedName),
         state: &FeedState,
         requests: &[Request],
     ) -> Result<Vec<Patch>, CaptureError> {
@@ -49,36 +56,68 @@ impl FeedOwner {
             }
         }
 
+        let duties = match &mut self.duties {
+            Some(duties) => duties,
+            None => self.duties.insert(driver.own(id, name, info, job.checkpoint)?),
+        };
+
         // A changefeed that should not run needs no tables, and they stop as they would for a move.
-        let mut demand = Demand::default();
+        let (mut demand, mut last_patch) = (Some(Demand::default()), None);
         if info.phase == Phase::Removed
             && state.statuses.values().all(|status| status.held().next().is_none())
         {
-            env.probe(ERASED);
-            return Ok(vec![Patch::Erase]);
+            (demand, last_patch) = (None, duties.erase().then_some((Patch::Erase, ERASED)));
         } else if info.phase == Phase::Running {
-            let mut catalog = driver.catalog(*applied).map_err(CaptureError::Driver)?;
+            let mut catalog = duties.catalog(*applied);
             if let Some(ddl) = catalog.next_ddl.filter(|ddl| job == Watermarks::at(*ddl)) {
                 if moving {
                     env.probe(DDL_DURING_MOVE);
                 }
-                if driver.execute_ddl(name, ddl).map_err(CaptureError::Driver)? {
+                if duties.execute_ddl(ddl) {
                     env.probe(DDL_EXECUTED);
-                    *applied = ddl;
-                    catalog = driver.catalog(ddl).map_err(CaptureError::Driver)?;
+                    (*applied, catalog) = (ddl, duties.catalog(ddl));
                 }
             }
             let (barrier, target) =
                 (catalog.next_ddl.unwrap_or(catalog.resolved), info.target_ts.unwrap_or(Ts::MAX));
             if barrier < job.checkpoint {
                 // The catalog has not caught up, so its tables may not be those of the checkpoint.
-                return Ok(Vec::new());
-            } else if job.checkpoint >= target && catalog.next_ddl != Some(target) {
-                env.probe(FINISHED);
-                return Ok(vec![Patch::Finish]);
+                demand = None;
+            } else if job.checkpoint.min(self.recorded) >= target
+                && catalog.next_ddl != Some(target)
+            {
+                (demand, last_patch) = (None, Some((Patch::Finish, FINISHED)));
+            } else {
+                demand =
+                    Some(Demand { tables: catalog.tables, barrier: Some(barrier.min(target)) });
             }
-            demand = Demand { tables: catalog.tables, barrier: Some(barrier.min(target)) };
         }
-        Ok(self.scheduler.tick(state, &demand, &|bug| env.planted(bug))?)
+        if let Some((patch, probe)) = last_patch {
+            env.probe(probe);
+            return Ok(vec![patch]);
+        }
+        let mut patches = match demand {
+            Some(demand) => self.scheduler.tick(state, &demand, &|bug| env.planted(bug))?,
+            None => Vec::new(),
+        };
+
+        let next = match patches.pop_if(|patch| matches!(patch, Patch::Publish(_))) {
+            Some(Patch::Publish(next)) => next,
+            _ => job,
+        };
+        match duties.secure(info.phase, Watermarks { resolved: next.resolved, ..job })? {
+            Secured::Expired => patches.push(Patch::Expire),
+            Secured::Through(secured) => {
+                self.recorded = secured.checkpoint;
+                // What has been published was secured by this owner or by a former one.
+                let limit = match env.planted(SINK_AHEAD_OF_META) {
+                    false => secured.resolved.max(job.resolved),
+                    true => Ts::MAX,
+                };
+                let next = next.lowest(Watermarks::at(limit));
+                patches.extend((next != job).then_some(Patch::Publish(next)));
+            }
+        }
+        Ok(patches)
     }
 }

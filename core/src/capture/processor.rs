@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use crashlab_env::{Bug, Env, Probe};
 
-use super::{CaptureError, Driver, FeedName, TablePipeline};
+use super::{CaptureError, Driver, FeedName, TablePipeline, Tables};
 use crate::scheduler::{FeedState, Operation, Patch, Stage, Watermarks};
 use crate::{CaptureId, TableId};
 
@@ -21,6 +21,7 @@ pub(super) const TABLE_STOPPED: Probe = Probe::new("processor-table-stopped");
 #[derive(Default)]
 pub(super) struct Processor {
     pipelines: BTreeMap<TableId, Box<dyn TablePipeline>>,
+    tables: Option<Box<dyn Tables>>,
 }
 
 impl Processor {
@@ -33,7 +34,9 @@ impl Processor {
         (id, name): (CaptureId, &FeedName),
         state: &FeedState,
     ) -> Result<Vec<Patch>, CaptureError> {
-        let (Some(job), Some(status)) = (state.job, state.statuses.get(&id)) else {
+        let (Some(info), Some(job), Some(status)) =
+            (&state.info, state.job, state.statuses.get(&id))
+        else {
             return Ok(Vec::new());
         };
         let mut patches = Vec::new();
@@ -66,11 +69,15 @@ impl Processor {
         // A table that is stopping needs no place in the report: its operation holds the watermarks.
         let mut report: Option<Watermarks> = None;
         for (table, start) in &status.tables {
+            let tables = match &mut self.tables {
+                Some(tables) => tables,
+                None => self.tables.insert(driver.process(id, name, info)?),
+            };
             let pipeline = self.pipelines.entry(*table).or_insert_with(|| {
                 env.probe(TABLE_STARTED);
-                driver.start_table(id, name, *table, job.checkpoint.max(*start))
+                tables.start_table(*table, job.checkpoint.max(*start))
             });
-            let marks = pipeline.advance(job.resolved).map_err(CaptureError::Driver)?;
+            let marks = pipeline.advance(job.resolved)?;
             report = Some(report.map_or(marks, |lowest| lowest.lowest(marks)));
             match status.operations.get(table) {
                 Some(add) if add.stage == Stage::Dispatched => {
@@ -82,6 +89,7 @@ impl Processor {
                 _ => {}
             }
         }
+        self.tables.take_if(|_| self.pipelines.is_empty());
         if report != state.positions.get(&id).copied() {
             patches.push(Patch::Report(id, report));
         }

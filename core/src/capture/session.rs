@@ -171,10 +171,13 @@ impl<E: Env> Session<'_, E> {
                     continue;
                 };
                 if let Some(owners) = &mut self.owner {
-                    let patches = owners
-                        .entry(feed.clone())
-                        .or_default()
-                        .tick(env, &**driver, &feed.0, &state, &requests)?;
+                    let patches = owners.entry(feed.clone()).or_default().tick(
+                        env,
+                        &**driver,
+                        (self.id, &feed.0),
+                        &state,
+                        &requests,
+                    )?;
                     self.commit(&feed, &patches).await?;
                     let Some(snapshot) = self.current(&feed)? else { continue };
                     state = snapshot.feed(&feed.0);

@@ -31,7 +31,7 @@ impl Mutation {
     }
 
     /// An upper bound of the encoded size.
-    pub(super) fn size(&self) -> usize {
+    pub(crate) fn size(&self) -> usize {
         9 + self.key.len() + self.value.as_ref().map_or(0, Bytes::len)
     }
 

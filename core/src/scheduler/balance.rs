@@ -65,14 +65,16 @@ impl<'a> Pass<'a> {
         unplaced
     }
 
-    /// Tables with a live target go first, so that the others can even the loads out.
+    /// `tables` ascend. Those with a live target go first, so that the others can even the loads out.
     pub(super) fn place(&mut self, tables: &[TableId], targets: &mut BTreeMap<TableId, CaptureId>) {
-        let target = |table: &TableId| {
-            (*table, targets.remove(table).filter(|target| self.loads.contains_key(target)))
-        };
-        let (aimed, free): (Vec<_>, Vec<_>) =
-            tables.iter().map(target).partition(|(_, target)| target.is_some());
-        for (table, target) in aimed.into_iter().chain(free) {
+        let aimed: BTreeMap<TableId, CaptureId> = targets
+            .extract_if(.., |table, _| tables.binary_search(table).is_ok())
+            .filter(|(_, target)| self.loads.contains_key(target))
+            .collect();
+        let free =
+            tables.iter().filter(|table| !aimed.contains_key(table)).map(|table| (*table, None));
+        self.patches.reserve(tables.len());
+        for (table, target) in aimed.iter().map(|(table, to)| (*table, Some(*to))).chain(free) {
             let lightest =
                 || self.loads.iter().min_by_key(|(_, load)| **load).map(|(capture, _)| *capture);
             let Some(capture) = target.or_else(lightest) else { return };

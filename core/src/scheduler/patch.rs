@@ -24,6 +24,8 @@ pub enum Patch {
     Publish(Watermarks),
     /// Marks a running changefeed as finished.
     Finish,
+    /// Marks a changefeed that could still run as expired.
+    Expire,
     /// Deletes every key of a changefeed that is being removed.
     Erase,
     /// A capture replaces the operation that it acted on by the second one.
@@ -70,6 +72,9 @@ impl FeedState {
             }
             Patch::Publish(marks) => self.job = Some(marks),
             Patch::Finish if info.phase == Phase::Running => info.phase = Phase::Finished,
+            Patch::Expire if matches!(info.phase, Phase::Running | Phase::Paused) => {
+                info.phase = Phase::Expired
+            }
             Patch::Erase if info.phase == Phase::Removed => {
                 *self = Self { captures: std::mem::take(&mut self.captures), ..Self::default() };
             }
@@ -88,6 +93,7 @@ impl FeedState {
             Patch::Add(..)
             | Patch::Clean(..)
             | Patch::Finish
+            | Patch::Expire
             | Patch::Erase
             | Patch::Report(..) => {}
         }

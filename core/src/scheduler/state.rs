@@ -18,6 +18,8 @@ pub enum Phase {
     Paused,
     /// It has reached its target ts.
     Finished,
+    /// Its slot has expired, so it can never go on.
+    Expired,
     /// Its tables stop, and then its keys are deleted.
     Removed,
 }
@@ -33,12 +35,15 @@ pub struct FeedInfo {
     pub target_ts: Option<Ts>,
     /// What the operator wants of it.
     pub phase: Phase,
+    /// What its driver needs to know.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub config: BTreeMap<String, String>,
 }
 
 impl FeedInfo {
     /// A changefeed that runs.
     pub fn new(start_ts: Ts, target_ts: Option<Ts>) -> Self {
-        Self { start_ts, target_ts, phase: Phase::Running }
+        Self { start_ts, target_ts, phase: Phase::Running, config: BTreeMap::new() }
     }
 }
 

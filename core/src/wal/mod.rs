@@ -10,6 +10,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 
 pub use error::WalError;
 pub use noop::NoopLog;
@@ -22,7 +23,10 @@ pub const ENTRY_SIZE_MAX: usize = 64 << 20;
 
 /// A node's log. A region uses either the node's store or [`Provider::Noop`].
 #[derive(Clone)]
-pub struct Wal(Arc<dyn LogStore>);
+pub struct Wal(Arc<dyn LogStore>, Option<Arc<Holds>>);
+
+/// For each region, the last entry that its readers have let go. Nothing of one not listed is trimmed.
+pub(crate) type Holds = Mutex<BTreeMap<RegionId, EntryId>>;
 
 impl fmt::Debug for Wal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -33,7 +37,12 @@ impl fmt::Debug for Wal {
 impl Wal {
     /// A log over this store.
     pub fn new(store: Arc<dyn LogStore>) -> Self {
-        Self(store)
+        Self(store, None)
+    }
+
+    /// A log whose every trim is capped by `holds`.
+    pub(crate) fn held(store: Arc<dyn LogStore>, holds: Arc<Holds>) -> Self {
+        Self(store, Some(holds))
     }
 
     /// The provider of the node's store.
@@ -48,7 +57,7 @@ impl Wal {
             (wanted, found) if wanted == found => self.0.clone(),
             (wanted, found) => return Err(WalError::WrongProvider { region, wanted, found }),
         };
-        Ok(RegionLog { region, store })
+        Ok(RegionLog { region, store, holds: self.1.clone() })
     }
 
     /// Starts a batch of appends.
@@ -132,6 +141,7 @@ impl Durable {
 pub struct RegionLog {
     region: RegionId,
     store: Arc<dyn LogStore>,
+    holds: Option<Arc<Holds>>,
 }
 
 impl fmt::Debug for RegionLog {
@@ -163,7 +173,9 @@ impl RegionLog {
 
     /// Permits the deletion of ids up to `id`.
     pub async fn obsolete(&self, id: EntryId) -> Result<(), WalError> {
-        self.store.obsolete(self.region, id).await
+        let let_go =
+            |holds: &Arc<Holds>| holds.lock().get(&self.region).copied().unwrap_or_default();
+        self.store.obsolete(self.region, self.holds.as_ref().map_or(id, let_go).min(id)).await
     }
 
     /// Restores the mark that a crash may have forgotten. `floor` is where replay began, never

@@ -3,6 +3,7 @@
 
 mod fs;
 mod meta_store;
+mod net;
 mod object_store;
 mod runtime;
 
@@ -13,8 +14,10 @@ pub use object_store::object_store;
 
 use crate::Env;
 
-/// Checks an [`Env`]: clock, tasks, randomness, and the file system under the empty directory `dir`.
+/// Checks an [`Env`]: clock, tasks, randomness, the network on loopback, and the file system under
+/// the empty directory `dir`.
 pub async fn env<E: Env>(env: &E, dir: &Path) {
     runtime::check(env).await;
+    net::check(env).await;
     fs::check(env.fs(), dir).await;
 }

@@ -6,50 +6,34 @@ mod model;
 mod plan;
 mod tables;
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crashlab_core::capture::{
-    self, Admin, Capture, CaptureError, CaptureOptions, FeedName, Request,
-};
 use crashlab_core::scheduler::{self, FeedInfo};
-use crashlab_core::{CaptureId, TableId, Ts};
-use crashlab_env::meta_store::MetaError;
+use crashlab_core::{TableId, Ts, capture};
 use crashlab_sim::{
-    About, FaultKind, Invariant, Reply, Scenario, SimEnv, SimMeta, Target, Violation, Workload,
-    World,
+    About, FaultKind, Invariant, Reply, Scenario, SimMeta, Target, Violation, Workload, World,
 };
 use parking_lot::Mutex;
 use proptest::strategy::Strategy;
 
-use crate::board::Board;
+use crate::cluster::{Cluster, FORMER_WRITER, Rest, Watcher, feed_name, node_name, reply};
 use crate::invariants::{
     CHECKPOINT_COVERED, RECOVERABLE, SINGLE_WRITER, WATERMARK_MONOTONIC, WATERMARK_ORDER,
 };
 use model::{Model, START};
-use plan::{NODES, Op, Settings};
+use plan::{Op, Settings};
 use tables::Light;
 
-const NODE_FAULTS: &[FaultKind] =
-    &[FaultKind::Kill, FaultKind::Pause, FaultKind::Partition, FaultKind::ClockJump];
+const NODE_FAULTS: &[FaultKind] = &[
+    FaultKind::Kill,
+    FaultKind::Pause,
+    FaultKind::Partition,
+    FaultKind::Clog,
+    FaultKind::ClockJump,
+    FaultKind::ClockDrift,
+];
 const LOOK_EVERY: Duration = Duration::from_millis(250);
-
-/// Who should be running, and the requests that wait for each node's capture.
-#[derive(Default)]
-struct Roster {
-    members: BTreeSet<u8>,
-    requests: BTreeMap<String, Vec<Request>>,
-}
-
-#[derive(Clone)]
-struct Cluster {
-    world: World,
-    settings: Settings,
-    meta: SimMeta,
-    model: Arc<Mutex<Model>>,
-    roster: Board<Roster>,
-}
 
 pub(crate) struct Scheduler;
 
@@ -63,7 +47,7 @@ impl Scenario for Scheduler {
             .faults(NODE_FAULTS)
             .faults(FaultKind::META_STORE)
             .probes(capture::PROBES)
-            .probes(&[tables::FORMER_WRITER])
+            .probes(&[FORMER_WRITER])
             .bug(scheduler::UNKNOWN_MOVE_BLOCKS_QUEUE, Invariant::CONVERGES)
             .bug(scheduler::CLEANUP_OF_VANISHED_CAPTURE, Invariant::NO_PANIC)
             .bug(scheduler::WATERMARK_IGNORES_UNPLACED_TABLE, CHECKPOINT_COVERED)
@@ -102,37 +86,39 @@ impl Scenario for Scheduler {
             (SimMeta::new(&world, "meta"), Arc::new(Mutex::new(Model::new(settings.tables))));
         meta.observe({
             let (world, model, watcher) =
-                (world.clone(), model.clone(), Mutex::new(check::Watcher::default()));
+                (world.clone(), model.clone(), Mutex::new(Watcher::default()));
             move |meta, author, changes| {
+                let model = model.lock();
                 let verdict =
-                    watcher.lock().observe(&world, &model.lock(), (meta, author, changes));
+                    match watcher.lock().observe(&world, model.now, (meta, author, changes)) {
+                        Ok(Some(published)) => check::covered(&world, &model, published),
+                        other => other.map(drop),
+                    };
                 verdict.unwrap_or_else(|violation| world.fail(violation));
             }
         });
-        let roster =
-            Board::new(Roster { members: (1..=settings.captures).collect(), ..Roster::default() });
-        let cluster = Cluster { world: world.clone(), settings, meta, model, roster };
-        let _nodes: Vec<_> =
-            (1..=NODES).map(|node| world.spawn(cluster.clone().supervise(node))).collect();
+        let (cluster, _nodes) = Cluster::start(&world, &meta, settings.captures, {
+            let (meta, model, write_ms) = (meta.clone(), model.clone(), settings.write_ms);
+            move |env, node| {
+                let (env, meta, model) = (env.clone(), meta.clone(), model.clone());
+                Arc::new(Light { env, node, write_ms, meta, model })
+            }
+        });
         while cluster.admin().create(&feed_name(1)?, FeedInfo::new(START, None)).await.is_err() {
             world.sleep(LOOK_EVERY).await;
         }
 
-        workload.drive(&world.env(), |op| cluster.clone().perform(op)).await;
+        workload.drive(&world.env(), |op| perform(cluster.clone(), model.clone(), op)).await;
         world.heal().await;
-        cluster.model.lock().commit(TableId(1));
+        model.lock().commit(TableId(1));
+        let last = model.lock().now;
+        let tables = model.lock().catalog(last).tables;
         for balanced in [false, true] {
-            loop {
-                let nodes = cluster.roster.lock().members.len();
-                let Some(what) = cluster
-                    .meta
-                    .inspect(|meta| check::unsettled(&cluster.model.lock(), meta, nodes, balanced))
-                else {
-                    break;
-                };
+            let rest = || Rest { last, tables: tables.clone(), balanced, at: &|ts| ts.to_string() };
+            while let Some(what) = { cluster.unsettled(&rest()) } {
                 world.waiting_for(what);
                 for feed in [1, 2].into_iter().filter(|_| balanced) {
-                    cluster.ask_owner(Request::Rebalance(feed_name(feed)?));
+                    cluster.rebalance(feed)?;
                 }
                 world.sleep(LOOK_EVERY).await;
             }
@@ -141,124 +127,23 @@ impl Scenario for Scheduler {
     }
 }
 
-fn node_name(node: u8) -> String {
-    format!("node-{node}")
-}
-
-fn unexplained(error: CaptureError) -> Violation {
-    RECOVERABLE.broken(format!("no fault explains this error: {error}"))
-}
-
-fn feed_name(feed: u8) -> Result<FeedName, Violation> {
-    FeedName::new(&format!("feed-{feed}")).map_err(unexplained)
-}
-
-fn options(address: String) -> CaptureOptions {
-    let mut options = CaptureOptions::default();
-    (options.lease_ttl, options.rejoin_interval) = (Duration::from_secs(2), Duration::from_secs(1));
-    (options.address, options.tick_interval) = (address, Duration::from_millis(200));
-    options
-}
-
-impl Cluster {
-    fn admin(&self) -> Admin<SimEnv> {
-        let env = self.world.env();
-        Admin::new(env.clone(), self.meta.client(&env), &options(String::new()))
-    }
-
-    async fn supervise(self, node: u8) {
-        loop {
-            self.roster.until(|roster| roster.members.contains(&node).then_some(())).await;
-            _ = self.world.node(&node_name(node)).run(|env| self.clone().live(env, node)).await;
+async fn perform(cluster: Cluster, model: Arc<Mutex<Model>>, op: Op) -> Result<Reply, Violation> {
+    let (table_id, admin) = (|table: u8| TableId(table.into()), cluster.admin());
+    match op {
+        Op::Commit { table, rows } => (0..rows).for_each(|_| model.lock().commit(table_id(table))),
+        Op::Ddl { table } => model.lock().create_or_drop(table_id(table)),
+        Op::Fail { node } => _ = model.lock().failing.insert(node),
+        Op::Move { feed, table, node } => return cluster.move_table(feed, table_id(table), node),
+        Op::Rebalance { feed } => return cluster.rebalance(feed),
+        Op::LeaveOrJoin { node } => return Ok(cluster.leave_or_join(node)),
+        Op::Create { feed, target } => {
+            let now = model.lock().now;
+            let info = FeedInfo::new(now, (target > 0).then_some(Ts(now.0 + u64::from(target))));
+            return reply(admin.create(&feed_name(feed)?, info).await);
         }
+        Op::Pause { feed } => return reply(admin.pause(&feed_name(feed)?).await),
+        Op::Resume { feed } => return reply(admin.resume(&feed_name(feed)?).await),
+        Op::Remove { feed } => return reply(admin.remove(&feed_name(feed)?).await),
     }
-
-    async fn live(self, env: SimEnv, node: u8) {
-        let (name, write_ms) = (node_name(node), self.settings.write_ms);
-        let driver = Light {
-            env: env.clone(),
-            node,
-            write_ms,
-            meta: self.meta.clone(),
-            model: self.model.clone(),
-        };
-        let capture = Capture::start(
-            env.clone(),
-            self.meta.client(&env),
-            Arc::new(driver),
-            options(name.clone()),
-        );
-        let news = |roster: &Roster| {
-            let member = roster.members.contains(&node);
-            (!member || roster.requests.contains_key(&name)).then_some(member)
-        };
-        while self.roster.until(news).await {
-            let requests = self.roster.lock().requests.remove(&name);
-            requests.into_iter().flatten().for_each(|request| _ = capture.request(request));
-        }
-        capture.stop().await;
-    }
-
-    fn ask_owner(&self, request: Request) -> Reply {
-        match self.meta.inspect(check::captures).into_iter().next() {
-            Some((_, node)) => {
-                self.roster.update(|roster| {
-                    roster.requests.entry(node.clone()).or_default().push(request)
-                });
-                Reply::Unknown(format!("sent to {node}"))
-            }
-            None => Reply::Failed("there is no owner".to_owned()),
-        }
-    }
-
-    async fn perform(self, op: Op) -> Result<Reply, Violation> {
-        let table_id = |table: u8| TableId(table.into());
-        let mut result = Ok(());
-        match op {
-            Op::Commit { table, rows } => {
-                (0..rows).for_each(|_| self.model.lock().commit(table_id(table)))
-            }
-            Op::Ddl { table } => self.model.lock().create_or_drop(table_id(table)),
-            Op::Move { feed, table, node } => {
-                // To a capture that does not exist, if the node has none.
-                let target = self
-                    .meta
-                    .inspect(check::captures)
-                    .into_iter()
-                    .find(|(_, name)| *name == node_name(node));
-                let target = CaptureId(target.map_or(0, |(id, _)| id));
-                return Ok(self.ask_owner(Request::Move(
-                    feed_name(feed)?,
-                    table_id(table),
-                    target,
-                )));
-            }
-            Op::Rebalance { feed } => {
-                return Ok(self.ask_owner(Request::Rebalance(feed_name(feed)?)));
-            }
-            Op::LeaveOrJoin { node } => {
-                _ = self
-                    .roster
-                    .update(|roster| roster.members.remove(&node) || roster.members.insert(node))
-            }
-            Op::Fail { node } => _ = self.model.lock().failing.insert(node),
-            Op::Create { feed, target } => {
-                let now = self.model.lock().now;
-                let info =
-                    FeedInfo::new(now, (target > 0).then_some(Ts(now.0 + u64::from(target))));
-                result = self.admin().create(&feed_name(feed)?, info).await;
-            }
-            Op::Pause { feed } => result = self.admin().pause(&feed_name(feed)?).await,
-            Op::Resume { feed } => result = self.admin().resume(&feed_name(feed)?).await,
-            Op::Remove { feed } => result = self.admin().remove(&feed_name(feed)?).await,
-        }
-        match result {
-            Ok(()) => Ok(Reply::Acknowledged(format!("at {}", self.model.lock().now))),
-            Err(CaptureError::Refused(why)) => Ok(Reply::Failed(why)),
-            Err(
-                error @ (CaptureError::TimedOut | CaptureError::Meta(MetaError::Unavailable(_))),
-            ) => Ok(Reply::Unknown(error.to_string())),
-            Err(error) => Err(unexplained(error)),
-        }
-    }
+    Ok(Reply::Acknowledged(format!("at {}", model.lock().now)))
 }

@@ -5,9 +5,9 @@ use std::fmt;
 use proptest::prelude::*;
 use serde::{Deserialize, Serialize};
 
+use crate::cluster::NODES;
 use crate::swarm::{self, one_of};
 
-pub(super) const NODES: u8 = 5;
 const FEEDS: u8 = 2;
 const TABLES_MAX: u8 = 40;
 

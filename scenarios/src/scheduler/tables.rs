@@ -5,18 +5,19 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crashlab_core::capture::{Catalog, Driver, FeedName, TablePipeline};
-use crashlab_core::scheduler::Watermarks;
+use crashlab_core::capture::{
+    Catalog, Driver, DriverError, Duties, FeedName, TablePipeline, Tables,
+};
+use crashlab_core::scheduler::{FeedInfo, Watermarks};
 use crashlab_core::{CaptureId, TableId, Ts};
+use crashlab_env::Env;
 use crashlab_env::meta_store::LeaseId;
-use crashlab_env::{Env, Probe};
 use crashlab_sim::{SimEnv, SimMeta};
 use parking_lot::Mutex;
 
 use super::model::Model;
+use crate::cluster::FORMER_WRITER;
 use crate::invariants::SINGLE_WRITER;
-
-pub(super) const FORMER_WRITER: Probe = Probe::new("former-capture-writes-after-successor");
 
 #[derive(Clone)]
 pub(super) struct Light {
@@ -27,36 +28,56 @@ pub(super) struct Light {
     pub(super) model: Arc<Mutex<Model>>,
 }
 
+/// One changefeed on one capture.
+struct Feed {
+    light: Light,
+    capture: CaptureId,
+    feed: String,
+}
+
 impl Driver for Light {
-    fn catalog(&self, ts: Ts) -> Result<Catalog, String> {
-        Ok(self.model.lock().catalog(ts))
-    }
-
-    fn execute_ddl(&self, feed: &FeedName, ts: Ts) -> Result<bool, String> {
-        let done = self.env.random().is_multiple_of(2);
-        self.model
-            .lock()
-            .downstreams
-            .entry(feed.to_string())
-            .or_default()
-            .ddls
-            .extend(done.then_some(ts));
-        Ok(done)
-    }
-
-    fn start_table(
+    fn own(
         &self,
         capture: CaptureId,
         feed: &FeedName,
-        table: TableId,
-        start: Ts,
-    ) -> Box<dyn TablePipeline> {
-        self.env
-            .world()
+        _: &FeedInfo,
+        _: Ts,
+    ) -> Result<Box<dyn Duties>, DriverError> {
+        Ok(Box::new(Feed { light: self.clone(), capture, feed: feed.to_string() }))
+    }
+
+    fn process(
+        &self,
+        capture: CaptureId,
+        feed: &FeedName,
+        _: &FeedInfo,
+    ) -> Result<Box<dyn Tables>, DriverError> {
+        Ok(Box::new(Feed { light: self.clone(), capture, feed: feed.to_string() }))
+    }
+}
+
+impl Duties for Feed {
+    fn catalog(&mut self, ts: Ts) -> Catalog {
+        self.light.model.lock().catalog(ts)
+    }
+
+    fn execute_ddl(&mut self, ts: Ts) -> bool {
+        let (done, mut model) =
+            (self.light.env.random().is_multiple_of(2), self.light.model.lock());
+        model.downstreams.entry(self.feed.clone()).or_default().ddls.extend(done.then_some(ts));
+        done
+    }
+}
+
+impl Tables for Feed {
+    fn start_table(&mut self, table: TableId, start: Ts) -> Box<dyn TablePipeline> {
+        let (light, feed, capture) = (self.light.clone(), self.feed.clone(), self.capture);
+        let world = light.env.world();
+        world
             .note(format_args!("table {table} of {feed} starts from {start} on capture {capture}"));
-        let mut model = self.model.lock();
+        let mut model = self.light.model.lock();
         model.pipelines_started += 1;
-        let (light, feed, serial) = (self.clone(), feed.to_string(), model.pipelines_started);
+        let serial = model.pipelines_started;
         let writer =
             Arc::new(Writer { light, feed, table, capture, serial, queue: Mutex::default() });
         Box::new(Pipeline { writer, admitted: start, frozen: None })
@@ -140,11 +161,11 @@ impl Pipeline {
 }
 
 impl TablePipeline for Pipeline {
-    fn advance(&mut self, limit: Ts) -> Result<Watermarks, String> {
+    fn advance(&mut self, limit: Ts) -> Result<Watermarks, DriverError> {
         let Writer { light, table, queue, .. } = &*self.writer;
         let mut model = light.model.lock();
         if model.failing.remove(&light.node) {
-            return Err(format!("table {table} was told to fail"));
+            return Err(format!("table {table} was told to fail").into());
         }
         let was_idle = queue.lock().is_empty();
         queue.lock().extend(

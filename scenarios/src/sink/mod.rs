@@ -3,6 +3,7 @@
 
 mod capture;
 mod plan;
+pub(crate) mod records;
 mod stored;
 
 use std::collections::BTreeMap;
@@ -23,7 +24,7 @@ use tokio::sync::Mutex as Turn;
 use crate::board::Board;
 use crate::invariants::{
     CHECKPOINT_COVERED, FILES_IMMUTABLE, NO_PHANTOM, RECOVERABLE, TABLE_ORDER, WATERMARK_MONOTONIC,
-    WATERMARK_ORDER,
+    WATERMARK_ORDER, unexplained,
 };
 use crate::source::{START, Source, at, tables};
 use capture::Capture;
@@ -193,10 +194,6 @@ impl Scenario for Sink {
         }
         Ok(())
     }
-}
-
-fn unexplained(error: &SinkError) -> Violation {
-    RECOVERABLE.broken(format!("no fault explains this error: {error}"))
 }
 
 /// Passes an error that a fault of the store explains.

@@ -4,13 +4,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
-use crashlab_core::change::TableName;
-use crashlab_core::sink::{Protocol, SinkOptions};
+use crashlab_core::sink::SinkOptions;
 use crashlab_core::{TableId, Ts};
 use crashlab_env::ObjectKey;
 use crashlab_sim::{Objects, Violation};
-use serde_json::Value;
 
+use super::records::{self, Parsed};
 use crate::invariants::{
     CHECKPOINT_COVERED, FILES_IMMUTABLE, NO_PHANTOM, TABLE_ORDER, WATERMARK_MONOTONIC,
     WATERMARK_ORDER,
@@ -85,10 +84,8 @@ impl Stored {
             || NO_PHANTOM.broken(format!("{key} is not what the sink should write there"));
         let (directory, name) = key.as_str().rsplit_once('/').unwrap_or(("", key.as_str()));
         if name == "metadata" {
-            let checkpoint = data.and_then(|data| {
-                serde_json::from_slice::<Value>(data).ok()?["checkpoint-ts"].as_u64()
-            });
-            return self.observe_checkpoint(source, Ts(checkpoint.ok_or_else(unreadable)?));
+            let checkpoint = data.and_then(|data| records::checkpoint(data));
+            return self.observe_checkpoint(source, checkpoint.ok_or_else(unreadable)?);
         } else if name == "CDC.index" {
             let named = data.and_then(|data| {
                 Some(
@@ -154,47 +151,10 @@ impl Stored {
     }
 
     fn parse(&self, file: &[u8]) -> Option<Vec<Record>> {
-        let record = |name: TableName, commit_ts: u64, key: &str, text: Option<&str>| {
-            let key = key.parse().ok()?;
-            Some(Record {
-                table: table_of(&name, key)?,
-                commit_ts: Ts(commit_ts),
-                key,
-                text: text.map(str::to_owned),
-            })
+        let record = |Parsed { name, commit_ts, key, text }| {
+            Some(Record { table: table_of(&name, key)?, commit_ts, key, text })
         };
-        if self.options.protocol == Protocol::CanalJson {
-            let messages = serde_json::Deserializer::from_slice(file).into_iter::<Value>();
-            let parse = |message: Value| {
-                let (name, row) = (
-                    TableName::new(message["database"].as_str()?, message["table"].as_str()?),
-                    &message["data"][0],
-                );
-                let text = Some(row["v"].as_str()?).filter(|_| message["type"] != "DELETE");
-                record(name, message["_tidb"]["commitTs"].as_u64()?, row["id"].as_str()?, text)
-            };
-            return messages.map(|message| parse(message.ok()?)).collect();
-        }
-        let first = 4 + usize::from(self.options.csv.output_old_value);
-        let mut records = Vec::new();
-        for fields in csv::ReaderBuilder::new()
-            .has_headers(false)
-            .buffer_capacity(512)
-            .from_reader(file)
-            .records()
-        {
-            let fields = fields.ok()?;
-            let (deletes, is_half_an_update) =
-                (fields.get(0)? == "D", first == 5 && fields.get(4)? == "true");
-            if !(deletes && is_half_an_update) {
-                let (name, text) = (
-                    TableName::new(fields.get(2)?, fields.get(1)?),
-                    fields.get(first + 1).filter(|_| !deletes),
-                );
-                records.push(record(name, fields.get(3)?.parse().ok()?, fields.get(first)?, text)?);
-            }
-        }
-        Some(records)
+        records::parse(&self.options, file)?.into_iter().map(record).collect()
     }
 }
 

@@ -5,7 +5,6 @@ mod checks;
 mod model;
 mod plan;
 mod server;
-mod tail_rot;
 mod trouble;
 
 use std::time::Duration;

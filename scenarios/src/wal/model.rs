@@ -48,6 +48,14 @@ impl Model {
     pub(super) fn region(&mut self, id: RegionId) -> &mut RegionModel {
         self.regions.entry(id).or_default()
     }
+
+    /// Notes the entries that rot in the log's tail may take.
+    pub(super) fn excuse(&mut self, entries: Vec<(RegionId, EntryId)>) {
+        for (region, id) in entries {
+            let from = &mut self.region(region).rotten_from;
+            *from = Some(from.map_or(id, |earlier| earlier.min(id)));
+        }
+    }
 }
 
 pub(super) fn apply(rows: &mut Rows, write: &[Mutation]) {

@@ -18,11 +18,10 @@ use tokio::sync::{Mutex as Turn, Notify, OwnedMutexGuard};
 use super::checks::recovery::{check_absent, check_present};
 use super::model::{Existence, Model};
 use super::plan::{Op, Row, Settings};
-use super::tail_rot::excuse_rotten_tail;
 use super::trouble::{self, Trouble};
 use crate::damage::watching_for_rot;
+use crate::tail_rot::{LOG_DIR, rotten_tail};
 
-pub(super) const LOG_DIR: &str = "wal";
 /// Far longer than one sync on a healthy disk of any latency that a plan may set.
 const SYNC_SLACK: Duration = Duration::from_secs(2);
 
@@ -98,7 +97,7 @@ impl Judge {
         let opening = LocalLog::open(env.clone(), LOG_DIR, self.settings.log_options());
         let log = watching_for_rot(
             env.disk(),
-            || _ = excuse_rotten_tail(env.disk(), &mut self.model.lock()),
+            || self.model.lock().excuse(rotten_tail(env.disk()).unwrap_or_default()),
             opening,
         );
         let log = Arc::new(log.await.map_err(|error| blame(error.into()))?);

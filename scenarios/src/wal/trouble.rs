@@ -7,9 +7,9 @@ use crashlab_sim::{SimEnv, Violation};
 
 use super::checks::broken;
 use super::model::RegionModel;
-use super::tail_rot::record_end;
 use crate::damage::{Explained, explain};
 use crate::invariants::{ACKED_DURABLE, DURABILITY_BARRIER, RECOVERABLE};
+use crate::tail_rot::record_end;
 
 /// Why an operation did not succeed.
 #[derive(Debug)]

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crashlab_core::capture::{
-    Admin, Capture, CaptureOptions, Catalog, Driver, FeedName, TablePipeline,
+    Admin, Capture, CaptureOptions, Catalog, Driver, DriverError, Duties, FeedName, TablePipeline,
+    Tables,
 };
 use crashlab_core::scheduler::{FeedInfo, Watermarks};
 use crashlab_core::{CaptureId, TableId, Ts};
@@ -16,25 +17,42 @@ use parking_lot::Mutex;
 use crate::simulated;
 
 /// Two idle tables, which note where they were started.
-#[derive(Default)]
-struct Idle(Mutex<Vec<(TableId, Ts)>>);
+#[derive(Clone, Default)]
+struct Idle(Arc<Mutex<Vec<(TableId, Ts)>>>);
 
 impl Driver for Idle {
-    fn catalog(&self, _: Ts) -> Result<Catalog, String> {
-        Ok(Catalog { tables: [1, 2].map(TableId).into(), next_ddl: None, resolved: Ts(100) })
-    }
-
-    fn execute_ddl(&self, _: &FeedName, _: Ts) -> Result<bool, String> {
-        Err("there is no DDL".to_owned())
-    }
-
-    fn start_table(
+    fn own(
         &self,
         _: CaptureId,
         _: &FeedName,
-        table: TableId,
-        start: Ts,
-    ) -> Box<dyn TablePipeline> {
+        _: &FeedInfo,
+        _: Ts,
+    ) -> Result<Box<dyn Duties>, DriverError> {
+        Ok(Box::new(self.clone()))
+    }
+
+    fn process(
+        &self,
+        _: CaptureId,
+        _: &FeedName,
+        _: &FeedInfo,
+    ) -> Result<Box<dyn Tables>, DriverError> {
+        Ok(Box::new(self.clone()))
+    }
+}
+
+impl Duties for Idle {
+    fn catalog(&mut self, _: Ts) -> Catalog {
+        Catalog { tables: [1, 2].map(TableId).into(), next_ddl: None, resolved: Ts(100) }
+    }
+
+    fn execute_ddl(&mut self, _: Ts) -> bool {
+        unreachable!("there is no DDL")
+    }
+}
+
+impl Tables for Idle {
+    fn start_table(&mut self, table: TableId, start: Ts) -> Box<dyn TablePipeline> {
         self.0.lock().push((table, start));
         Box::new(Reached(start))
     }
@@ -43,7 +61,7 @@ impl Driver for Idle {
 struct Reached(Ts);
 
 impl TablePipeline for Reached {
-    fn advance(&mut self, limit: Ts) -> Result<Watermarks, String> {
+    fn advance(&mut self, limit: Ts) -> Result<Watermarks, DriverError> {
         self.0 = self.0.max(limit);
         Ok(Watermarks { checkpoint: self.0, resolved: Ts(100) })
     }

@@ -9,6 +9,7 @@ mod object_stores;
 mod redo;
 mod regions;
 mod sink;
+mod source;
 
 use std::path::Path;
 use std::sync::Arc;

@@ -147,6 +147,11 @@ struct Ahead<E>(E);
 
 impl<E: Env> Env for Ahead<E> {
     type Fs = E::Fs;
+    type Net = E::Net;
+
+    fn net(&self) -> &E::Net {
+        self.0.net()
+    }
 
     fn fs(&self) -> &E::Fs {
         self.0.fs()

@@ -7,7 +7,6 @@ use serde_json::json;
 
 use super::args::RunArgs;
 use super::{Session, Status};
-use crate::Error;
 use crate::case::digest_text;
 use crate::console::Progress;
 use crate::failure::Failure;
@@ -15,6 +14,7 @@ use crate::id::{SeedId, unwrap_pasted};
 use crate::search::{Batch, Search, Summary};
 use crate::suite::Runnable;
 use crate::words::{count, time};
+use crate::{About, Error};
 
 const DEFAULT_SEEDS: u64 = 10_000;
 const DEFAULT_TIME: Duration = Duration::from_secs(25);
@@ -50,7 +50,7 @@ impl Session<'_> {
             let summary = Search { suite: self.suite, seeds, deadline, jobs, supervised: true }
                 .run(&progress)?;
             drop(progress);
-            self.tell(describe(&name, &summary, started.elapsed()));
+            self.tell(describe(self.suite.scenario(&name)?.about(), &summary, started.elapsed()));
 
             let mut followed_up = Vec::new();
             for found in &summary.failures {
@@ -127,10 +127,11 @@ impl Session<'_> {
     }
 }
 
-fn describe(scenario: &str, summary: &Summary, wall: Duration) -> String {
+fn describe(about: &About, summary: &Summary, wall: Duration) -> String {
     let Summary { seeds, failed, excused, operations, .. } = summary;
     let mut text = format!(
-        "{scenario}: {} in {}, {failed} failed, {excused} excused; {operations} operations, {} faults, {} simulated",
+        "{}: {} in {}, {failed} failed, {excused} excused; {operations} operations, {} faults, {} simulated",
+        about.name,
         count(*seeds, "seed"),
         time(wall),
         summary.faults.values().sum::<u64>(),
@@ -142,6 +143,10 @@ fn describe(scenario: &str, summary: &Summary, wall: Duration) -> String {
         if names.is_empty() { String::new() } else { format!("\n  {what}: {}", names.join(", ")) }
     };
     if *failed == 0 {
+        for (probe, words) in about.shares.iter().filter(|_| *seeds > 0) {
+            let hits = summary.probes.get(probe.name()).copied().unwrap_or_default();
+            text += &format!("\n  in {:.1}% of seeds {words}", 100.0 * hits as f64 / *seeds as f64);
+        }
         text += &never("faults never fired", &summary.faults);
         text += &never("probes never reached", &summary.probes);
     }

@@ -145,18 +145,19 @@ impl Faults<'_> {
         let spacing = *self.source.one_of(&[3, 8, 20])?;
         for index in 0..self.source.draw(1..=2 + self.operations / spacing)? {
             let (kind, targets) = self.source.one_of(&menu)?;
-            let mut target = (*self.source.one_of(targets)?).to_owned();
+            let mut target = *self.source.one_of(targets)?;
             // Trouble comes in bursts: a crash soon after an error, or a fault during recovery.
             let follows = self.source.percent(30)?;
             let (after, when) = match faults.last().filter(|_| follows) {
                 Some(previous) => {
-                    if targets.contains(&previous.target.as_str()) {
-                        target.clone_from(&previous.target);
-                    }
+                    target = targets
+                        .iter()
+                        .find(|known| known.name == previous.target)
+                        .unwrap_or(&target);
                     let calls = if previous.kind.is_crash() { 40 } else { 12 };
-                    (Anchor::Step(previous.id), self.when(calls)?)
+                    (Anchor::Step(previous.id), self.when(target, calls)?)
                 }
-                None => self.trigger(*kind)?,
+                None => self.trigger(target, *kind)?,
             };
             let survival = match (kind, self.source.draw(0..8)?) {
                 (FaultKind::PowerLoss, 0) => Some(Survival::Nothing),
@@ -166,10 +167,10 @@ impl Faults<'_> {
             faults.push(Fault {
                 id: StepId((self.operations + index + 1) as u32),
                 kind: *kind,
-                target,
+                target: target.name.clone(),
                 after,
                 when,
-                lasts: if kind.lasts() { self.source.span(self.about)? } else { Micros(0) },
+                lasts: self.duration(*kind)?,
                 seed: self.source.draw(any::<u32>())?,
                 survival,
             });
@@ -182,12 +183,12 @@ impl Faults<'_> {
         &mut self,
         targets: &'t [Target],
         narrowing: &Narrowing,
-    ) -> Result<Vec<(FaultKind, Vec<&'t str>)>, Error> {
+    ) -> Result<Vec<(FaultKind, Vec<&'t Target>)>, Error> {
         let mut menu = Vec::new();
         for kind in &self.about.faults {
             let drawn = self.source.percent(kind.swarm_percent())?;
             let takers = targets.iter().filter(|target| target.kinds.contains(kind));
-            let takers: Vec<&str> = takers.map(|target| target.name.as_str()).collect();
+            let takers: Vec<&Target> = takers.collect();
             if narrowing.faults.as_ref().map_or(drawn, |only| only.contains(kind))
                 && !takers.is_empty()
             {
@@ -197,22 +198,36 @@ impl Faults<'_> {
         Ok(menu)
     }
 
-    fn trigger(&mut self, kind: FaultKind) -> Result<(Anchor, When), Error> {
+    fn duration(&mut self, kind: FaultKind) -> Result<Micros, Error> {
+        // A pause does harm only if the others give the process up for dead.
+        let percent = if kind == FaultKind::Pause { 60 } else { 12 };
+        match self.about.timeout {
+            _ if !kind.lasts() => Ok(Micros(0)),
+            Some(timeout) if self.source.percent(percent)? => self
+                .source
+                .draw(Micros::from(timeout).0..=Micros::from(timeout * 3 / 2).0)
+                .map(Micros),
+            _ => self.source.span(self.about),
+        }
+    }
+
+    fn trigger(&mut self, target: &Target, kind: FaultKind) -> Result<(Anchor, When), Error> {
         Ok(match self.source.draw(0..20)? {
             0 | 1 if kind.is_crash() => (Anchor::End, When::AT_ONCE),
             3.. if self.operations > 0 => {
                 let op = self.source.draw(1..=self.operations as u32)?;
-                (Anchor::Step(StepId(op)), self.when(8)?)
+                (Anchor::Step(StepId(op)), self.when(target, 8)?)
             }
-            _ => (Anchor::Start, self.when(30)?),
+            _ => (Anchor::Start, self.when(target, 30)?),
         })
     }
 
-    fn when(&mut self, calls: u32) -> Result<When, Error> {
+    fn when(&mut self, target: &Target, calls: u32) -> Result<When, Error> {
+        let probes = if target.probes.is_empty() { &self.about.probes } else { &target.probes };
         Ok(match self.source.draw(0..10)? {
             0 | 1 => When::Time(self.source.span(self.about)?),
-            2..=5 if !self.about.probes.is_empty() => When::Probe {
-                name: self.source.one_of(&self.about.probes)?.name().to_owned(),
+            2..=5 if !probes.is_empty() => When::Probe {
+                name: self.source.one_of(probes)?.name().to_owned(),
                 hit: *self.source.one_of(&[1, 1, 1, 2])?,
             },
             _ => When::Call(self.source.draw(1..=calls)?),

@@ -84,6 +84,12 @@ fault_kinds! {
     StoreLateWrite = "store-late-write", 40, true;
     /// For a time the node cannot reach, or cannot hear, some of the others.
     Partition = "partition", 50, true;
+    /// The node's links clog one after another, and clear in another order.
+    Clog = "clog", 30, true;
+    /// The node's connections are reset.
+    ConnectionReset = "connection-reset", 35, false;
+    /// The process's clocks run up to a quarter fast or slow from now on.
+    ClockDrift = "clock-drift", 15, false;
     /// The node's calendar jumps, either way.
     ClockJump = "clock-jump", 15, false;
     /// The meta store fails every call for a time.
@@ -116,6 +122,12 @@ impl FaultKind {
         Self::BadBlock,
         Self::BitRot,
     ];
+
+    /// Every failure of a node's network.
+    pub const NETWORK: &[Self] = &[Self::Partition, Self::Clog, Self::ConnectionReset];
+
+    /// Everything that can go wrong with a process's sense of time.
+    pub const TIME: &[Self] = &[Self::Pause, Self::ClockJump, Self::ClockDrift];
 
     /// Every failure of an object store.
     pub const OBJECT_STORE: &[Self] = &[

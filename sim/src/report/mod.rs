@@ -30,6 +30,7 @@ struct Page<'a> {
     plan: &'a PlanText,
     disks: Vec<DiskView>,
     has_series: bool,
+    has_holders: bool,
     data: Value,
 }
 
@@ -52,6 +53,7 @@ pub(crate) fn render(
         plan,
         disks: disk::views(outcome, cause),
         has_series: !outcome.record.samples.is_empty(),
+        has_holders: !outcome.record.holdings.is_empty(),
         data: data(outcome),
     };
     page.render().map_err(|error| Error::Usage(format!("cannot render the report: {error}")))
@@ -71,6 +73,13 @@ fn data(outcome: &Outcome) -> Value {
             .or_default()
             .push(json!([micros(sample.at), sample.value.to_string()]));
     }
+    let mut holders: BTreeMap<&str, Vec<Value>> = BTreeMap::new();
+    for holding in &outcome.record.holdings {
+        holders
+            .entry(&holding.subject)
+            .or_default()
+            .push(json!([micros(holding.at), holding.holder]));
+    }
     let supposed = outcome.record.incidents.last().filter(|i| i.kind == IncidentKind::Supposed);
     let numbered =
         outcome.record.events.iter().filter(|event| event.kind != EventKind::Log).count();
@@ -79,6 +88,7 @@ fn data(outcome: &Outcome) -> Value {
         "events": events.collect::<Value>(),
         "unrecorded": outcome.record.count - numbered as u64,
         "series": series.into_iter().collect::<Vec<_>>(),
+        "holders": holders.into_iter().collect::<Vec<_>>(),
         "supposed": supposed.map(|incident| json!([micros(incident.at), incident.lane.0])),
     })
 }

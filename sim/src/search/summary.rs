@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::dice::{derive, mix};
 use crate::id::SeedId;
 use crate::plan::FaultKind;
-use crate::world::{DISK_PROBES, Outcome};
+use crate::world::{DISK_PROBES, NET_PROBES, Outcome};
 use crate::{About, Violation};
 
 /// The most failures listed. All are counted.
@@ -53,9 +53,16 @@ impl Summary {
     /// No runs yet, with a zero for every fault and probe that the scenario declares.
     pub(crate) fn declaring(about: &About) -> Self {
         let disk = DISK_PROBES.iter().filter(|_| about.faults.contains(&FaultKind::PowerLoss));
+        let net = NET_PROBES.iter().filter(|_| about.faults.contains(&FaultKind::ConnectionReset));
         Self {
             faults: about.faults.iter().map(|kind| (kind.name().into(), 0)).collect(),
-            probes: about.probes.iter().chain(disk).map(|probe| (probe.name().into(), 0)).collect(),
+            probes: about
+                .probes
+                .iter()
+                .chain(disk)
+                .chain(net)
+                .map(|probe| (probe.name().into(), 0))
+                .collect(),
             ..Self::default()
         }
     }

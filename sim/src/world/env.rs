@@ -10,8 +10,10 @@ use crashlab_env::{Abort, Bug, Env, Instant, Probe};
 use parking_lot::Mutex;
 
 use super::World;
+use super::clock::Clock;
 use super::events::{EventKind, Lane};
 use super::fs::SimFs;
+use super::net::SimNet;
 use super::task::Watched;
 use crate::dice::{Dice, derive, mix};
 use crate::disk::{Disk, Mount};
@@ -29,7 +31,10 @@ pub(super) struct Process {
     /// It recovers an image for the oracle: calls take no time and the hooks stay quiet.
     pub(super) supposed: bool,
     tasks: Tasks,
+    pub(super) clock: Clock,
     alive: AtomicBool,
+    /// It died with its machine, so its peers were not told.
+    pub(super) vanished: AtomicBool,
     /// In nanoseconds of simulated time; 0 if it runs.
     paused_until: AtomicU64,
     dice: Mutex<Dice>,
@@ -38,6 +43,10 @@ pub(super) struct Process {
 impl Process {
     pub(super) fn is_alive(&self) -> bool {
         self.alive.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn has_vanished(&self) -> bool {
+        self.vanished.load(Ordering::Relaxed)
     }
 
     pub(super) fn pause_until(&self, end: Duration) {
@@ -78,22 +87,28 @@ impl World {
                 mount: node.disk.mount(),
                 supposed,
                 tasks: self.0.engine.new_tasks(),
+                clock: Clock::new(),
                 alive: AtomicBool::new(true),
+                vanished: AtomicBool::new(false),
                 paused_until: AtomicU64::new(0),
                 dice: Mutex::new(Dice::new(seed)),
             })
         });
-        SimEnv(SimFs(process.clone()))
+        SimEnv::new(process.clone())
     }
 }
 
 /// The [`Env`] of a simulated process.
 #[derive(Clone)]
-pub struct SimEnv(SimFs);
+pub struct SimEnv(SimNet);
 
 impl SimEnv {
+    pub(super) fn new(process: Arc<Process>) -> Self {
+        Self(SimNet(SimFs(process)))
+    }
+
     pub(super) fn process(&self) -> &Process {
-        &self.0.0
+        &self.fs().0
     }
 
     /// The world that this process lives in.
@@ -115,27 +130,41 @@ impl fmt::Debug for SimEnv {
 
 impl Env for SimEnv {
     type Fs = SimFs;
+    type Net = SimNet;
 
     fn fs(&self) -> &SimFs {
+        &self.0.0
+    }
+
+    fn net(&self) -> &SimNet {
         &self.0
     }
 
     fn now(&self) -> Instant {
-        Instant::from_origin(self.world().now())
+        Instant::from_origin(self.process().clock.read(self.world().now()))
     }
 
     fn wall_clock(&self) -> SystemTime {
         let offset = self.world().0.state.lock().nodes[self.process().lane.0].clock_offset_ms;
-        let (now, by) = (EPOCH + self.world().now(), Duration::from_millis(offset.unsigned_abs()));
+        let (now, by) =
+            (EPOCH + self.now().since_origin(), Duration::from_millis(offset.unsigned_abs()));
         SystemTime::UNIX_EPOCH + if offset < 0 { now.saturating_sub(by) } else { now + by }
     }
 
     fn sleep_until(&self, deadline: Instant) -> impl Future<Output = ()> + Send + use<> {
-        self.world().0.engine.sleep_until(deadline.since_origin())
+        let env = self.clone();
+        async move {
+            // The clock may slow down meanwhile.
+            while {
+                let due = env.process().clock.reaches(deadline.since_origin());
+                env.world().0.engine.sleep_until(due).await;
+                env.now() < deadline
+            } {}
+        }
     }
 
     fn launch<F: Future<Output = ()> + Send + 'static>(&self, future: F) -> Abort {
-        self.process().tasks.spawn(Watched::new(self.0.0.clone(), Location::caller(), future))
+        self.process().tasks.spawn(Watched::new(self.fs().0.clone(), Location::caller(), future))
     }
 
     fn random(&self) -> u64 {

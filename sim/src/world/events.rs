@@ -24,7 +24,7 @@ impl Lane {
 pub(crate) enum EventKind {
     Op,
     Disk,
-    /// A call that a service handles.
+    /// A call that a service handles, or a frame that is sent.
     Remote,
     Fault,
     Probe,
@@ -113,6 +113,14 @@ pub(crate) struct Sample {
     pub(crate) value: u64,
 }
 
+/// A change of who holds something.
+#[derive(Clone, Debug)]
+pub(crate) struct Holding {
+    pub(crate) at: Duration,
+    pub(crate) subject: String,
+    pub(crate) holder: Option<String>,
+}
+
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Recorder {
     pub(crate) recording: bool,
@@ -120,6 +128,7 @@ pub(crate) struct Recorder {
     pub(crate) count: u64,
     pub(crate) events: Vec<Event>,
     pub(crate) samples: Vec<Sample>,
+    pub(crate) holdings: Vec<Holding>,
     pub(crate) incidents: Vec<Incident>,
 }
 

@@ -161,7 +161,7 @@ impl World {
                 true
             }
             FaultKind::DiskLoss => {
-                self.stop_process(state, lane, lasts);
+                self.stop_machine(state, lane, lasts);
                 disk.wipe();
                 self.record_text(state, lane, EventKind::Fault, format_args!("the disk is lost"));
                 true
@@ -171,6 +171,12 @@ impl World {
                 self.partition(state, lane, fault);
                 true
             }
+            FaultKind::Clog => {
+                self.clog(state, lane, fault);
+                true
+            }
+            FaultKind::ConnectionReset => self.reset_connections(state, lane),
+            FaultKind::ClockDrift => self.drift(state, lane, fault.seed),
             FaultKind::ClockJump => {
                 // From a millisecond to hours, either way.
                 let size = 1 << (fault.seed % 25);

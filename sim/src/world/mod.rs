@@ -3,12 +3,15 @@
 //! A run has one thread. The lock exists to make handles `Send`; it is never held while code
 //! under test runs.
 
+mod clock;
 mod env;
 mod events;
 mod fs;
 mod injector;
 mod life;
+mod links;
 mod meta_store;
+mod net;
 mod node;
 mod object_store;
 mod oracle;
@@ -31,6 +34,8 @@ pub(crate) use events::{Event, EventKind, Incident, IncidentKind, Lane, Recorder
 pub use fs::{SimFile, SimFs};
 pub(crate) use life::{CrashPoint, LogLayer, Outcome, Setup, Watch, live};
 pub use meta_store::SimMeta;
+pub(crate) use net::NET_PROBES;
+pub use net::{SimConnection, SimListener, SimNet};
 pub use node::{Crashed, Node};
 pub use object_store::{Objects, SimStore};
 pub(crate) use task::install_panic_hook;
@@ -41,7 +46,7 @@ use crate::dice::derive;
 use crate::disk::Site;
 use crate::engine::Engine;
 use crate::plan::Anchor;
-use events::Sample;
+use events::{Holding, Sample};
 use injector::Injector;
 use node::NodeState;
 use oracle::Oracle;
@@ -73,7 +78,8 @@ struct State {
     recorder: Recorder,
     /// Indexed by lane. The scenario's own tasks run on the first, which no fault strikes.
     nodes: Vec<NodeState>,
-    cuts: Vec<service::Cut>,
+    cuts: Vec<links::Cut>,
+    network: net::Network,
     injector: Injector,
     oracle: Oracle,
     history: workload::History,
@@ -188,6 +194,17 @@ impl World {
                 series: series.to_string(),
                 value,
             });
+        }
+    }
+
+    /// Says who holds something from now on, such as a table or a lock. Reports show the holders
+    /// over time.
+    pub fn assign(&self, subject: impl fmt::Display, holder: Option<&str>) {
+        self.note(format_args!("{subject} is held by {}", holder.unwrap_or("nobody")));
+        let recorder = &mut self.0.state.lock().recorder;
+        if recorder.recording {
+            let (subject, holder) = (subject.to_string(), holder.map(str::to_owned));
+            recorder.holdings.push(Holding { at: self.now(), subject, holder });
         }
     }
 

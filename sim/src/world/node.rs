@@ -1,6 +1,7 @@
 //! A machine: one disk, and at most one process at a time.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use crashlab_env::Env;
@@ -34,6 +35,8 @@ pub(super) struct NodeState {
     pub(super) process: Option<Arc<Process>>,
     pub(super) boots: u64,
     pub(super) down_until: Duration,
+    /// Until then the machine itself is off, and answers no packet.
+    pub(super) off_until: Duration,
     pub(super) slow_until: Duration,
     /// Draws the disk's latencies.
     pub(super) dice: Dice,
@@ -117,16 +120,18 @@ impl World {
             let disk = Disk::new(setup.world.profile);
             let lane = Lane(state.nodes.len());
             disk.spare(setup.watch.spared.iter().filter(|(on, _)| *on == lane).map(|(_, id)| *id));
+            let skew = (derive(setup.world.schedule.into(), name) % 501) as i64 - 250;
             state.nodes.push(NodeState {
                 name: name.to_owned(),
                 disk,
                 process: None,
                 boots: 0,
                 down_until: Duration::ZERO,
+                off_until: Duration::ZERO,
                 slow_until: Duration::ZERO,
                 dice: Dice::new(derive(setup.world.schedule.into(), name)),
                 calls: 0,
-                clock_offset_ms: 0,
+                clock_offset_ms: if lane == Lane::SCENARIO { 0 } else { skew },
                 trouble: Vec::new(),
             });
             lane.0
@@ -141,6 +146,26 @@ impl World {
         node.disk.kill_process();
         node.down_until = self.now() + down.max(RESTART_MIN);
         process.kill(&self.0.engine);
+        true
+    }
+
+    /// Stops the process along with its machine, which leaves its connections half open.
+    pub(super) fn stop_machine(&self, state: &mut State, lane: Lane, down: Duration) {
+        let node = &mut state.nodes[lane.0];
+        if let Some(process) = &node.process {
+            process.vanished.store(true, Ordering::Relaxed);
+            node.off_until = self.now() + down;
+        }
+        self.stop_process(state, lane, down);
+    }
+
+    /// Sets the process's clock to run at 75 to 125% of the true rate.
+    pub(super) fn drift(&self, state: &mut State, lane: Lane, seed: u32) -> bool {
+        let Some(process) = &state.nodes[lane.0].process else { return false };
+        let percent = 75 + seed % 51;
+        process.clock.drift(self.now(), percent);
+        let text = format_args!("the clock runs at {percent}% of its rate");
+        self.record_text(state, lane, EventKind::Fault, text);
         true
     }
 
@@ -172,7 +197,7 @@ impl World {
         down: Duration,
     ) {
         let report = state.nodes[lane.0].disk.power_loss(survival);
-        self.stop_process(state, lane, down);
+        self.stop_machine(state, lane, down);
         let [write_lost, write_torn, name_lost] = DISK_PROBES;
         let mut taken = 0;
         for change in report.changes.iter().filter(|change| change.fate != Fate::Survived) {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 
 use super::events::{EventKind, Lane};
-use super::{SimEnv, State, World};
+use super::{SimEnv, World};
 use crate::dice::Dice;
 use crate::plan::{Fault, FaultKind};
 
@@ -54,47 +54,6 @@ struct Course {
     /// The error that the caller gets at once instead of the result.
     error: Option<&'static str>,
     hangs: bool,
-}
-
-/// A one-way link that holds everything back until a time.
-pub(super) struct Cut {
-    from: Lane,
-    to: Lane,
-    until: Duration,
-}
-
-impl World {
-    /// Cuts a node off from some of the others, one way or both.
-    pub(super) fn partition(&self, state: &mut State, lane: Lane, fault: &Fault) {
-        let (mut dice, now) = (Dice::new(fault.seed.into()), self.now());
-        let (from_all, direction) = (dice.chance(1, 2), dice.below(4));
-        state.cuts.retain(|cut| cut.until > now);
-        let mut peers = Vec::new();
-        for peer in (1..state.nodes.len())
-            .map(Lane)
-            .filter(|peer| *peer != lane && (from_all || dice.chance(1, 2)))
-        {
-            let links = [(lane, peer, direction != 0), (peer, lane, direction != 1)]
-                .into_iter()
-                .filter(|link| link.2);
-            state.cuts.extend(links.map(|(from, to, _)| Cut {
-                from,
-                to,
-                until: now + fault.lasts.into(),
-            }));
-            peers.push(state.nodes[peer.0].name.as_str());
-        }
-        let way = ["cannot hear", "cannot reach", "is cut off from"][direction.min(2) as usize];
-        let text = format!("{way} [{}] for {:?}", peers.join(", "), Duration::from(fault.lasts));
-        self.record_text(state, lane, EventKind::Fault, format_args!("{text}"));
-    }
-
-    /// How long a partition holds back what `from` sends to `to` now.
-    fn held_back(&self, from: Lane, to: Lane) -> Duration {
-        let state = self.0.state.lock();
-        let cuts = state.cuts.iter().filter(|cut| (cut.from, cut.to) == (from, to));
-        cuts.map(|cut| cut.until.saturating_sub(self.now())).max().unwrap_or_default()
-    }
 }
 
 #[derive(Clone)]

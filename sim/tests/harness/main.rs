@@ -3,6 +3,7 @@
 
 mod crashes;
 mod determinism;
+mod net;
 mod object_store;
 mod supervision;
 mod untrusted;

@@ -2,17 +2,16 @@
 //!
 //! Rot beyond the last sync that the log itself records looks exactly like a torn write, so
 //! recovery cuts there. This reads the newest segment as it would be without the rot, with a
-//! parser of its own, and excuses those entries and no others.
+//! parser of its own, and gives those entries and no others.
 
 use std::ops::Range;
 
 use crashlab_core::{EntryId, RegionId};
 use crashlab_sim::disk::Disk;
 
-use super::model::Model;
-use super::server::LOG_DIR;
 use crate::damage::number;
 
+pub(crate) const LOG_DIR: &str = "wal";
 const FRAME_HEAD: usize = 24;
 
 struct Frame<'a> {
@@ -22,7 +21,7 @@ struct Frame<'a> {
 }
 
 /// The end of the header or frame that starts at `offset` of a sound segment.
-pub(super) fn record_end(file: &[u8], offset: u64) -> Option<u64> {
+pub(crate) fn record_end(file: &[u8], offset: u64) -> Option<u64> {
     match offset {
         0 => number(file, 8, 8)?.checked_add(20),
         _ => Some(offset + FRAME_HEAD as u64 + number(file, offset as usize + 4, 4)?),
@@ -54,7 +53,7 @@ fn entries(mut body: &[u8]) -> impl Iterator<Item = (RegionId, EntryId)> {
     })
 }
 
-pub(super) fn excuse_rotten_tail(disk: &Disk, model: &mut Model) -> Option<()> {
+pub(crate) fn rotten_tail(disk: &Disk) -> Option<Vec<(RegionId, EntryId)>> {
     let is_segment = |path: &String| path.starts_with(LOG_DIR) && path.ends_with(".log");
     let newest = disk.files().into_iter().map(|(path, _)| path).rfind(is_segment)?;
     let file = disk.inspect(newest).filter(|file| !file.rotten.is_empty())?;
@@ -64,9 +63,5 @@ pub(super) fn excuse_rotten_tail(disk: &Disk, model: &mut Model) -> Option<()> {
     if tail.iter().any(|frame| !is_rotten(frame) && frame.synced > tail[0].range.start) {
         return None;
     }
-    for (region, id) in tail.iter().flat_map(|frame| entries(frame.body)) {
-        let from = &mut model.region(region).rotten_from;
-        *from = Some(from.map_or(id, |earlier| earlier.min(id)));
-    }
-    Some(())
+    Some(tail.iter().flat_map(|frame| entries(frame.body)).collect())
 }

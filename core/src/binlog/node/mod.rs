@@ -1,0 +1,209 @@
+//! A data node: one region for each of its tables, served over the network.
+
+mod journal;
+mod shard;
+mod upkeep;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use crashlab_env::meta_store::Txn;
+use crashlab_env::{Connection, Env, FRAME_SIZE_MAX, Listener, Net, Probe};
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use parking_lot::Mutex;
+use tokio::sync::{Mutex as Turn, watch};
+
+use super::link::{IDLE_DEADLINES, Registration};
+use super::oracle::Stamp;
+use super::wire::{Call, Reply, Request, reason};
+use super::{Source, SourceError};
+use crate::region::{RegionError, RegionOptions, Regions};
+use crate::wal::{Holds, LogStore, Wal, WalError};
+use crate::{NodeId, TableId, Ts};
+use shard::Shard;
+
+pub(super) const COMMIT_UNLOGGED: Probe = Probe::new("node-commit-stamped-unlogged");
+pub(super) const COMMIT_UNANSWERED: Probe = Probe::new("node-commit-durable-unanswered");
+pub(super) const MOVED: Probe = Probe::new("node-key-moved");
+pub(super) const FETCH_CUT: Probe = Probe::new("node-fetch-cut-short");
+pub(super) const FLOOR_RAISED: Probe = Probe::new("node-floor-raised");
+pub(super) const SLOT_EXPIRED: Probe = Probe::new("node-slot-expired");
+pub(super) const REGION_DROPPED: Probe = Probe::new("node-region-dropped");
+
+/// Further connections wait to be accepted.
+const CONNECTIONS_MAX: usize = 4096;
+
+/// The settings of a [`DataNode`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct NodeOptions {
+    /// Where it listens. The address that it gets is published. `127.0.0.1:0` by default.
+    pub address: String,
+    /// A region is flushed once it has taken this many bytes. 64 MiB by default.
+    pub memtable_size: usize,
+    /// How often it advances the oracle, flushes, trims its log and expires slots. 1 s by default.
+    pub upkeep_interval: Duration,
+    /// It removes a slot that it has seen unchanged for this long. A day by default.
+    pub slot_ttl: Duration,
+}
+
+impl Default for NodeOptions {
+    fn default() -> Self {
+        Self {
+            address: "127.0.0.1:0".to_owned(),
+            memtable_size: RegionOptions::default().memtable_size,
+            upkeep_interval: Duration::from_secs(1),
+            slot_ttl: Duration::from_secs(86_400),
+        }
+    }
+}
+
+struct Node<E: Env> {
+    id: NodeId,
+    source: Source<E>,
+    options: NodeOptions,
+    wal: Wal,
+    regions: Regions<E>,
+    holds: Arc<Holds>,
+    /// Holding one is the turn of its region's writer.
+    shards: Mutex<BTreeMap<TableId, Arc<Turn<Shard<E>>>>>,
+    /// Records up to here may be gone. It has been read from the meta store, where it never falls.
+    floor: Mutex<Ts>,
+    report: Box<dyn Fn(&SourceError) + Send + Sync>,
+    /// Why the log takes nothing more.
+    down: watch::Sender<Option<SourceError>>,
+}
+
+/// A data node that is ready to [`serve`](Self::serve).
+pub struct DataNode<E: Env> {
+    node: Arc<Node<E>>,
+    listener: <E::Net as Net>::Listener,
+}
+
+impl<E: Env> fmt::Debug for DataNode<E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("DataNode").field(&self.node.id).field(&self.listener.address()).finish()
+    }
+}
+
+impl<E: Env> DataNode<E> {
+    /// Takes over the regions in `dir`, listens, and publishes its address. `report` hears of each
+    /// error that the node gets over.
+    pub async fn open(
+        source: Source<E>,
+        id: NodeId,
+        log: Arc<dyn LogStore>,
+        dir: impl Into<PathBuf>,
+        options: NodeOptions,
+        report: impl Fn(&SourceError) + Send + Sync + 'static,
+    ) -> Result<Self, SourceError> {
+        let (env, keys, holds) = (source.env(), &source.0.keys, Arc::<Holds>::default());
+        let wal = Wal::held(log, holds.clone());
+        let region_options =
+            RegionOptions { memtable_size: options.memtable_size, ..RegionOptions::default() };
+        let regions = Regions::open(env.clone(), dir, wal.clone(), region_options).await?;
+        let tables = regions.list().await?.into_iter().map(|region| TableId(region.0));
+        let shards = Mutex::new(tables.map(|table| (table, Arc::default())).collect());
+        let floor = Mutex::new(source.floor().await?.0);
+
+        let listener = env.net().listen(&options.address).await.map_err(|error| {
+            SourceError::Listen { address: options.address.clone(), reason: error.to_string() }
+        })?;
+        let (key, mut txn) = (format!("node/{id}"), Txn::default());
+        // Conditional, or a former process's put could land late and hide this address.
+        let seen = keys.get::<Registration>(&key).await?.1;
+        keys.swap(&mut txn, &key, seen, &Registration { address: listener.address().to_owned() });
+        if keys.commit(txn).await?.is_none() {
+            let reason = "another process has just registered it".to_owned();
+            return Err(SourceError::Unavailable { node: id, reason });
+        }
+        let (report, down) = (Box::new(report), watch::Sender::new(None));
+        let node = Node { id, source, options, wal, regions, holds, shards, floor, report, down };
+        Ok(Self { node: Arc::new(node), listener })
+    }
+
+    /// Serves until its log has stopped, and gives the reason. Reopen both then.
+    pub async fn serve(mut self) -> SourceError {
+        let (node, mut connections) = (&self.node, FuturesUnordered::new());
+        let (env, mut down) = (node.source.env(), node.down.subscribe());
+        let _upkeep = env.spawn(node.clone().keep_up());
+        loop {
+            if let Some(error) = down.borrow_and_update().clone() {
+                return error;
+            }
+            tokio::select! {
+                biased;
+                _ = down.changed() => {}
+                Some(_) = connections.next() => {}
+                accepted = self.listener.accept(), if connections.len() < CONNECTIONS_MAX => match accepted {
+                    Ok(connection) => connections.push(env.spawn(node.clone().converse(connection))),
+                    Err(error) => {
+                        tracing::warn!(%error, "cannot accept a connection");
+                        env.sleep(node.options.upkeep_interval).await;
+                    }
+                },
+            }
+        }
+    }
+}
+
+impl<E: Env> Node<E> {
+    /// Answers requests until the connection ends or falls silent. That is the client's to report.
+    async fn converse(self: Arc<Self>, connection: impl Connection) {
+        let (env, deadline) = (self.source.env(), self.source.0.keys.deadline);
+        let idle = deadline * 2 * IDLE_DEADLINES;
+        while let Ok(Ok(Some(frame))) = env.timeout(idle, connection.receive()).await {
+            let mut reply = self.answer(frame).await.unwrap_or_else(|e| self.failure(e)).encode();
+            if reply.len() > FRAME_SIZE_MAX {
+                reply =
+                    Reply::Refused(format!("the reply is above {FRAME_SIZE_MAX} bytes")).encode();
+            }
+            if !matches!(env.timeout(deadline, connection.send(reply)).await, Ok(Ok(()))) {
+                break;
+            }
+        }
+    }
+
+    async fn answer(&self, frame: Bytes) -> Result<Reply, SourceError> {
+        let Request { node, table, catalog, call } = Request::decode(frame).map_err(|bad| {
+            SourceError::Refused(format!("the request cannot be read: {}", reason(bad)))
+        })?;
+        if node != self.id {
+            return Ok(Reply::Failed(format!("its address now belongs to data node {}", self.id)));
+        }
+        let catalog = self.source.catalog_at(Stamp { ts: catalog, catalog }).await?;
+        let unknown = || SourceError::Refused(format!("there is no table {table}"));
+        let state = catalog.table(table, Ts::MAX).ok_or_else(unknown)?;
+        match call {
+            Call::Get(keys) => self.get(state, &keys).await,
+            Call::Commit(edits) => self.commit(table, edits).await,
+            Call::Fetch(fetch) => self.fetch(state, fetch).await,
+        }
+    }
+
+    fn failure(&self, error: SourceError) -> Reply {
+        match error {
+            SourceError::Refused(why) => Reply::Refused(why),
+            SourceError::Moved(_) => Reply::Moved,
+            SourceError::NotRetained { floor, .. } => Reply::NotRetained(floor),
+            error => {
+                self.note(&error);
+                Reply::Failed(error.to_string())
+            }
+        }
+    }
+
+    fn note(&self, error: &SourceError) {
+        (self.report)(error);
+        if let SourceError::Region(RegionError::Wal(WalError::Stopped(_) | WalError::Closed)) =
+            error
+        {
+            self.down.send_replace(Some(error.clone()));
+        }
+    }
+}

@@ -1,0 +1,220 @@
+//! One table's region on this node: its commits, its point reads and its binlog.
+//!
+//! A commit takes its timestamp and becomes durable within the writer's turn. So whoever gets the
+//! turn after the oracle has reached a ts finds every commit up to that ts settled.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use crashlab_env::Env;
+use futures_util::TryStreamExt;
+use tokio::sync::OwnedMutexGuard;
+
+use super::journal::{self, Change};
+use super::{COMMIT_UNANSWERED, COMMIT_UNLOGGED, FETCH_CUT, MOVED, Node};
+use crate::binlog::placement::{homes, stored_key};
+use crate::binlog::wire::{Fetch, Reply, reason};
+use crate::binlog::{Committed, Edit, RecordKind, SourceError, TRANSACTION_SIZE_MAX, TableState};
+use crate::change::{Row, Value};
+use crate::codec::Malformed;
+use crate::region::{Mutation, Region, RegionError};
+use crate::wal::{ScanFrom, WalError};
+use crate::{EntryId, RegionId, TableId, Ts};
+
+/// A fetch takes no further transaction once it has this many bytes.
+const FETCH_SIZE: usize = 4 << 20;
+
+pub(super) struct Shard<E> {
+    /// `None` until it has been opened, and while the outcome of a commit is unknown.
+    pub(super) region: Option<Arc<Region<E>>>,
+    /// The commits that its log retains, in order.
+    pub(super) commits: VecDeque<(Ts, EntryId)>,
+}
+
+impl<E> Default for Shard<E> {
+    fn default() -> Self {
+        Self { region: None, commits: VecDeque::new() }
+    }
+}
+
+fn unreadable(table: TableId) -> impl Fn(Malformed) -> SourceError {
+    move |bad| SourceError::Malformed {
+        what: format!("a row of table {table}"),
+        reason: reason(bad),
+    }
+}
+
+fn size(mutations: &[Mutation]) -> usize {
+    mutations.iter().map(Mutation::size).sum()
+}
+
+fn check_row(table: &TableState, row: &Row) -> Result<(), SourceError> {
+    let (name, columns) = (&table.schema.name, &table.schema.columns);
+    let misfit = columns.iter().zip(row).find(|(column, value)| {
+        !column.kind.admits(value) || (**value == Value::Null && !column.nullable)
+    });
+    Err(SourceError::Refused(match misfit {
+        _ if row.len() > columns.len() => {
+            format!("a row has {} values, and {name} has {} columns", row.len(), columns.len())
+        }
+        Some((column, Value::Null)) => format!("column {} of {name} takes no NULL", column.name),
+        Some((column, _)) => {
+            format!("column {} of {name} is of type {}", column.name, column.kind.name())
+        }
+        None => return Ok(()),
+    }))
+}
+
+impl<E: Env> Node<E> {
+    pub(super) async fn turn(&self, table: TableId) -> OwnedMutexGuard<Shard<E>> {
+        let shard = self.shards.lock().entry(table).or_default().clone();
+        shard.lock_owned().await
+    }
+
+    /// The region, if it exists or is to be created. Opening it settles what was unknown.
+    pub(super) async fn region(
+        &self,
+        table: TableId,
+        shard: &mut Shard<E>,
+        create: bool,
+    ) -> Result<Option<Arc<Region<E>>>, SourceError> {
+        if let Some(region) = shard.region.clone().filter(|region| region.is_usable()) {
+            return Ok(Some(region));
+        }
+        let (id, provider) = (RegionId(table.0), self.wal.provider());
+        *shard = Shard::default();
+        self.regions.close_region(id).await;
+        let region = match create {
+            true => Some(self.regions.open_or_create(id, provider).await?),
+            false => self.regions.open_region(id, provider).await?,
+        };
+        let Some(region) = region else { return Ok(None) };
+        let mut entries = region.transactions(ScanFrom::Oldest).await?;
+        while let Some((id, entry)) = entries.try_next().await? {
+            let (ts, _) = journal::head(&entry.mutations).map_err(unreadable(table))?;
+            shard.commits.push_back((ts, id));
+        }
+        Ok(Some(shard.region.insert(region).clone()))
+    }
+
+    async fn row(region: &Region<E>, table: &TableState, key: &Row) -> Result<Row, SourceError> {
+        let row = region.get(&stored_key(key)).await?.map(journal::decode_row).transpose();
+        Ok(row.map_err(unreadable(table.id))?.map(|row| table.padded(row)).unwrap_or_default())
+    }
+
+    pub(super) async fn get(&self, table: &TableState, keys: &[Row]) -> Result<Reply, SourceError> {
+        let (mut shard, mut rows) = (self.turn(table.id).await, vec![Row::new(); keys.len()]);
+        if let Some(region) = self.region(table.id, &mut shard, false).await? {
+            for (row, key) in rows.iter_mut().zip(keys) {
+                *row = Self::row(&region, table, key).await?;
+            }
+        }
+        Ok(Reply::Rows(rows))
+    }
+
+    pub(super) async fn commit(&self, id: TableId, edits: Vec<Edit>) -> Result<Reply, SourceError> {
+        let (env, mut shard) = (self.source.env(), self.turn(id).await);
+        let stamp = self.source.take_stamp().await?;
+        env.probe(COMMIT_UNLOGGED);
+        let catalog = self.source.catalog_at(stamp).await?;
+        let gone = || SourceError::Refused(format!("table {id} has been dropped"));
+        let table = catalog.table(id, stamp.ts).filter(|table| table.dropped_at().is_none());
+        let table = table.ok_or_else(gone)?;
+        let region = self.region(id, &mut shard, true).await?.ok_or_else(gone)?;
+
+        let (mut rows, mut changes, mut existed) = (BTreeMap::new(), Vec::new(), Vec::new());
+        for edit in edits {
+            let key = edit.key(table);
+            let new = match edit {
+                Edit::Put(row) => {
+                    let row = table.padded(row);
+                    check_row(table, &row).map(|()| row)?
+                }
+                Edit::Delete(_) => Row::new(),
+            };
+            let old = match rows.insert(key.clone(), new.clone()) {
+                Some(earlier) => earlier,
+                None => match Self::row(&region, table, &key).await? {
+                    row if row.is_empty() && homes(&table.nodes, &key).last() != Some(&self.id) => {
+                        env.probe(MOVED);
+                        return Err(SourceError::Moved(id));
+                    }
+                    row => row,
+                },
+            };
+            existed.push(!old.is_empty());
+            changes.extend((!old.is_empty() || !new.is_empty()).then_some(Change {
+                key,
+                old,
+                new,
+            }));
+        }
+        if !changes.is_empty() {
+            let mutations = journal::mutations(stamp.ts, changes);
+            if size(&mutations) > TRANSACTION_SIZE_MAX {
+                let why = format!("a transaction is above {TRANSACTION_SIZE_MAX} bytes");
+                return Err(SourceError::Refused(why));
+            }
+            shard.region = None;
+            let entry = self.regions.write(&region, mutations).await?;
+            region.wait_durable(entry).await?;
+            shard.commits.push_back((stamp.ts, entry));
+            shard.region = Some(region);
+            env.probe(COMMIT_UNANSWERED);
+        }
+        Ok(Reply::Committed(Committed { ts: stamp.ts, existed }))
+    }
+
+    pub(super) async fn fetch(
+        &self,
+        table: &TableState,
+        fetch: Fetch,
+    ) -> Result<Reply, SourceError> {
+        let Fetch { after, through, records_max, before_images, columns } = fetch;
+        let mut records = Vec::new();
+        let joined = table.joined(self.id).filter(|joined| *joined < through);
+        let Some(joined) = joined else { return Ok(Reply::Records(records, through)) };
+        let retained = || match *self.floor.lock() {
+            floor if after.max(joined) < floor => Err(SourceError::NotRetained { after, floor }),
+            _ => Ok(()),
+        };
+        let (region, wanted) = {
+            let mut shard = self.turn(table.id).await;
+            retained()?;
+            let region = self.region(table.id, &mut shard, false).await?;
+            let first = shard.commits.partition_point(|(ts, _)| *ts <= after);
+            let window = shard.commits.range(first..).take_while(|(ts, _)| *ts <= through);
+            // Each commit has a record, so the one after these is never read.
+            (region, window.take(records_max.max(1) as usize + 1).copied().collect::<Vec<_>>())
+        };
+        let (Some(region), Some((_, first))) = (region, wanted.first()) else {
+            return Ok(Reply::Records(records, through));
+        };
+
+        let read = async {
+            let (mut entries, mut bytes) = (region.transactions(ScanFrom::Id(*first)).await?, 0);
+            for (ts, id) in &wanted {
+                if records.len() >= records_max.max(1) as usize || bytes >= FETCH_SIZE {
+                    self.source.env().probe(FETCH_CUT);
+                    return Ok(ts.previous());
+                }
+                let entry = entries.try_next().await?.filter(|(found, _)| found == id);
+                let missing =
+                    WalError::Trimmed { region: region.id(), wanted: *id, first: id.next() };
+                let (_, entry) = entry.ok_or(RegionError::Wal(missing))?;
+                bytes += size(&entry.mutations);
+                records.extend(journal::records(entry.mutations).map_err(unreadable(table.id))?);
+            }
+            Ok::<_, SourceError>(through)
+        };
+        // The floor may have passed these entries meanwhile, which is then the reason to give.
+        let through = read.await.or_else(|error| retained().and(Err(error)))?;
+        records.retain(|record| before_images || record.kind != RecordKind::Before);
+        for record in records.iter_mut().filter(|_| !columns.is_empty()) {
+            let row = table.padded(std::mem::take(&mut record.values));
+            record.values =
+                columns.iter().filter_map(|at| row.get(*at as usize).cloned()).collect();
+        }
+        Ok(Reply::Records(records, through))
+    }
+}

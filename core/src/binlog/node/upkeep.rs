@@ -1,0 +1,78 @@
+//! What a data node does unasked: it keeps time moving, expires slots, flushes, and lets go of what
+//! every slot has passed.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crashlab_env::meta_store::Revision;
+use crashlab_env::{Env, Instant};
+
+use super::{FLOOR_RAISED, Node, REGION_DROPPED, SLOT_EXPIRED};
+use crate::binlog::{Catalog, SlotName, SourceError};
+use crate::region::RegionError;
+use crate::{RegionId, TableId, Ts};
+
+/// Each slot's last change, and when this node first saw that.
+type Idle = BTreeMap<SlotName, (Revision, Instant)>;
+
+impl<E: Env> Node<E> {
+    pub(super) async fn keep_up(self: Arc<Self>) {
+        let mut idle = Idle::new();
+        loop {
+            // A step that fails is reported, and holds up none of the others.
+            let done = |result: Result<(), SourceError>| result.unwrap_or_else(|e| self.note(&e));
+            match self.tend_slots(&mut idle).await {
+                Ok(catalog) => {
+                    let tables: Vec<TableId> = self.shards.lock().keys().copied().collect();
+                    for table in tables {
+                        done(self.trim(table, &catalog).await);
+                    }
+                }
+                Err(error) => done(Err(error)),
+            }
+            for region in self.regions.due_for_flush() {
+                done(region.flush().await.map(drop).map_err(Into::into));
+            }
+            self.source.env().sleep(self.options.upkeep_interval).await;
+        }
+    }
+
+    async fn tend_slots(&self, idle: &mut Idle) -> Result<Catalog, SourceError> {
+        let (source, env) = (&self.source, self.source.env());
+        let catalog = source.catalog_at(source.take_stamp().await?).await?;
+        let (floor, slots) = source.raise_floor(&catalog).await?;
+        if std::mem::replace(&mut *self.floor.lock(), floor) < floor {
+            env.probe(FLOOR_RAISED);
+        }
+        idle.retain(|name, (seen, _)| slots.get(name) == Some(seen));
+        for (name, seen) in slots {
+            let (_, since) = *idle.entry(name.clone()).or_insert((seen, env.now()));
+            if env.now() - since > self.options.slot_ttl && source.expire_slot(&name, seen).await? {
+                tracing::warn!("slot {name} has been idle too long, and is removed");
+                env.probe(SLOT_EXPIRED);
+            }
+        }
+        Ok(catalog)
+    }
+
+    async fn trim(&self, table: TableId, catalog: &Catalog) -> Result<(), SourceError> {
+        let mut shard = self.turn(table).await;
+        let (id, floor) = (RegionId(table.0), *self.floor.lock());
+        let dropped_at = catalog.table(table, Ts::MAX).and_then(|table| table.dropped_at());
+        if dropped_at.is_some_and(|dropped| dropped <= floor) {
+            *shard = Default::default();
+            self.regions.drop_region(id).await?;
+            self.source.env().probe(REGION_DROPPED);
+            self.holds.lock().remove(&id);
+            self.shards.lock().remove(&table);
+        } else if let Some(region) = self.region(table, &mut shard, false).await? {
+            let passed = shard.commits.partition_point(|(ts, _)| *ts <= floor);
+            if let Some((_, entry)) = shard.commits.drain(..passed).next_back() {
+                self.holds.lock().insert(id, entry);
+                let log = self.wal.region(id, self.wal.provider()).map_err(RegionError::Wal)?;
+                log.obsolete(region.watermark()).await.map_err(RegionError::Wal)?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,90 @@
+//! What changefeeds do, as a capture sees it. It calls these from its tick, so no method may wait.
+//! An error makes it drop everything and join again under a new id.
+
+use std::collections::BTreeSet;
+
+use super::FeedName;
+use crate::scheduler::{FeedInfo, Phase, Watermarks};
+use crate::{CaptureId, TableId, Ts};
+
+/// Why a [`Driver`] cannot go on.
+pub type DriverError = Box<dyn std::error::Error + Send + Sync>;
+
+/// Does the work of changefeeds. [`Pipeline`](crate::pipeline::Pipeline) is the real one.
+pub trait Driver: Send + Sync + 'static {
+    /// Takes up the owner's duties for a changefeed that has reached `checkpoint`.
+    fn own(
+        &self,
+        capture: CaptureId,
+        feed: &FeedName,
+        info: &FeedInfo,
+        checkpoint: Ts,
+    ) -> Result<Box<dyn Duties>, DriverError>;
+
+    /// Prepares to run a changefeed's tables. The result is dropped once none is left.
+    fn process(
+        &self,
+        capture: CaptureId,
+        feed: &FeedName,
+        info: &FeedInfo,
+    ) -> Result<Box<dyn Tables>, DriverError>;
+}
+
+/// The owner's work for one changefeed. Any of it may be repeated by a later owner, or by a former
+/// one. Dropping it abandons it.
+pub trait Duties: Send {
+    /// The catalog as of `ts`.
+    fn catalog(&mut self, ts: Ts) -> Catalog;
+
+    /// Sends the DDL of this commit ts downstream, and says whether that is done. It is called until
+    /// it is.
+    fn execute_ddl(&mut self, ts: Ts) -> bool;
+
+    /// Is told of the published checkpoint, and of a resolved ts that every table has reached. Says
+    /// how much of both has been recorded downstream.
+    fn secure(&mut self, _phase: Phase, reached: Watermarks) -> Result<Secured, DriverError> {
+        Ok(Secured::Through(reached))
+    }
+
+    /// Lets go of what a removed changefeed holds, and says whether that is done. It is called until
+    /// it is.
+    fn erase(&mut self) -> bool {
+        true
+    }
+}
+
+/// The answer of [`Duties::secure`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Secured {
+    /// No higher resolved ts is published, and the changefeed finishes only at this checkpoint.
+    Through(Watermarks),
+    /// The source no longer retains what the changefeed needs.
+    Expired,
+}
+
+/// The source's tables at one ts, and what comes after.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Catalog {
+    /// The physical tables.
+    pub tables: BTreeSet<TableId>,
+    /// The commit ts of the next DDL, if there is one yet.
+    pub next_ddl: Option<Ts>,
+    /// No DDL up to here is still to come.
+    pub resolved: Ts,
+}
+
+/// What one changefeed's tables share on one capture.
+pub trait Tables: Send {
+    /// Starts replicating what a table commits after `start`.
+    fn start_table(&mut self, table: TableId, start: Ts) -> Box<dyn TablePipeline>;
+}
+
+/// One running table. Dropping it abandons it.
+pub trait TablePipeline: Send {
+    /// Lets it write downstream up to `limit`, and gives its watermarks.
+    fn advance(&mut self, limit: Ts) -> Result<Watermarks, DriverError>;
+
+    /// Tells it to stop. Once it will issue no more writes, this gives its final checkpoint.
+    fn stop(&mut self) -> Option<Ts>;
+}

@@ -1,0 +1,266 @@
+//! The owner's work for one changefeed. Each record follows the one that makes it safe:
+//!
+//! ```text
+//! tables' redo marks -> DDL log -> redo meta's resolved ts -> published resolved ts
+//! published checkpoint -> sink metadata -> slot, and redo meta's checkpoint -> collection, DDL
+//! ```
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use crashlab_env::{Env, Probe, Task};
+use tokio::sync::watch;
+
+use super::{Job, PipelineError};
+use crate::Ts;
+use crate::binlog::{self, SourceError};
+use crate::capture::{Catalog, DriverError, Duties, Secured};
+use crate::redo::{self, LogKind, Meta, MetaWriter};
+use crate::scheduler::{Phase, Watermarks};
+use crate::sink::SinkOwner;
+use crate::store::Patient;
+
+pub(super) const SLOT_UNCOMMITTED: Probe = Probe::new("pipeline-checkpoint-stored-slot-behind");
+pub(super) const EXPIRED: Probe = Probe::new("pipeline-slot-expired");
+
+/// A slot whose checkpoint stands still is looked for every so many poll intervals.
+const POLLS_PER_SLOT_CHECK: u32 = 10;
+
+/// What the tick asks for.
+#[derive(Clone, Copy, PartialEq)]
+struct Wanted {
+    phase: Phase,
+    reached: Watermarks,
+    ddl: Ts,
+    erase: bool,
+}
+
+struct State {
+    wanted: Wanted,
+    catalog: binlog::Catalog,
+    /// The checkpoint in the sink's metadata.
+    stored: Ts,
+    /// The redo meta. With no redo log, what it would be.
+    secured: Watermarks,
+    executed: Ts,
+    expired: bool,
+    erased: bool,
+    failure: Option<PipelineError>,
+}
+
+struct Work<E: Env> {
+    job: Arc<Job<E>>,
+    state: watch::Sender<State>,
+}
+
+pub(super) struct Owner<E: Env> {
+    work: Arc<Work<E>>,
+    _task: Task<()>,
+}
+
+impl<E: Env> Owner<E> {
+    pub(super) fn start(job: Arc<Job<E>>, phase: Phase, checkpoint: Ts) -> Self {
+        let state = watch::Sender::new(State {
+            wanted: Wanted { phase, reached: Watermarks::at(checkpoint), ddl: Ts(0), erase: false },
+            catalog: binlog::Catalog::default(),
+            stored: Ts(0),
+            secured: Watermarks::at(Ts(0)),
+            executed: Ts(0),
+            expired: false,
+            erased: false,
+            failure: None,
+        });
+        let work = Arc::new(Work { job, state });
+        Self { _task: work.job.env().spawn(work.clone().run(checkpoint)), work }
+    }
+
+    fn want(&self, change: impl FnOnce(&mut Wanted)) -> watch::Ref<'_, State> {
+        self.work.state.send_if_modified(|State { wanted, .. }| {
+            let before = *wanted;
+            change(wanted);
+            *wanted != before
+        });
+        self.work.state.borrow()
+    }
+}
+
+impl<E: Env> Duties for Owner<E> {
+    fn catalog(&mut self, ts: Ts) -> Catalog {
+        let catalog = &self.work.state.borrow().catalog;
+        Catalog {
+            tables: catalog.tables(ts).map(|table| table.id).collect(),
+            next_ddl: catalog.ddls(ts).next().map(|ddl| ddl.commit_ts()),
+            resolved: catalog.resolved(),
+        }
+    }
+
+    fn execute_ddl(&mut self, ts: Ts) -> bool {
+        self.want(|wanted| wanted.ddl = ts).executed >= ts
+    }
+
+    fn secure(&mut self, phase: Phase, reached: Watermarks) -> Result<Secured, DriverError> {
+        let state = self.want(|wanted| {
+            let resolved = wanted.reached.resolved.max(reached.resolved);
+            (wanted.phase, wanted.reached) = (phase, Watermarks { resolved, ..reached });
+        });
+        match &*state {
+            State { failure: Some(error), .. } => Err(error.clone().into()),
+            State { expired: true, .. } => Ok(Secured::Expired),
+            State { secured, .. } if self.work.job.config.redo.is_some() => {
+                Ok(Secured::Through(*secured))
+            }
+            State { secured, .. } => {
+                Ok(Secured::Through(Watermarks { resolved: Ts::MAX, ..*secured }))
+            }
+        }
+    }
+
+    fn erase(&mut self) -> bool {
+        self.want(|wanted| wanted.erase = true).erased
+    }
+}
+
+impl<E: Env> Work<E> {
+    /// Waits until `look` finds something.
+    async fn until<T>(&self, look: impl Fn(&State) -> Option<T>) -> T {
+        let mut changes = self.state.subscribe();
+        loop {
+            if let Some(found) = look(&changes.borrow_and_update()) {
+                return found;
+            }
+            // The sender is ours, so it cannot have gone.
+            _ = changes.changed().await;
+        }
+    }
+
+    async fn run(self: Arc<Self>, checkpoint: Ts) {
+        if let Err(error) = self.live(checkpoint).await {
+            let error = self.job.report(error);
+            self.state.send_modify(|state| state.failure = Some(error));
+        }
+    }
+
+    async fn live(&self, checkpoint: Ts) -> Result<(), PipelineError> {
+        let Job { source, host, config, .. } = &*self.job;
+        let may_run = |state: &State| matches!(state.wanted.phase, Phase::Running | Phase::Paused);
+        tokio::select! {
+            biased;
+            () = self.until(|state| (!may_run(state)).then_some(())) => {}
+            never = self.follow_catalog() => match never {},
+            Err(error) = self.write_sink() => return Err(error),
+            Err(error) = self.write_redo(checkpoint) => return Err(error),
+            never = self.commit_slot() => match never {},
+        }
+        while let Err(error) = source.drop_slot(&config.slot).await {
+            self.job.stall(error).await;
+        }
+        self.until(|state| state.wanted.erase.then_some(())).await;
+        if let Some(uri) = &config.redo {
+            let (store, options) = host.redo(uri).await?;
+            let store = Patient::new(self.job.env().clone(), store, options.patience);
+            redo::purge(&store, &config.redo_name).await?;
+        }
+        self.state.send_modify(|state| state.erased = true);
+        Ok(())
+    }
+
+    async fn follow_catalog(&self) -> Infallible {
+        loop {
+            match self.job.source.catalog().await {
+                Ok(catalog) => self.state.send_modify(|state| state.catalog = catalog),
+                Err(error) => _ = self.job.report(error.into()),
+            }
+            self.job.env().sleep(self.job.options.poll_interval).await;
+        }
+    }
+
+    async fn write_sink(&self) -> Result<Infallible, PipelineError> {
+        let Job { host, capture, config, .. } = &*self.job;
+        let (store, options) = host.sink(*capture, &config.sink).await?;
+        let mut sink = SinkOwner::new(self.job.env().clone(), store, options)?;
+        loop {
+            // A DDL waits for the redo meta, so that recovery never replays rows from before it.
+            let due = |State { wanted, stored, secured, executed, catalog, .. }: &State| {
+                let runs = *executed < wanted.ddl && wanted.ddl <= secured.checkpoint;
+                let ddl = runs.then(|| catalog.ddls(wanted.ddl.previous()).next()).flatten();
+                let checkpoint = wanted.reached.checkpoint;
+                (ddl.is_some() || checkpoint > *stored).then_some((checkpoint, ddl))
+            };
+            match self.until(due).await {
+                (_, Some(ddl)) => {
+                    sink.write_ddl(&ddl).await?;
+                    self.state.send_modify(|state| state.executed = ddl.commit_ts());
+                }
+                (checkpoint, None) => {
+                    sink.write_checkpoint(checkpoint).await?;
+                    self.job.env().probe(SLOT_UNCOMMITTED);
+                    self.state.send_modify(|state| state.stored = checkpoint);
+                }
+            }
+        }
+    }
+
+    async fn commit_slot(&self) -> Infallible {
+        let Job { source, config, options, .. } = &*self.job;
+        loop {
+            let stored = self.state.borrow().stored;
+            match source.commit_slot(&config.slot, stored).await {
+                Ok(()) => {
+                    let moved = self.until(|state| (state.stored > stored).then_some(()));
+                    _ = source
+                        .env()
+                        .timeout(options.poll_interval * POLLS_PER_SLOT_CHECK, moved)
+                        .await;
+                }
+                Err(error) => {
+                    if matches!(error, SourceError::NoSlot(_)) {
+                        source.env().probe(EXPIRED);
+                        self.state.send_modify(|state| state.expired = true);
+                    }
+                    self.job.stall(error).await;
+                }
+            }
+        }
+    }
+
+    /// The next meta. Its checkpoint is the sink's own, which is where recovery finds the downstream.
+    async fn next_meta(&self) -> (Watermarks, binlog::Catalog) {
+        self.until(|State { wanted, stored, secured, catalog, .. }| {
+            let next = Watermarks { checkpoint: *stored, ..wanted.reached };
+            (next != *secured && catalog.resolved() >= next.resolved)
+                .then(|| (next, catalog.clone()))
+        })
+        .await
+    }
+
+    async fn write_redo(&self, checkpoint: Ts) -> Result<Infallible, PipelineError> {
+        let job @ Job { host, capture, config, start_ts, .. } = &*self.job;
+        let Some(uri) = &config.redo else {
+            loop {
+                let (next, _) = self.next_meta().await;
+                self.state.send_modify(|state| state.secured = next);
+            }
+        };
+        let (store, options) = host.redo(uri).await?;
+        let (env, capture, name) = (job.env().clone(), capture.to_string(), &config.redo_name);
+        let mut metas =
+            MetaWriter::start(env, store.clone(), options.patience, &capture, name, *start_ts)
+                .await?;
+        let log = job.start_log((store, options), LogKind::Ddl).await?;
+        let mut logged = checkpoint.previous().max(*start_ts);
+        let stream = log.stream(logged);
+        loop {
+            let (next, catalog) = self.next_meta().await;
+            let ddls = catalog.ddls(logged).take_while(|ddl| ddl.commit_ts() <= next.resolved);
+            for ddl in ddls.collect::<Vec<_>>() {
+                logged = ddl.commit_ts();
+                stream.append_ddl(&ddl).await?;
+                stream.resolve(logged).await?;
+            }
+            stream.durable_past(logged.previous()).await?;
+            metas.publish(Meta { checkpoint: next.checkpoint, resolved: next.resolved }).await?;
+            self.state.send_modify(|state| state.secured = next);
+            metas.collect().await?;
+        }
+    }
+}

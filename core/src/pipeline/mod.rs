@@ -1,0 +1,226 @@
+//! The real work of a changefeed, as a [`Driver`] for a capture.
+//!
+//! ```text
+//! each table:  binlog reader -> merge by commit ts -> redo log -> sink
+//! the owner:   DDL log and redo meta -> resolved ts;  sink metadata -> slot, DDL and collection
+//! ```
+
+mod duties;
+mod feed;
+mod merge;
+mod table;
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use crashlab_env::{Env, ObjectStore, Probe};
+
+pub use feed::{FeedSpec, create_feed};
+
+use crate::binlog::{Mode, ReaderOptions, Source, SourceError};
+use crate::capture::{Driver, DriverError, Duties, FeedName, Tables};
+use crate::files::ensure_dir;
+use crate::redo::{LogKind, RedoError, RedoLog, RedoOptions, Storage};
+use crate::scheduler::FeedInfo;
+use crate::sink::{SinkError, SinkOptions};
+use crate::{CaptureId, Ts};
+use feed::Config;
+
+const STAGING_LOCKED: Probe = Probe::new("pipeline-staging-still-locked");
+
+/// The probes of the pipeline.
+pub const PROBES: &[Probe] = &[
+    STAGING_LOCKED,
+    duties::EXPIRED,
+    duties::SLOT_UNCOMMITTED,
+    table::ADMITTED,
+    table::BUFFER_FULL,
+    table::LOGGED,
+    table::STALLED,
+];
+
+/// What went wrong in a changefeed. After an error of the source the work is tried again; any other
+/// makes the capture join again.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each is the error that it holds")]
+pub enum PipelineError {
+    #[error(transparent)]
+    Source(#[from] SourceError),
+    #[error(transparent)]
+    Redo(#[from] RedoError),
+    #[error(transparent)]
+    Sink(#[from] SinkError),
+    #[error("the changefeed's configuration cannot be used: {0}")]
+    Config(String),
+}
+
+/// What the pipeline needs of the program around it.
+#[async_trait]
+pub trait Host: Send + Sync + 'static {
+    /// The store and the settings that a changefeed's sink URI stands for.
+    async fn sink(
+        &self,
+        capture: CaptureId,
+        uri: &str,
+    ) -> Result<(Arc<dyn ObjectStore>, SinkOptions), PipelineError>;
+
+    /// The same for its redo URI. Every capture must get the same store.
+    async fn redo(&self, uri: &str) -> Result<(Arc<dyn ObjectStore>, RedoOptions), PipelineError>;
+
+    /// Hears of every error, those that are got over included.
+    fn report(&self, feed: &FeedName, error: &PipelineError) {
+        tracing::warn!(%feed, %error);
+    }
+}
+
+/// The settings of a [`Pipeline`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct PipelineOptions {
+    /// Where redo logs are written before they are uploaded. Its parent must exist. Nothing there
+    /// needs to survive. `staging` by default.
+    pub staging: PathBuf,
+    /// Of each table's reader. The pipeline itself sets the columns, before images and
+    /// redistribution, and turns the parallel mode into the coordinated one.
+    pub reader: ReaderOptions,
+    /// A table reads no further while this many transactions wait for the resolved ts. 10,000 by
+    /// default.
+    pub buffered_transactions: usize,
+    /// How often the owner reads the catalog, and how soon a failed read is repeated. 500 ms by
+    /// default.
+    pub poll_interval: Duration,
+}
+
+impl Default for PipelineOptions {
+    fn default() -> Self {
+        Self {
+            staging: "staging".into(),
+            reader: ReaderOptions::default(),
+            buffered_transactions: 10_000,
+            poll_interval: Duration::from_millis(500),
+        }
+    }
+}
+
+/// Replicates a [`Source`] to the sinks of the changefeeds that [`create_feed`] makes.
+pub struct Pipeline<E: Env> {
+    source: Source<E>,
+    host: Arc<dyn Host>,
+    options: PipelineOptions,
+}
+
+impl<E: Env> fmt::Debug for Pipeline<E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Pipeline").field(&self.source).finish()
+    }
+}
+
+impl<E: Env> Pipeline<E> {
+    /// A driver to give to [`Capture::start`](crate::capture::Capture::start).
+    pub fn new(source: Source<E>, host: Arc<dyn Host>, mut options: PipelineOptions) -> Self {
+        let (Mode::Coordinated(workers) | Mode::Parallel(workers)) = options.reader.mode;
+        options.reader = ReaderOptions {
+            mode: Mode::Coordinated(workers),
+            columns: Vec::new(),
+            before_images: true,
+            redistribution: true,
+            ..options.reader
+        };
+        Self { source, host, options }
+    }
+
+    fn job(
+        &self,
+        capture: CaptureId,
+        name: &FeedName,
+        info: &FeedInfo,
+    ) -> Result<Arc<Job<E>>, DriverError> {
+        let config = Config::of(name, info).inspect_err(|error| self.host.report(name, error))?;
+        let (source, host, options) =
+            (self.source.clone(), self.host.clone(), self.options.clone());
+        let (name, start_ts) = (name.clone(), info.start_ts);
+        Ok(Arc::new(Job { source, host, options, capture, name, start_ts, config }))
+    }
+}
+
+impl<E: Env> Driver for Pipeline<E> {
+    fn own(
+        &self,
+        capture: CaptureId,
+        feed: &FeedName,
+        info: &FeedInfo,
+        checkpoint: Ts,
+    ) -> Result<Box<dyn Duties>, DriverError> {
+        Ok(Box::new(duties::Owner::start(self.job(capture, feed, info)?, info.phase, checkpoint)))
+    }
+
+    fn process(
+        &self,
+        capture: CaptureId,
+        feed: &FeedName,
+        info: &FeedInfo,
+    ) -> Result<Box<dyn Tables>, DriverError> {
+        Ok(Box::new(table::Outlets::start(self.job(capture, feed, info)?)))
+    }
+}
+
+/// One changefeed on one capture.
+struct Job<E: Env> {
+    source: Source<E>,
+    host: Arc<dyn Host>,
+    options: PipelineOptions,
+    capture: CaptureId,
+    name: FeedName,
+    start_ts: Ts,
+    config: Config,
+}
+
+impl<E: Env> Job<E> {
+    fn env(&self) -> &E {
+        self.source.env()
+    }
+
+    fn report(&self, error: PipelineError) -> PipelineError {
+        self.host.report(&self.name, &error);
+        error
+    }
+
+    /// Reports an error of the source, and waits before the next try.
+    async fn stall(&self, error: SourceError) {
+        self.report(error.into());
+        self.env().sleep(self.options.poll_interval).await;
+    }
+
+    async fn start_log(
+        &self,
+        (store, options): (Arc<dyn ObjectStore>, RedoOptions),
+        kind: LogKind,
+    ) -> Result<RedoLog, RedoError> {
+        let (env, capture, changefeed) =
+            (self.env(), self.capture.to_string(), &self.config.redo_name);
+        ensure_dir(env.fs(), &self.options.staging).await?;
+        let staging = self.options.staging.join(format!("{}-{kind}", self.config.slot));
+        let storage = Storage::External { staging, store };
+        loop {
+            match RedoLog::start(
+                env.clone(),
+                storage.clone(),
+                &capture,
+                changefeed,
+                kind,
+                options.clone(),
+            )
+            .await
+            {
+                // A log that this process has dropped is still finishing a call.
+                Err(RedoError::Locked(_)) => env.probe(STAGING_LOCKED),
+                result => return result,
+            }
+            env.sleep(self.options.poll_interval).await;
+        }
+    }
+}
