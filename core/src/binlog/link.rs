@@ -15,9 +15,10 @@ use crate::{NodeId, TableId};
 /// A client keeps an idle connection for this many deadlines, and a node for twice as long.
 pub(super) const IDLE_DEADLINES: u32 = 5;
 
-type ConnectionOf<E> = <<E as Env>::Net as Net>::Connection;
+/// A connection, and when it was last used.
+type Idle<E> = (<<E as Env>::Net as Net>::Connection, Instant);
 
-pub(super) struct Links<E: Env>(Mutex<BTreeMap<NodeId, Vec<(ConnectionOf<E>, Instant)>>>);
+pub(super) struct Links<E: Env>(Mutex<BTreeMap<NodeId, Vec<Idle<E>>>>);
 
 impl<E: Env> Default for Links<E> {
     fn default() -> Self {

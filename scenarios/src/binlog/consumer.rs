@@ -68,6 +68,9 @@ impl Consumer {
                 SourceError::NoSlot(_) | SourceError::NotRetained { .. } if !has_slot => {
                     self.board.update(|state| state.renew(self.number, &wish));
                 }
+                // A former reader's confirmation has landed late. The floor is checked against the slot.
+                SourceError::NotRetained { after, .. }
+                    if after < self.shards.model.lock().floor => {}
                 SourceError::NotRetained { .. } => {
                     return SLOT_SAFE.broken(format!("slot {} exists, and yet {error}", wish.slot));
                 }

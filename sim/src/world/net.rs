@@ -25,10 +25,13 @@ pub(crate) const NET_PROBES: [Probe; 2] = [HALF_OPEN, BACK_PRESSURE];
 /// What a frame takes in a buffer beside its bytes.
 const HEAD: usize = 4;
 
+/// A connection that waits to be accepted, and where it comes from.
+type Arrival = (Arc<Link>, Lane);
+
 #[derive(Default)]
 pub(super) struct Network {
     /// An address stays here after its listener has gone, so that it still leads to its node.
-    listeners: BTreeMap<String, (Lane, mpsc::UnboundedSender<(Arc<Link>, Lane)>)>,
+    listeners: BTreeMap<String, (Lane, mpsc::UnboundedSender<Arrival>)>,
     links: Vec<([Lane; 2], Weak<Link>)>,
 }
 
@@ -156,7 +159,7 @@ impl Net for SimNet {
 pub struct SimListener {
     env: SimEnv,
     address: String,
-    arrivals: mpsc::UnboundedReceiver<(Arc<Link>, Lane)>,
+    arrivals: mpsc::UnboundedReceiver<Arrival>,
 }
 
 impl fmt::Debug for SimListener {
