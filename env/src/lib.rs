@@ -10,6 +10,7 @@ mod hooks;
 pub mod meta_store;
 mod net;
 mod object_store;
+pub mod shared_log;
 mod task;
 mod time;
 

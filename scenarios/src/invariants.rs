@@ -47,3 +47,5 @@ pub(crate) const SLOT_SAFE: Invariant = Invariant::new(
     "slot-safe",
     "The source never drops a record that an unexpired slot needs, and a slot never passes an undelivered one",
 );
+pub(crate) const HISTORY_INTACT: Invariant =
+    Invariant::new("history-intact", "A region refuses to open on a log that lost its history");

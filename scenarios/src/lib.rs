@@ -12,6 +12,7 @@ mod scheduler;
 mod shards;
 mod sink;
 mod source;
+mod storage;
 mod swarm;
 mod tail_rot;
 mod wal;
@@ -22,6 +23,7 @@ use crashlab_sim::Suite;
 pub fn suite() -> Suite {
     Suite::new("crashlab", env!("CRASHLAB_BUILD"))
         .with::<wal::Wal>()
+        .with::<wal::WalShared>()
         .with::<redo::Redo>()
         .with::<sink::Sink>()
         .with::<scheduler::Scheduler>()

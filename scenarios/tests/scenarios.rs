@@ -29,3 +29,8 @@ fn binlog() {
 fn pipeline() {
     crashlab::suite().test("pipeline");
 }
+
+#[test]
+fn wal_shared() {
+    crashlab::suite().test("wal-shared");
+}

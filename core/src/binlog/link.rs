@@ -78,7 +78,9 @@ impl<E: Env> Source<E> {
         };
         let attempt = async {
             let kept = idle.lock().get_mut(&node).and_then(|idle| {
-                idle.retain(|(_, since)| env.now() - *since < deadline * IDLE_DEADLINES);
+                idle.retain(|(_, since)| {
+                    env.now() - *since < deadline.saturating_mul(IDLE_DEADLINES)
+                });
                 idle.pop()
             });
             let connection = match kept {

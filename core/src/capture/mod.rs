@@ -1,7 +1,7 @@
 //! A capture: one server of a cluster that replicates changefeeds. Captures talk only through the
 //! meta store. One is elected as the owner and schedules tables; each runs the tables given to it.
 //!
-//! Safety rests on no clock. Every write to the meta store is conditional on the writer's lease, so
+//! Safety rests on no clock. Every change to the schedule is conditional on the writer's lease, so
 //! a capture that wakes after its lease has gone changes nothing.
 
 mod admin;
@@ -15,7 +15,7 @@ mod session;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crashlab_env::meta_store::{MetaError, MetaStore};
+use crashlab_env::meta_store::{LEASE_TTL_MIN, MetaError, MetaStore};
 use crashlab_env::{Env, Probe, Task};
 use tokio::sync::{mpsc, oneshot};
 
@@ -57,7 +57,7 @@ pub struct CaptureOptions {
     /// Where this capture can be reached. It is only published.
     pub address: String,
     /// How long a silent capture keeps its tables. It is also the deadline of a meta store call.
-    /// 10 s by default.
+    /// At least 2 s, and 10 s by default.
     pub lease_ttl: Duration,
     /// The longest time between two ticks. 100 ms by default.
     pub tick_interval: Duration,
@@ -126,8 +126,10 @@ impl Capture {
         env: E,
         store: Arc<dyn MetaStore>,
         driver: Arc<dyn Driver>,
-        options: CaptureOptions,
+        mut options: CaptureOptions,
     ) -> Self {
+        options.tick_interval = options.tick_interval.max(Duration::from_millis(1));
+        options.lease_ttl = options.lease_ttl.max(LEASE_TTL_MIN);
         let ((requests, inbox), (stop, stopping)) =
             (mpsc::channel(REQUESTS_MAX), oneshot::channel());
         let task = env.clone().spawn(session::serve(

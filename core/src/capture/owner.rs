@@ -4,7 +4,7 @@ use crashlab_env::{Bug, Env, Probe};
 
 use super::{CaptureError, Driver, Duties, FeedName, Request, Secured};
 use crate::scheduler::{Demand, FeedState, Patch, Phase, Scheduler, Watermarks};
-use crate::{CaptureId, Ts};
+use crate::{CaptureId, TableId, Ts};
 
 /// Planted where the resolved ts is published.
 pub const SINK_AHEAD_OF_META: Bug =
@@ -22,6 +22,8 @@ pub(super) struct FeedOwner {
     /// The DDLs up to here have run. A new owner starts just below the checkpoint, so one at the
     /// checkpoint may run twice.
     applied: Option<Ts>,
+    /// The tables that were being removed when this owner took over.
+    inherited: Vec<TableId>,
     duties: Option<Box<dyn Duties>>,
     /// The checkpoint that has been recorded downstream.
     recorded: Ts,
@@ -40,10 +42,10 @@ impl FeedOwner {
         let Some(job) = state.job else {
             return Ok(vec![Patch::Publish(Watermarks::at(info.start_ts))]);
         };
-        let moving =
-            state.statuses.values().any(|status| status.operations.values().any(|op| op.delete));
-        if self.applied.is_none() && moving {
-            env.probe(FAILOVER_DURING_MOVE);
+        if self.applied.is_none() && info.phase == Phase::Running {
+            let operations = state.statuses.values().flat_map(|status| &status.operations);
+            self.inherited =
+                operations.filter(|(_, op)| op.delete).map(|(table, _)| *table).collect();
         }
         let applied = self.applied.get_or_insert(job.checkpoint.previous().max(info.start_ts));
         for request in requests {
@@ -56,21 +58,32 @@ impl FeedOwner {
             }
         }
 
+        let holds_tables = state.statuses.values().any(|status| status.held().next().is_some());
         let duties = match &mut self.duties {
             Some(duties) => duties,
-            None => self.duties.insert(driver.own(id, name, info, job.checkpoint)?),
+            None => match driver.own(id, name, info, job.checkpoint) {
+                Ok(duties) => self.duties.insert(duties),
+                // One that the driver cannot take up can still be paused and removed.
+                Err(_) if info.phase == Phase::Removed && !holds_tables => {
+                    return Ok(vec![Patch::Erase]);
+                }
+                Err(_) if info.phase != Phase::Running => {
+                    return Ok(self
+                        .scheduler
+                        .tick(state, &Demand::default(), &|bug| env.planted(bug))?);
+                }
+                Err(error) => return Err(error.into()),
+            },
         };
 
         // A changefeed that should not run needs no tables, and they stop as they would for a move.
         let (mut demand, mut last_patch) = (Some(Demand::default()), None);
-        if info.phase == Phase::Removed
-            && state.statuses.values().all(|status| status.held().next().is_none())
-        {
+        if info.phase == Phase::Removed && !holds_tables {
             (demand, last_patch) = (None, duties.erase().then_some((Patch::Erase, ERASED)));
         } else if info.phase == Phase::Running {
             let mut catalog = duties.catalog(*applied);
             if let Some(ddl) = catalog.next_ddl.filter(|ddl| job == Watermarks::at(*ddl)) {
-                if moving {
+                if self.scheduler.is_rebalancing() {
                     env.probe(DDL_DURING_MOVE);
                 }
                 if duties.execute_ddl(ddl) {
@@ -88,6 +101,9 @@ impl FeedOwner {
             {
                 (demand, last_patch) = (None, Some((Patch::Finish, FINISHED)));
             } else {
+                if self.inherited.drain(..).any(|table| catalog.tables.contains(&table)) {
+                    env.probe(FAILOVER_DURING_MOVE);
+                }
                 demand =
                     Some(Demand { tables: catalog.tables, barrier: Some(barrier.min(target)) });
             }

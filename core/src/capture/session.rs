@@ -263,7 +263,7 @@ impl<E: Env> Session<'_, E> {
             }
             Ok(())
         };
-        env.timeout(options.lease_ttl * COMMIT_DEADLINES, tries)
+        env.timeout(options.lease_ttl.saturating_mul(COMMIT_DEADLINES), tries)
             .await
             .map_err(|_| CaptureError::TimedOut)?
     }

@@ -65,6 +65,11 @@ impl TableSchema {
     }
 }
 
+/// About how much memory a row takes.
+pub(crate) fn row_size(row: &Row) -> usize {
+    row.iter().map(|value| size_of::<Value>() + value.heap_size()).sum()
+}
+
 /// A row's primary key, or all of it in a table that has none.
 pub(crate) fn key_of(columns: &[Column], row: &[Value]) -> Row {
     let keyless = columns.iter().all(|column| !column.primary_key);

@@ -8,14 +8,14 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use crashlab_env::{Env, Probe, Task};
+use crashlab_env::{Env, Probe, StoreError, Task};
 use tokio::sync::watch;
 
 use super::{Job, PipelineError};
 use crate::Ts;
 use crate::binlog::{self, SourceError};
 use crate::capture::{Catalog, DriverError, Duties, Secured};
-use crate::redo::{self, LogKind, Meta, MetaWriter};
+use crate::redo::{self, LogKind, Meta, MetaWriter, RedoError};
 use crate::scheduler::{Phase, Watermarks};
 use crate::sink::SinkOwner;
 use crate::store::Patient;
@@ -45,7 +45,6 @@ struct State {
     executed: Ts,
     expired: bool,
     erased: bool,
-    failure: Option<PipelineError>,
 }
 
 struct Work<E: Env> {
@@ -68,10 +67,9 @@ impl<E: Env> Owner<E> {
             executed: Ts(0),
             expired: false,
             erased: false,
-            failure: None,
         });
         let work = Arc::new(Work { job, state });
-        Self { _task: work.job.env().spawn(work.clone().run(checkpoint)), work }
+        Self { _task: work.job.env().spawn(work.clone().run()), work }
     }
 
     fn want(&self, change: impl FnOnce(&mut Wanted)) -> watch::Ref<'_, State> {
@@ -104,7 +102,6 @@ impl<E: Env> Duties for Owner<E> {
             (wanted.phase, wanted.reached) = (phase, Watermarks { resolved, ..reached });
         });
         match &*state {
-            State { failure: Some(error), .. } => Err(error.clone().into()),
             State { expired: true, .. } => Ok(Secured::Expired),
             State { secured, .. } if self.work.job.config.redo.is_some() => {
                 Ok(Secured::Through(*secured))
@@ -133,35 +130,50 @@ impl<E: Env> Work<E> {
         }
     }
 
-    async fn run(self: Arc<Self>, checkpoint: Ts) {
-        if let Err(error) = self.live(checkpoint).await {
-            let error = self.job.report(error);
-            self.state.send_modify(|state| state.failure = Some(error));
-        }
-    }
-
-    async fn live(&self, checkpoint: Ts) -> Result<(), PipelineError> {
-        let Job { source, host, config, .. } = &*self.job;
+    async fn run(self: Arc<Self>) {
+        let Job { source, config, .. } = &*self.job;
         let may_run = |state: &State| matches!(state.wanted.phase, Phase::Running | Phase::Paused);
         tokio::select! {
             biased;
             () = self.until(|state| (!may_run(state)).then_some(())) => {}
             never = self.follow_catalog() => match never {},
-            Err(error) = self.write_sink() => return Err(error),
-            Err(error) = self.write_redo(checkpoint) => return Err(error),
+            never = self.persist(|| self.write_sink()) => match never {},
+            never = self.persist(|| self.write_redo()) => match never {},
             never = self.commit_slot() => match never {},
         }
         while let Err(error) = source.drop_slot(&config.slot).await {
             self.job.stall(error).await;
         }
         self.until(|state| state.wanted.erase.then_some(())).await;
-        if let Some(uri) = &config.redo {
-            let (store, options) = host.redo(uri).await?;
-            let store = Patient::new(self.job.env().clone(), store, options.patience);
-            redo::purge(&store, &config.redo_name).await?;
+        while let Err(error) = self.purge().await {
+            let passes = matches!(&error, PipelineError::Redo(RedoError::Object(cause))
+                if matches!(cause.source, StoreError::Unavailable(_) | StoreError::TimedOut));
+            self.job.stall(error).await;
+            if !passes {
+                // Or a mistyped URI could never be removed.
+                break;
+            }
         }
         self.state.send_modify(|state| state.erased = true);
-        Ok(())
+    }
+
+    /// Starts a duty again whenever it fails, so that one bad destination disturbs no other.
+    async fn persist<F>(&self, duty: impl Fn() -> F) -> Infallible
+    where
+        F: Future<Output = Result<Infallible, PipelineError>>,
+    {
+        loop {
+            let Err(error) = duty().await;
+            self.job.stall(error).await;
+        }
+    }
+
+    async fn purge(&self) -> Result<(), PipelineError> {
+        let Job { host, config, .. } = &*self.job;
+        let Some(uri) = &config.redo else { return Ok(()) };
+        let (store, options) = host.redo(uri).await?;
+        let store = Patient::new(self.job.env().clone(), store, options.patience);
+        Ok(redo::purge(&store, &config.redo_name).await?)
     }
 
     async fn follow_catalog(&self) -> Infallible {
@@ -209,7 +221,7 @@ impl<E: Env> Work<E> {
                     let moved = self.until(|state| (state.stored > stored).then_some(()));
                     _ = source
                         .env()
-                        .timeout(options.poll_interval * POLLS_PER_SLOT_CHECK, moved)
+                        .timeout(options.poll_interval.saturating_mul(POLLS_PER_SLOT_CHECK), moved)
                         .await;
                 }
                 Err(error) => {
@@ -233,7 +245,7 @@ impl<E: Env> Work<E> {
         .await
     }
 
-    async fn write_redo(&self, checkpoint: Ts) -> Result<Infallible, PipelineError> {
+    async fn write_redo(&self) -> Result<Infallible, PipelineError> {
         let job @ Job { host, capture, config, start_ts, .. } = &*self.job;
         let Some(uri) = &config.redo else {
             loop {
@@ -247,7 +259,8 @@ impl<E: Env> Work<E> {
             MetaWriter::start(env, store.clone(), options.patience, &capture, name, *start_ts)
                 .await?;
         let log = job.start_log((store, options), LogKind::Ddl).await?;
-        let mut logged = checkpoint.previous().max(*start_ts);
+        // The DDLs below the checkpoint were logged before it could pass them.
+        let mut logged = self.state.borrow().wanted.reached.checkpoint.previous().max(*start_ts);
         let stream = log.stream(logged);
         loop {
             let (next, catalog) = self.next_meta().await;

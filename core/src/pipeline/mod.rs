@@ -42,8 +42,8 @@ pub const PROBES: &[Probe] = &[
     table::STALLED,
 ];
 
-/// What went wrong in a changefeed. After an error of the source the work is tried again; any other
-/// makes the capture join again.
+/// What went wrong in a changefeed. The work is tried again, unless a table's sink or redo log
+/// has failed, which makes the capture join again.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each is the error that it holds")]
@@ -87,9 +87,9 @@ pub struct PipelineOptions {
     /// Of each table's reader. The pipeline itself sets the columns, before images and
     /// redistribution, and turns the parallel mode into the coordinated one.
     pub reader: ReaderOptions,
-    /// A table reads no further while this many transactions wait for the resolved ts. 10,000 by
+    /// A table reads no further while about this many bytes wait for the resolved ts. 16 MiB by
     /// default.
-    pub buffered_transactions: usize,
+    pub buffer_size: usize,
     /// How often the owner reads the catalog, and how soon a failed read is repeated. 500 ms by
     /// default.
     pub poll_interval: Duration,
@@ -100,7 +100,7 @@ impl Default for PipelineOptions {
         Self {
             staging: "staging".into(),
             reader: ReaderOptions::default(),
-            buffered_transactions: 10_000,
+            buffer_size: 16 << 20,
             poll_interval: Duration::from_millis(500),
         }
     }
@@ -130,6 +130,7 @@ impl<E: Env> Pipeline<E> {
             redistribution: true,
             ..options.reader
         };
+        options.poll_interval = options.poll_interval.max(Duration::from_millis(1));
         Self { source, host, options }
     }
 
@@ -189,8 +190,8 @@ impl<E: Env> Job<E> {
         error
     }
 
-    /// Reports an error of the source, and waits before the next try.
-    async fn stall(&self, error: SourceError) {
+    /// Reports an error, and waits before the next try.
+    async fn stall(&self, error: impl Into<PipelineError>) {
         self.report(error.into());
         self.env().sleep(self.options.poll_interval).await;
     }

@@ -14,7 +14,7 @@ use super::merge::Merge;
 use super::{Job, PipelineError};
 use crate::binlog::{Reader, SourceError, Start};
 use crate::capture::{DriverError, TablePipeline, Tables};
-use crate::change::TableTxn;
+use crate::change::{RowChange, TableTxn, row_size};
 use crate::redo::{LogKind, RedoLog, RedoStream};
 use crate::scheduler::Watermarks;
 use crate::sink::{Sink, TableControl, TableWriter};
@@ -53,6 +53,7 @@ impl<E: Env> Tables for Outlets<E> {
     fn start_table(&mut self, table: TableId, start: Ts) -> Box<dyn TablePipeline> {
         let state = State {
             buffer: VecDeque::new(),
+            buffered: 0,
             received: start,
             limit: start,
             stopping: false,
@@ -67,9 +68,14 @@ impl<E: Env> Tables for Outlets<E> {
     }
 }
 
+fn size(txn: &TableTxn) -> usize {
+    size_of::<TableTxn>() + txn.rows.iter().flat_map(RowChange::rows).map(row_size).sum::<usize>()
+}
+
 struct State<E> {
     /// Transactions that are in the redo log's queue, and not yet the sink's.
     buffer: VecDeque<TableTxn>,
+    buffered: usize,
     /// Every transaction up to here has entered the buffer.
     received: Ts,
     limit: Ts,
@@ -188,8 +194,7 @@ impl<E: Env> Table<E> {
             Reader::start(source.clone(), self.id, start, options.reader.clone()).await?;
         loop {
             // It waits only once all that it holds has been resolved, so the limit can still rise.
-            let has_room =
-                |state: &State<E>| state.buffer.len() < options.buffered_transactions.max(1);
+            let has_room = |state: &State<E>| state.buffered < options.buffer_size.max(1);
             if !has_room(&self.state.borrow()) {
                 self.job.env().probe(BUFFER_FULL);
                 self.until(has_room).await;
@@ -215,6 +220,7 @@ impl<E: Env> Table<E> {
                 redo.resolve(received).await?;
             }
             self.state.send_modify(|state| {
+                state.buffered += transactions.iter().map(size).sum::<usize>();
                 state.buffer.extend(transactions);
                 state.received = received;
             });
@@ -230,6 +236,7 @@ impl<E: Env> Table<E> {
                 let due = due(state);
                 next = state.buffer.pop_front_if(|txn| txn.commit_ts <= due);
                 delivered = next.as_ref().map_or(due, |txn| txn.commit_ts);
+                state.buffered -= next.as_ref().map_or(0, size);
                 next.is_some()
             });
             if let Some(txn) = next {

@@ -1,9 +1,7 @@
 //! One region's files on disk: its manifest and its immutable data files.
 
-use std::any::Any;
 use std::io::ErrorKind;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use crashlab_env::{Bug, Env, File, Fs, Probe};
 
@@ -33,8 +31,6 @@ pub(super) struct RegionDir<E> {
     pub(super) env: E,
     pub(super) region: RegionId,
     pub(super) path: PathBuf,
-    /// The lock on the directory above, held for as long as any region can still write there.
-    pub(super) lock: Arc<dyn Any + Send + Sync>,
 }
 
 impl<E: Env> RegionDir<E> {

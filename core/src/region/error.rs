@@ -1,5 +1,8 @@
 use std::path::PathBuf;
 
+use crashlab_env::BadKey;
+
+use crate::store::ObjectError;
 use crate::wal::WalError;
 use crate::{EntryId, FileError, RegionId};
 
@@ -12,6 +15,13 @@ pub enum RegionError {
     File(#[from] FileError),
     #[error(transparent)]
     Wal(#[from] WalError),
+    #[error(transparent)]
+    Object(#[from] ObjectError),
+    #[error(transparent)]
+    Key(#[from] BadKey),
+    /// Its manifest is no longer this handle's to change.
+    #[error("region {0} has been opened elsewhere")]
+    Replaced(RegionId),
     #[error("another process has the regions in {} open", .0.display())]
     Locked(PathBuf),
     #[error("region {0} is closed")]

@@ -1,33 +1,40 @@
-//! Creating, opening, closing and dropping one region.
+//! Creating, opening, closing and dropping regions.
 
-use std::any::Any;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crashlab_env::{Env, Probe};
+use crashlab_env::{Bug, Env, Probe};
+use futures_util::future::join_all;
+use futures_util::{StreamExt, stream};
 use tokio::sync::OwnedMutexGuard;
 
-use super::directory::RegionDir;
+use super::home::{Files, OpenHome};
 use super::manifest::Manifest;
 use super::{Region, RegionError, RegionOptions};
-use crate::wal::{History, Provider, RegionLog, Wal, WalError};
-use crate::{EntryId, RegionId};
+use crate::RegionId;
+use crate::wal::{Entries, History, Provider, RegionLog, ScanFrom, Wal, WalError};
+
+/// Planted where a region opens.
+pub const HISTORY_CHECK_SKIPPED: Bug =
+    Bug::new("wal-history-check-skipped", "A region opens on a wiped log store");
 
 pub(super) const TOMBSTONED: Probe = Probe::new("region-tombstoned");
 pub(super) const DROP_RESUMED: Probe = Probe::new("region-drop-resumed");
 
+/// How many manifests are loaded at once.
+const LOADS_MAX: usize = 32;
+
 /// The region, while it is open.
 pub(super) type Slot<E> = Option<Arc<Region<E>>>;
+pub(super) type Opened<E> = Result<Slot<E>, RegionError>;
 
 /// What a node's regions have in common.
 pub(super) struct Shared<E> {
     pub(super) env: E,
-    pub(super) dir: PathBuf,
+    pub(super) home: Arc<OpenHome>,
     pub(super) wal: Wal,
     pub(super) options: RegionOptions,
     pub(super) histories_missed: AtomicU64,
-    pub(super) lock: Arc<dyn Any + Send + Sync>,
 }
 
 /// One region's turn to change.
@@ -37,18 +44,19 @@ pub(super) struct Lifecycle<E> {
     pub(super) slot: OwnedMutexGuard<Slot<E>>,
 }
 
+/// What an open finds before it turns to the log.
+enum Found<E> {
+    Open(Arc<Region<E>>),
+    Absent(Files<E>),
+    Closed(Files<E>, RegionLog, Manifest),
+}
+
 impl<E: Env> Lifecycle<E> {
-    fn dir(&self) -> RegionDir<E> {
-        let Shared { env, dir, lock, .. } = &*self.shared;
-        RegionDir {
-            env: env.clone(),
-            region: self.id,
-            path: dir.join(self.id.to_string()),
-            lock: lock.clone(),
-        }
+    fn files(&self) -> Files<E> {
+        Files::new(&self.shared.env, self.id, self.shared.home.clone())
     }
 
-    pub(super) async fn open(&mut self, provider: Provider) -> Result<Slot<E>, RegionError> {
+    async fn find(&mut self, provider: Provider) -> Result<Found<E>, RegionError> {
         let (id, shared) = (self.id, &self.shared);
         let agree = |wanted: Provider| match wanted == provider {
             true => Ok(()),
@@ -56,64 +64,142 @@ impl<E: Env> Lifecycle<E> {
         };
         if let Some(region) = self.slot.as_ref().filter(|region| region.is_usable()) {
             agree(region.log.provider())?;
-            return Ok(Some(region.clone()));
+            return Ok(Found::Open(region.clone()));
         }
         close(&mut self.slot).await;
-        let dir = self.dir();
-        let Some(mut manifest) = dir.load().await? else { return Ok(None) };
+        let files = self.files();
+        let Some(manifest) = files.load().await? else { return Ok(Found::Absent(files)) };
         let log = shared.wal.region(id, manifest.provider)?;
         if manifest.dropped {
             shared.env.probe(DROP_RESUMED);
-            return finish_drop(&dir, &log).await.map(|()| None);
+            return finish_drop(&files, &log).await.map(|()| Found::Absent(files));
         }
         agree(manifest.provider)?;
-        // Settles appends that were abandoned, and makes what replay will show durable.
-        log.wait_durable(EntryId::MAX).await?;
+        Ok(Found::Closed(files, log, manifest))
+    }
+
+    /// The log must have been claimed.
+    async fn check_history(
+        &self,
+        files: &Files<E>,
+        log: &RegionLog,
+        manifest: &mut Manifest,
+    ) -> Result<(), RegionError> {
+        let Shared { env, options, histories_missed, .. } = &*self.shared;
         match log.check_history(manifest.history).await {
+            Err(_) if env.planted(HISTORY_CHECK_SKIPPED) => Ok(()),
             Err(error @ (WalError::OtherStore { .. } | WalError::HistoryShort { .. }))
-                if shared.options.accept_missing_history =>
+                if options.accept_missing_history =>
             {
                 tracing::warn!(%error, "opening a region without its log's history");
-                shared.histories_missed.fetch_add(1, Ordering::Relaxed);
-                manifest.history = adopt_store(&log, manifest.history).await?;
-                dir.commit(&manifest).await?;
+                histories_missed.fetch_add(1, Ordering::Relaxed);
+                manifest.history = adopt_store(log, manifest.history).await?;
+                files.commit(manifest).await
             }
-            checked => checked?,
+            checked => Ok(checked?),
         }
-        Ok(Some(self.slot.insert(Arc::new(Region::replay(dir, log, manifest).await?)).clone()))
+    }
+
+    async fn replay(
+        &mut self,
+        files: Files<E>,
+        log: RegionLog,
+        manifest: Manifest,
+        entries: Entries,
+    ) -> Result<Arc<Region<E>>, RegionError> {
+        Ok(self.slot.insert(Arc::new(Region::replay(files, log, manifest, entries).await?)).clone())
+    }
+
+    /// Opens regions of one node, with one claim and one pass over the log for all.
+    pub(super) async fn open_all(mut lives: Vec<Self>, provider: Provider) -> Vec<Opened<E>> {
+        let finds: Vec<_> = lives.iter_mut().map(|life| life.find(provider)).collect();
+        let found = stream::iter(finds).buffered(LOADS_MAX).collect().await;
+        Self::finish_opening(&mut lives, found, provider).await
+    }
+
+    async fn finish_opening(
+        lives: &mut [Self],
+        mut found: Vec<Result<Found<E>, RegionError>>,
+        provider: Provider,
+    ) -> Vec<Opened<E>> {
+        let closed = |found: &Result<Found<E>, RegionError>| match found {
+            Ok(Found::Closed(files, _, manifest)) => {
+                Some((files.region, ScanFrom::Id(manifest.history.watermark.next())))
+            }
+            _ => None,
+        };
+        let ids: Vec<RegionId> = found.iter().filter_map(closed).map(|(id, _)| id).collect();
+        let mut scans = Vec::new().into_iter();
+        if let Some(life) = lives.first().filter(|_| !ids.is_empty()) {
+            let store = life.shared.wal.store(provider);
+            let claimed = store.claim_regions(&ids).await;
+            for (life, found) in lives.iter().zip(&mut found) {
+                let Ok(Found::Closed(files, log, manifest)) = found else { continue };
+                let checked = async {
+                    claimed.clone()?;
+                    life.check_history(files, log, manifest).await
+                };
+                if let Err(error) = checked.await {
+                    *found = Err(error);
+                }
+            }
+            let starts: Vec<_> = found.iter().filter_map(closed).collect();
+            scans = store.scan_regions(&starts).await.into_iter();
+        }
+        let mut replays = Vec::new();
+        for (life, found) in lives.iter_mut().zip(found) {
+            let scan = closed(&found).and_then(|_| scans.next()).unwrap_or(Err(WalError::Closed));
+            replays.push(async move {
+                Ok(match found? {
+                    Found::Open(region) => Some(region),
+                    Found::Absent(_) => None,
+                    Found::Closed(files, log, manifest) => {
+                        Some(life.replay(files, log, manifest, scan?).await?)
+                    }
+                })
+            });
+        }
+        join_all(replays).await
     }
 
     pub(super) async fn open_or_create(
         mut self,
         provider: Provider,
     ) -> Result<Arc<Region<E>>, RegionError> {
-        if let Some(region) = self.open(provider).await? {
-            return Ok(region);
-        }
-        let (region, dir, log) = (self.id, self.dir(), self.shared.wal.region(self.id, provider)?);
-        dir.create().await?;
+        let region = self.id;
+        let files = match self.find(provider).await? {
+            Found::Absent(files) => files,
+            found => {
+                let opened =
+                    Self::finish_opening(&mut [self], vec![Ok(found)], provider).await.pop();
+                return opened.transpose()?.flatten().ok_or(RegionError::NeedsReopen(region));
+            }
+        };
+        let log = self.shared.wal.region(region, provider)?;
+        files.create().await?;
         let history = log.start_history().await?;
         let manifest =
             Manifest { region, provider, dropped: false, history, next_sequence: 1, files: vec![] };
-        dir.commit(&manifest).await?;
-        Ok(self.slot.insert(Arc::new(Region::replay(dir, log, manifest).await?)).clone())
+        files.commit(&manifest).await?;
+        self.replay(files, log, manifest, stream::empty().boxed()).await
     }
 
     pub(super) async fn drop_region(mut self) -> Result<(), RegionError> {
         close(&mut self.slot).await;
-        let (dir, wal) = (self.dir(), &self.shared.wal);
-        let Some(manifest) = dir.load().await? else {
+        let (files, wal) = (self.files(), &self.shared.wal);
+        let Some(manifest) = files.load().await? else {
             // A create that was cut short may have left a directory and a namespace.
-            return finish_drop(&dir, &wal.region(self.id, wal.provider())?).await;
+            return finish_drop(&files, &wal.region(self.id, wal.provider())?).await;
         };
         let log = wal.region(self.id, manifest.provider)?;
-        dir.commit(&Manifest { dropped: true, ..manifest }).await?;
+        files.commit(&Manifest { dropped: true, ..manifest }).await?;
         self.shared.env.probe(TOMBSTONED);
-        finish_drop(&dir, &log).await
+        finish_drop(&files, &log).await
     }
 }
 
-/// Starts a region's history again on this store, above every id that either has seen.
+/// Starts a region's history again on this store. Where ids are the region's own, that is above
+/// every one that either has seen.
 async fn adopt_store(log: &RegionLog, old: History) -> Result<History, WalError> {
     log.obsolete(old.watermark).await?;
     log.start_history().await
@@ -127,8 +213,8 @@ pub(super) async fn close<E: Env>(slot: &mut Slot<E>) {
 }
 
 /// The log goes before the tombstone does, or a region that reuses the id could replay it.
-async fn finish_drop<E: Env>(dir: &RegionDir<E>, log: &RegionLog) -> Result<(), RegionError> {
+async fn finish_drop<E: Env>(files: &Files<E>, log: &RegionLog) -> Result<(), RegionError> {
     log.release().await?;
     log.obsolete_all().await?;
-    Ok(dir.erase().await?)
+    files.erase().await
 }

@@ -37,6 +37,8 @@ impl Manifest {
             out.put_u8(match self.provider {
                 Provider::Noop => 0,
                 Provider::Local => 1,
+                Provider::Object => 2,
+                Provider::Broker => 3,
             });
             out.put_u8(self.dropped.into());
             out.put_u64_le(self.history.store.0);
@@ -56,6 +58,8 @@ impl Manifest {
             provider: match body.u8()? {
                 0 => Provider::Noop,
                 1 => Provider::Local,
+                2 => Provider::Object,
+                3 => Provider::Broker,
                 _ => return Err(Malformed::Damaged("it names no known provider")),
             },
             dropped: body.u8()? != 0,

@@ -20,38 +20,39 @@
 
 mod directory;
 mod error;
+mod home;
 mod lifecycle;
 mod manifest;
+mod objects;
 mod open_region;
 mod rows;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
-use std::io::ErrorKind;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crashlab_env::{Env, Fs, Probe};
+use crashlab_env::{Env, Probe};
 use parking_lot::Mutex;
 use tokio::sync::{Mutex as Turn, OwnedMutexGuard};
 
 pub use directory::MANIFEST_RENAMED_UNSYNCED;
 pub use error::RegionError;
+pub use home::Home;
+pub use lifecycle::HISTORY_CHECK_SKIPPED;
 pub use open_region::{BARRIER_SKIPPED, MARK_COVERS_UNAPPLIED_WRITE, Region, Snapshot};
 pub use rows::{Mutation, Transaction};
 
-use crate::files::{Doing, ensure_dir, names_in, unless};
 use crate::task::uninterrupted;
 use crate::wal::{Provider, Wal};
 use crate::{EntryId, RegionId};
+use home::OpenHome;
 use lifecycle::{Lifecycle, Shared, Slot, close};
 
 /// The probes of regions.
 pub const PROBES: &[Probe] = &[
     lifecycle::DROP_RESUMED,
     lifecycle::TOMBSTONED,
-    directory::MANIFEST_RENAMED,
     directory::ORPHAN_REMOVED,
     open_region::APPLY_DELAYED,
     open_region::COMMITTED,
@@ -60,6 +61,12 @@ pub const PROBES: &[Probe] = &[
     open_region::IN_DOUBT,
     open_region::REPLAYED,
 ];
+
+/// Those that only regions in a directory reach.
+pub const DIRECTORY_PROBES: &[Probe] = &[directory::MANIFEST_RENAMED];
+
+/// Those that only regions in an object store reach.
+pub const OBJECT_PROBES: &[Probe] = &[objects::REPLACED];
 
 /// The settings of [`Regions`].
 #[derive(Clone, Debug)]
@@ -78,7 +85,7 @@ impl Default for RegionOptions {
     }
 }
 
-/// One node's regions, in one directory. It stays locked until this and every region's handle have
+/// One node's regions, in one [`Home`]. A directory stays locked until this and every region's handle have
 /// been dropped.
 ///
 /// An open or a drop, once started, finishes even if its future is dropped.
@@ -89,33 +96,27 @@ pub struct Regions<E> {
 
 impl<E> fmt::Debug for Regions<E> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Regions").field("dir", &self.shared.dir).finish_non_exhaustive()
+        f.debug_struct("Regions").field("home", &self.shared.home.home).finish_non_exhaustive()
     }
 }
 
 impl<E: Env> Regions<E> {
-    /// Takes over `dir`, whose parent must exist. No region is open yet; open each of
+    /// Takes over `home`. No region is open yet; open each of
     /// [`list`](Self::list), since one left unopened can keep the log from being purged.
     pub async fn open(
         env: E,
-        dir: impl Into<PathBuf>,
+        home: impl Into<Home>,
         wal: Wal,
         options: RegionOptions,
     ) -> Result<Self, RegionError> {
-        let dir = dir.into();
-        ensure_dir(env.fs(), &dir).await?;
-        let path = dir.join("LOCK");
-        let lock = unless(ErrorKind::WouldBlock, env.fs().lock(&path).await.doing("lock", &path))?;
-        let lock = Arc::new(lock.ok_or_else(|| RegionError::Locked(dir.clone()))?);
-        let shared = Shared { env, dir, wal, options, histories_missed: AtomicU64::new(0), lock };
+        let home = Arc::new(OpenHome::open(&env, home.into()).await?);
+        let shared = Shared { env, home, wal, options, histories_missed: AtomicU64::new(0) };
         Ok(Self { shared: Arc::new(shared), slots: Mutex::default() })
     }
 
-    /// The regions with a directory, those half created or half dropped included.
+    /// Every region. It may include those half created or dropped, which an open finds absent.
     pub async fn list(&self) -> Result<Vec<RegionId>, RegionError> {
-        let names = names_in(self.shared.env.fs(), &self.shared.dir).await?;
-        let mut ids: Vec<RegionId> =
-            names.iter().filter_map(|name| name.parse().ok().map(RegionId)).collect();
+        let mut ids = self.shared.home.list(&self.shared.env).await?;
         ids.sort_unstable();
         Ok(ids)
     }
@@ -127,7 +128,28 @@ impl<E: Env> Regions<E> {
         id: RegionId,
         provider: Provider,
     ) -> Result<Option<Arc<Region<E>>>, RegionError> {
-        self.in_turn(id, |mut life| async move { life.open(provider).await }).await
+        self.open_regions(&[id].into(), provider).await.remove(&id).unwrap_or(Ok(None))
+    }
+
+    /// As [`open_region`](Self::open_region) for each, in one pass over a log that they share.
+    pub async fn open_regions(
+        &self,
+        ids: &BTreeSet<RegionId>,
+        provider: Provider,
+    ) -> BTreeMap<RegionId, Result<Option<Arc<Region<E>>>, RegionError>> {
+        let mut lives = Vec::new();
+        for id in ids {
+            lives.push(Lifecycle {
+                shared: self.shared.clone(),
+                id: *id,
+                slot: self.slot(*id).await,
+            });
+        }
+        let opened = uninterrupted(&self.shared.env, Lifecycle::open_all(lives, provider)).await;
+        let mut opened = opened.into_iter().flatten();
+        ids.iter()
+            .map(|id| (*id, opened.next().unwrap_or(Err(RegionError::NeedsReopen(*id)))))
+            .collect()
     }
 
     /// As [`open_region`](Self::open_region), creating an empty region if there is none.
@@ -171,8 +193,9 @@ impl<E: Env> Regions<E> {
         writes.sort_by_key(|(region, _)| region.id());
         let repeated =
             writes.windows(2).find(|pair| pair[0].0.id() == pair[1].0.id()).map(|pair| &pair[0]);
-        let foreign =
-            || writes.iter().find(|(region, _)| !Arc::ptr_eq(&region.dir.lock, &self.shared.lock));
+        let foreign = || {
+            writes.iter().find(|(region, _)| !Arc::ptr_eq(&region.files.home, &self.shared.home))
+        };
         if let Some((region, _)) = repeated.or_else(foreign) {
             return Err(RegionError::BadBatch(region.id()));
         }

@@ -12,12 +12,12 @@ use parking_lot::Mutex;
 use tokio::sync::{Mutex as Turn, MutexGuard};
 
 use super::RegionError;
-use super::directory::RegionDir;
+use super::home::Files;
 use super::manifest::Manifest;
 use super::rows::{Mutation, Table, Transaction};
 use crate::codec::Malformed;
 use crate::task::uninterrupted;
-use crate::wal::{Durable, ENTRY_SIZE_MAX, Entry, RegionLog, ScanFrom, Wal, WalError};
+use crate::wal::{Durable, ENTRY_SIZE_MAX, Entries, Entry, RegionLog, ScanFrom, Wal, WalError};
 use crate::{EntryId, RegionId};
 
 /// Planted in the flush.
@@ -62,7 +62,7 @@ struct State {
 
 /// One shard: a memtable over data files, with its log. Get one from [`Regions`](super::Regions).
 pub struct Region<E> {
-    pub(super) dir: RegionDir<E>,
+    pub(super) files: Files<E>,
     pub(super) log: RegionLog,
     state: Mutex<State>,
     /// Held from an entry's id to its application, which makes the region a single writer.
@@ -72,7 +72,7 @@ pub struct Region<E> {
 
 impl<E> fmt::Debug for Region<E> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Region").field(&self.dir.region).finish()
+        f.debug_tuple("Region").field(&self.files.region).finish()
     }
 }
 
@@ -89,7 +89,7 @@ impl<E: Env> Drop for Doubt<'_, E> {
     fn drop(&mut self) {
         if let Some(region) = self.0 {
             region.state.lock().refusal.get_or_insert(RegionError::NeedsReopen(region.id()));
-            region.dir.env.probe(IN_DOUBT);
+            region.files.env.probe(IN_DOUBT);
         }
     }
 }
@@ -106,21 +106,21 @@ fn decode(entry: Entry) -> Result<(EntryId, Transaction), RegionError> {
 }
 
 impl<E: Env> Region<E> {
-    /// Rebuilds the memtable from the log above the manifest's watermark.
+    /// Rebuilds the memtable from `entries`, the log above the manifest's watermark.
     pub(super) async fn replay(
-        dir: RegionDir<E>,
+        files: Files<E>,
         log: RegionLog,
         manifest: Manifest,
+        mut entries: Entries,
     ) -> Result<Self, RegionError> {
         let floor = manifest.history.watermark;
         let (mut memtable, mut applied, mut next_sequence) =
             (Table::default(), floor, manifest.next_sequence);
-        let mut entries = log.scan(ScanFrom::Id(floor.next())).await?;
         while let Some(entry) = entries.try_next().await? {
             let (id, transaction) = decode(entry)?;
             if id <= applied {
                 return Err(RegionError::BadEntry {
-                    region: dir.region,
+                    region: files.region,
                     id,
                     reason: "it is out of order",
                 });
@@ -129,15 +129,15 @@ impl<E: Env> Region<E> {
             memtable.apply(transaction);
         }
         if applied > floor {
-            dir.env.probe(REPLAYED);
+            files.env.probe(REPLAYED);
         }
         log.on_region_opened(floor).await?;
-        tracing::debug!("region {} opened at entry {applied}, watermark {floor}", dir.region);
+        tracing::debug!("region {} opened at entry {applied}, watermark {floor}", files.region);
         let manifest = Arc::new(manifest);
         let state =
             State { refusal: None, manifest, frozen: Vec::new(), memtable, applied, next_sequence };
         Ok(Self {
-            dir,
+            files,
             log,
             state: Mutex::new(state),
             writing: Turn::default(),
@@ -147,7 +147,7 @@ impl<E: Env> Region<E> {
 
     /// Which region this is.
     pub fn id(&self) -> RegionId {
-        self.dir.region
+        self.files.region
     }
 
     /// The last entry that the data files cover.
@@ -200,9 +200,9 @@ impl<E: Env> Region<E> {
             pending.iter().map(|(region, ..)| Doubt(Some(region))).collect();
         let ids = batch.submit().await?;
         if let Some((region, ..)) = pending.first()
-            && region.dir.env.buggify(APPLY_DELAYED)
+            && region.files.env.buggify(APPLY_DELAYED)
         {
-            region.dir.env.sleep(Duration::from_millis(1)).await;
+            region.files.env.sleep(Duration::from_millis(1)).await;
         }
         doubts.into_iter().for_each(Doubt::resolve);
         for (region, transaction, _turn) in pending {
@@ -225,12 +225,12 @@ impl<E: Env> Region<E> {
     /// Writes go on meanwhile. Once started, it finishes even if this future is dropped.
     pub async fn flush(self: &Arc<Self>) -> Result<EntryId, RegionError> {
         let region = self.clone();
-        let flushed = uninterrupted(&self.dir.env, async move { region.flush_now().await });
+        let flushed = uninterrupted(&self.files.env, async move { region.flush_now().await });
         flushed.await.unwrap_or(Err(RegionError::NeedsReopen(self.id())))
     }
 
     async fn flush_now(&self) -> Result<EntryId, RegionError> {
-        let env = &self.dir.env;
+        let env = &self.files.env;
         let _turn = self.flushing.lock().await;
         self.check_usable()?;
         let mut at_freeze = {
@@ -250,8 +250,7 @@ impl<E: Env> Region<E> {
         if last > manifest.history.watermark {
             let mut table = Table::default();
             frozen.iter().for_each(|memtable| table.merge(memtable));
-            let file = manifest.files.last().map_or(1, |newest| newest + 1);
-            self.dir.write_data(file, &table).await?;
+            let file = self.files.write_data(&manifest, &table).await?;
             env.probe(DATA_WRITTEN);
             let durable = match env.planted(BARRIER_SKIPPED) {
                 false => self.log.wait_durable(last).await?,
@@ -259,7 +258,7 @@ impl<E: Env> Region<E> {
             };
             let manifest = manifest.with_file(file, durable, next_sequence);
             let doubt = Doubt(Some(self));
-            self.dir.commit(&manifest).await?;
+            self.files.commit(&manifest).await?;
             doubt.resolve();
             env.probe(COMMITTED);
             let mut state = self.state.lock();
@@ -324,10 +323,10 @@ impl<E: Env> Region<E> {
     }
 
     async fn read_data(&self, file: u64) -> Result<Table, RegionError> {
-        let table = self.dir.read_data(file).await;
+        let table = self.files.read_data(file).await;
         // Once the region is closed, the file may be gone or belong to a successor.
         drop(self.readable()?);
-        Ok(table?)
+        table
     }
 
     /// Waits for the write and the flush in progress, and refuses all later ones.

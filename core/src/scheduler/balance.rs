@@ -40,6 +40,10 @@ impl<'a> Pass<'a> {
         removes
     }
 
+    pub(super) fn taken(&self) -> usize {
+        self.removed.len()
+    }
+
     /// Removes a table, unless it is still being added.
     pub(super) fn take(&mut self, from: CaptureId, table: TableId) -> bool {
         let operation =

@@ -56,6 +56,8 @@ pub struct Scheduler {
     /// Where each table that is being moved should go.
     targets: BTreeMap<TableId, CaptureId>,
     rebalance: bool,
+    /// A rebalance has taken tables, and not all of them run again.
+    rebalancing: bool,
     captures_seen: BTreeSet<CaptureId>,
 }
 
@@ -69,6 +71,10 @@ impl Scheduler {
     /// Asks for the captures' numbers of tables to be brought within one of each other.
     pub fn request_rebalance(&mut self) {
         self.rebalance = true;
+    }
+
+    pub(crate) fn is_rebalancing(&self) -> bool {
+        self.rebalancing
     }
 
     /// One pass. Its patches must have been committed before the next.
@@ -101,7 +107,9 @@ impl Scheduler {
         pass.place(&unplaced, &mut self.targets);
         if self.rebalance || self.captures_seen != state.captures {
             self.captures_seen.clone_from(&state.captures);
+            let before = pass.taken();
             self.rebalance = !pass.rebalance(demand.tables.len());
+            self.rebalancing |= pass.taken() > before;
         }
         for (table, to) in std::mem::take(&mut self.moves) {
             match holders
@@ -120,6 +128,8 @@ impl Scheduler {
 
         // A table that has only now been given or taken pins nothing in this snapshot.
         let quiet = patches.len() == cleaned && self.moves.is_empty();
+        self.rebalancing &=
+            !quiet || state.statuses.values().any(|status| !status.operations.is_empty());
         if let Some(barrier) =
             demand.barrier.filter(|_| quiet || planted(WATERMARK_IGNORES_UNPLACED_TABLE))
         {

@@ -79,6 +79,34 @@ impl Objects<'_> {
         Err(failed("put", key)(StoreError::Unavailable("it keeps meeting other puts".to_owned())))
     }
 
+    /// Replaces an object if `condition` holds, and gives the condition for replacing it in turn.
+    /// `data` must be unique, so that finding it there means that an earlier try has landed.
+    pub(crate) async fn swap(
+        self,
+        key: &ObjectKey,
+        data: Bytes,
+        condition: Condition,
+    ) -> Result<Option<Condition>, ObjectError> {
+        let etag = match self.0.put(key, data.clone(), condition).await {
+            Err(StoreError::ConditionFailed) => {
+                self.get(key).await?.filter(|found| found.data == data).map(|found| found.etag)
+            }
+            result => Some(result.map_err(failed("put", key))?),
+        };
+        Ok(etag.map(Condition::Matches))
+    }
+
+    /// An object's content, and the condition under which it is still that.
+    pub(crate) async fn current(
+        self,
+        key: &ObjectKey,
+    ) -> Result<(Option<Bytes>, Condition), ObjectError> {
+        Ok(match self.get(key).await? {
+            Some(Object { data, etag }) => (Some(data), Condition::Matches(etag)),
+            None => (None, Condition::Absent),
+        })
+    }
+
     pub(crate) async fn get(self, key: &ObjectKey) -> Result<Option<Object>, ObjectError> {
         match self.0.get(key).await {
             Err(StoreError::NotFound) => Ok(None),

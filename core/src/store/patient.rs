@@ -63,27 +63,36 @@ impl<E: Env> Patient<E> {
     where
         F: Future<Output = Result<T, StoreError>> + Send,
     {
-        let Patience { deadline, retries, backoff } = self.patience;
+        let passes = |error: &StoreError| matches!(error, StoreError::Unavailable(_));
+        self.patience.retry(&self.env, passes, attempt).await.unwrap_or(Err(StoreError::TimedOut))
+    }
+}
+
+impl Patience {
+    /// Repeats `attempt` while its error `passes`. `None` at the deadline.
+    pub(crate) async fn retry<T: Send, X: fmt::Display + Send, F>(
+        self,
+        env: &impl Env,
+        passes: fn(&X) -> bool,
+        attempt: impl Fn() -> F + Send + Sync,
+    ) -> Option<Result<T, X>>
+    where
+        F: Future<Output = Result<T, X>> + Send,
+    {
+        let Self { deadline, retries, backoff } = self;
         let attempts = async {
             for retry in 0..retries {
                 match attempt().await {
-                    Err(error @ StoreError::Unavailable(_)) => {
-                        tracing::debug!(%error, "trying again")
-                    }
+                    Err(error) if passes(&error) => tracing::debug!(%error, "trying again"),
                     result => return result,
                 }
-                self.env.probe(RETRIED);
+                env.probe(RETRIED);
                 let half = backoff.saturating_mul(1 << retry.min(7)) / 2;
-                self.env
-                    .sleep(half.saturating_add(half / 256 * u32::from(self.env.random() as u8)))
-                    .await;
+                env.sleep(half.saturating_add(half / 256 * u32::from(env.random() as u8))).await;
             }
             attempt().await
         };
-        self.env.timeout(deadline, attempts).await.unwrap_or_else(|_| {
-            self.env.probe(TIMED_OUT);
-            Err(StoreError::TimedOut)
-        })
+        env.timeout(deadline, attempts).await.inspect_err(|_| env.probe(TIMED_OUT)).ok()
     }
 }
 

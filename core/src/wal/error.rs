@@ -1,6 +1,10 @@
 use std::path::PathBuf;
 
+use crashlab_env::BadKey;
+use crashlab_env::shared_log::LogError;
+
 use super::Provider;
+use crate::store::ObjectError;
 use crate::{EntryId, FileError, RegionId, StoreId};
 
 /// Why a log operation failed.
@@ -14,6 +18,22 @@ pub enum WalError {
     /// The log no longer knows what its disk holds, and takes nothing until it is reopened.
     #[error("the log has stopped: {0}")]
     Stopped(#[source] FileError),
+    #[error(transparent)]
+    Object(#[from] ObjectError),
+    #[error(transparent)]
+    Key(#[from] BadKey),
+    #[error(transparent)]
+    Topic(#[from] LogError),
+    /// The log takes nothing until it is reopened.
+    #[error("another writer has opened the log")]
+    Replaced,
+    /// It takes no append until it is reopened.
+    #[error("region {0} has been opened by another writer")]
+    Fenced(RegionId),
+    #[error("the object store has not confirmed an upload for too long")]
+    Stalled,
+    #[error("the log has lost a part of itself: {0}")]
+    Incomplete(String),
     #[error("the log is closed")]
     Closed,
     #[error("another process has the log in {} open", .0.display())]

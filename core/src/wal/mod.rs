@@ -1,8 +1,10 @@
 //! The write-ahead log: one [`LogStore`] per node, and each region's view of it.
 
+pub mod broker;
 mod error;
 pub mod local;
 mod noop;
+pub mod object;
 mod store;
 
 use std::collections::BTreeMap;
@@ -10,6 +12,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use crashlab_env::Bug;
 use parking_lot::Mutex;
 
 pub use error::WalError;
@@ -17,6 +20,10 @@ pub use noop::NoopLog;
 pub use store::{Entries, Entry, History, LogStore, Provider, ScanFrom};
 
 use crate::{EntryId, RegionId};
+
+/// Planted in both shared providers, where an append is confirmed.
+pub const OLD_WRITER_NOT_FENCED: Bug =
+    Bug::new("wal-old-writer-not-fenced", "A replaced writer keeps acknowledging");
 
 /// The largest payload of one entry.
 pub const ENTRY_SIZE_MAX: usize = 64 << 20;
@@ -58,6 +65,11 @@ impl Wal {
             (wanted, found) => return Err(WalError::WrongProvider { region, wanted, found }),
         };
         Ok(RegionLog { region, store, holds: self.1.clone() })
+    }
+
+    /// The store of the regions of this provider.
+    pub(crate) fn store(&self, provider: Provider) -> Arc<dyn LogStore> {
+        if provider == Provider::Noop { Arc::new(NoopLog) } else { self.0.clone() }
     }
 
     /// Starts a batch of appends.

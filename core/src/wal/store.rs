@@ -16,6 +16,10 @@ use crate::{EntryId, RegionId, StoreId};
 pub enum Provider {
     /// Files on the node's own disk.
     Local,
+    /// Immutable objects in an object store.
+    Object,
+    /// One partition of a Kafka-like broker.
+    Broker,
     /// Nowhere: unflushed writes die with the process.
     Noop,
 }
@@ -24,6 +28,8 @@ impl fmt::Display for Provider {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Local => "local",
+            Self::Object => "object store",
+            Self::Broker => "broker",
             Self::Noop => "noop",
         })
     }
@@ -60,6 +66,25 @@ pub struct History {
     pub store: StoreId,
     /// Entries up to here are no longer needed from it.
     pub watermark: EntryId,
+}
+
+impl History {
+    /// Fails unless it is a point of this store, whose log of the region ends at `last`.
+    pub(super) fn check(
+        self,
+        region: RegionId,
+        found: StoreId,
+        last: EntryId,
+    ) -> Result<(), WalError> {
+        let Self { store: began_on, watermark } = self;
+        if began_on != found {
+            Err(WalError::OtherStore { region, began_on, found })
+        } else if last < watermark {
+            Err(WalError::HistoryShort { region, watermark, last })
+        } else {
+            Ok(())
+        }
+    }
 }
 
 /// One node's log storage, shared by its regions. Each region has one writer.
@@ -99,6 +124,28 @@ pub trait LogStore: Send + Sync + 'static {
     /// acknowledged or abandoned, is durable or certainly absent.
     async fn wait_durable(&self, region: RegionId, id: EntryId) -> Result<(), WalError>;
 
+    /// Becomes the writer of regions that are being opened. Every earlier append of theirs, by any
+    /// node, is then durable or certainly absent, and their former writers acknowledge no more.
+    async fn claim_regions(&self, regions: &[RegionId]) -> Result<(), WalError> {
+        for region in regions {
+            self.wait_durable(*region, EntryId::MAX).await?;
+        }
+        Ok(())
+    }
+
+    /// A [`scan`](Self::scan) of each of several distinct regions. They may share one pass over the
+    /// log, so read them all at once or drop them.
+    async fn scan_regions(
+        &self,
+        starts: &[(RegionId, ScanFrom)],
+    ) -> Vec<Result<Entries, WalError>> {
+        let mut scans = Vec::new();
+        for (region, from) in starts {
+            scans.push(self.scan(*region, *from).await);
+        }
+        scans
+    }
+
     /// Records that a new region begins on this store, and gives the point where it does.
     async fn start_region_history(&self, region: RegionId) -> Result<History, WalError>;
 
@@ -112,5 +159,16 @@ pub trait LogStore: Send + Sync + 'static {
     /// The regions whose unflushed entries keep the log above its size limit.
     fn regions_to_flush(&self) -> Vec<RegionId> {
         Vec::new()
+    }
+
+    /// Why the store takes nothing more until it is reopened, if that is so.
+    fn stopped(&self) -> Option<WalError> {
+        None
+    }
+
+    /// Makes every acknowledged append durable, and lets go of what the store holds. Do not use it
+    /// afterwards.
+    async fn close(&self) -> Result<(), WalError> {
+        Ok(())
     }
 }

@@ -6,11 +6,13 @@ mod meta_store;
 mod net;
 mod object_store;
 mod runtime;
+mod shared_log;
 
 use std::path::Path;
 
 pub use meta_store::meta_store;
 pub use object_store::object_store;
+pub use shared_log::shared_log;
 
 use crate::Env;
 

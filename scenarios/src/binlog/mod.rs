@@ -110,7 +110,7 @@ impl Scenario for Binlog {
                 .concat();
         let consumers =
             (1..=CONSUMERS).map(|consumer| Target::new(consumer_name(consumer), &faults));
-        shards::targets(settings.shape().data_nodes).chain(consumers).collect()
+        shards::targets(settings.shape()).chain(consumers).collect()
     }
 
     fn validate(settings: &Settings, operations: &[&Op]) -> Result<(), String> {
@@ -163,7 +163,7 @@ impl Scenario for Binlog {
                 model.check_read(*change, last, found.as_deref(), since.unwrap_or(Ts::MAX))
             })
         };
-        shards.unless_damaged(story).await
+        shards.unless_damaged(story, || Ok(())).await
     }
 }
 

@@ -7,6 +7,7 @@ use proptest::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use crate::shards::{DATA_NODES_MAX, Shape, SourceOp, reader_options};
+use crate::storage::Kind;
 use crate::swarm::{self, one_of};
 
 pub(super) const CONSUMERS: u8 = 2;
@@ -60,7 +61,7 @@ impl Default for Settings {
 impl Settings {
     pub(super) fn shape(&self) -> Shape {
         let Self { data_nodes, tables, spread, early_ack, tiny_log, slot_ttl_s, .. } = *self;
-        Shape { data_nodes, tables, spread, early_ack, tiny_log, slot_ttl_s }
+        Shape { data_nodes, tables, spread, provider: Kind::Local, early_ack, tiny_log, slot_ttl_s }
     }
 
     pub(super) fn reader(&self) -> ReaderOptions {

@@ -29,7 +29,7 @@ use crate::invariants::{
 };
 use crate::shards::{self, Shards, data_node, setback};
 use plan::{Op, Settings};
-use state::{ADVANCED_UNDER_FIRE, State};
+use state::{ADVANCED_AFTER_FAULT, ADVANCED_UNDER_FIRE, State};
 
 /// How long an `Await` waits. Whether the checkpoint ever gets there is judged after the faults.
 const AWAIT_LIMIT: Duration = Duration::from_secs(8);
@@ -67,10 +67,12 @@ impl Scenario for Pipeline {
             .faults(&[FaultKind::DiskLoss])
             .faults(FaultKind::OBJECT_STORE)
             .faults(FaultKind::META_STORE)
+            .faults(FaultKind::SHARED_LOG)
             .probes(capture::PROBES)
             .probes(pipeline::PROBES)
             .probes(&[FORMER_WRITER])
             .share(ADVANCED_UNDER_FIRE, "the checkpoint passed a row during the fault phase")
+            .share(ADVANCED_AFTER_FAULT, "it did so after a fault had struck")
             .bug(capture::SINK_AHEAD_OF_META, REDO_COVERS_WATERMARK)
             .tick(Duration::from_millis(100))
             .timeout(LEASE)
@@ -91,7 +93,7 @@ impl Scenario for Pipeline {
             Target::new(node_name(node), &faults).aim(capture::PROBES).aim(pipeline::PROBES)
         });
         let store = Target::new("store", FaultKind::OBJECT_STORE);
-        shards::targets(settings.shape().data_nodes).chain(captures).chain([store]).collect()
+        shards::targets(settings.shape()).chain(captures).chain([store]).collect()
     }
 
     fn validate(settings: &Settings, operations: &[&Op]) -> Result<(), String> {
@@ -145,9 +147,9 @@ impl Scenario for Pipeline {
                 world.heal().await;
                 run.converge(&cluster).await?;
             }
-            run.recover()
+            Ok(())
         };
-        run.shards.unless_damaged(story).await
+        run.shards.unless_damaged(story, || run.recover()).await
     }
 }
 

@@ -25,6 +25,8 @@ pub(super) struct Output {
     pub(super) has_redo: bool,
     /// From then on its redo log may be purged.
     pub(super) removed: bool,
+    /// The logs that it had then, and that have not been deleted since.
+    pub(super) doomed: BTreeSet<String>,
     /// The checkpoint in the meta store, and that in the sink's metadata.
     pub(super) published: Ts,
     pub(super) stored: Option<Ts>,
@@ -147,6 +149,9 @@ impl Output {
             return self.observe_meta(world, model, key, data);
         }
         self.logs.remove(key);
+        if data.is_none() {
+            self.doomed.remove(key);
+        }
         let (Ok(Some(name)), Some(data)) = (FileName::parse(key), data) else { return Ok(()) };
         let mut changes = Vec::new();
         // A file whose staged copy rotted counts for nothing.

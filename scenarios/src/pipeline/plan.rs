@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cluster::NODES;
 use crate::shards::{DATA_NODES_MAX, Shape, SourceOp, reader_options};
+use crate::storage::Kind;
 use crate::swarm::{self, one_of, patience};
 
 const FEEDS: u8 = 2;
@@ -21,6 +22,7 @@ pub(crate) struct Settings {
     data_nodes: u8,
     tables: u8,
     spread: bool,
+    provider: Kind,
     early_ack: bool,
     tiny_log: bool,
     slot_ttl_s: u16,
@@ -42,6 +44,7 @@ impl Default for Settings {
             data_nodes: 1,
             tables: 1,
             spread: false,
+            provider: Kind::Local,
             early_ack: false,
             tiny_log: false,
             slot_ttl_s: 3_600,
@@ -58,8 +61,9 @@ impl Default for Settings {
 
 impl Settings {
     pub(super) fn shape(&self) -> Shape {
-        let Self { data_nodes, tables, spread, early_ack, tiny_log, slot_ttl_s, .. } = *self;
-        Shape { data_nodes, tables, spread, early_ack, tiny_log, slot_ttl_s }
+        let Self { data_nodes, tables, spread, provider, early_ack, tiny_log, slot_ttl_s, .. } =
+            *self;
+        Shape { data_nodes, tables, spread, provider, early_ack, tiny_log, slot_ttl_s }
     }
 
     pub(super) fn sink(&self) -> SinkOptions {
@@ -89,7 +93,7 @@ impl Settings {
         options.reader = reader_options(if self.tiny_buffers { 1 } else { 5_000 });
         options.poll_interval = Duration::from_millis(100);
         if self.tiny_buffers {
-            (options.buffered_transactions, options.reader.queue_depth) = (1, 1);
+            (options.buffer_size, options.reader.queue_depth) = (1, 1);
         }
         options
     }
@@ -162,25 +166,29 @@ pub(super) fn settings() -> impl Strategy<Value = Settings> {
         prop_oneof![1 => Just(3), 7 => Just(3_600)],
     );
     let output = (0..4, any::<[bool; 2]>(), one_of(&[1, 10, 60]), one_of(&[0, 2, 6]));
-    (source, 1..=NODES, output, 0..5).prop_map(|(source, captures, output, ending)| {
-        let (data_nodes, tables, [spread, early_ack, tiny_log], slot_ttl_s) = source;
-        let (redo, [json, tiny_buffers], flush_ms, retries) = output;
-        Settings {
-            data_nodes,
-            tables,
-            spread,
-            early_ack,
-            tiny_log,
-            slot_ttl_s,
-            captures,
-            redo: redo > 0,
-            json,
-            tiny_buffers,
-            flush_ms,
-            retries,
-            disaster: ending == 0,
-        }
-    })
+    let provider = one_of(&[Kind::Local, Kind::Local, Kind::Object, Kind::Broker]);
+    (source, provider, 1..=NODES, output, 0..5).prop_map(
+        |(source, provider, captures, output, ending)| {
+            let (data_nodes, tables, [spread, early_ack, tiny_log], slot_ttl_s) = source;
+            let (redo, [json, tiny_buffers], flush_ms, retries) = output;
+            Settings {
+                data_nodes,
+                tables,
+                spread,
+                provider,
+                early_ack,
+                tiny_log,
+                slot_ttl_s,
+                captures,
+                redo: redo > 0,
+                json,
+                tiny_buffers,
+                flush_ms,
+                retries,
+                disaster: ending == 0,
+            }
+        },
+    )
 }
 
 pub(super) fn operations(settings: &Settings) -> impl Strategy<Value = Vec<Op>> + use<> {

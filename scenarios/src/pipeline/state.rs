@@ -1,6 +1,6 @@
 //! What the checkers know of all changefeeds, kept up to date at every change of either store.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 use crashlab_core::Ts;
@@ -15,6 +15,7 @@ use crate::cluster::{Publication, Watcher};
 use crate::invariants::NO_PHANTOM;
 use crate::shards::Model;
 
+pub(super) const ADVANCED_AFTER_FAULT: Probe = Probe::new("checkpoint-passed-a-row-after-a-fault");
 pub(super) const ADVANCED_UNDER_FIRE: Probe = Probe::new("checkpoint-passed-a-row-under-faults");
 
 #[derive(Default)]
@@ -23,7 +24,7 @@ pub(super) struct State {
     /// By URI. Each changefeed that is created gets a new one.
     pub(super) outputs: BTreeMap<String, Output>,
     pub(super) latest_error: Option<String>,
-    advanced: bool,
+    hit: BTreeSet<Probe>,
 }
 
 impl State {
@@ -43,6 +44,9 @@ impl State {
                 let (config, start) = (&info["config"], ts(&info, "start-ts"));
                 let output = self.outputs.entry(text(&config["sink"])).or_default();
                 (output.feed, output.id, output.start) = (feed, text(&config["id"]), start);
+                if info["phase"] == "removed" && !output.removed {
+                    output.doomed = output.logs.keys().cloned().collect();
+                }
                 (output.has_redo, output.removed) =
                     (config["redo"].is_string(), info["phase"] == "removed");
             }
@@ -54,12 +58,13 @@ impl State {
         };
         world.publish(format_args!("{feed} checkpoint"), model.ordinal(job.checkpoint));
         world.publish(format_args!("{feed} resolved"), model.ordinal(job.resolved));
-        if !self.advanced
-            && !world.is_healed()
-            && model.facts(before, job.checkpoint).next().is_some()
-        {
-            self.advanced = true;
-            world.env().probe(ADVANCED_UNDER_FIRE);
+        if !world.is_healed() && model.facts(before, job.checkpoint).next().is_some() {
+            let after_fault = (world.faults_struck() > 0).then_some(ADVANCED_AFTER_FAULT);
+            let new = after_fault
+                .into_iter()
+                .chain([ADVANCED_UNDER_FIRE])
+                .filter(|p| self.hit.insert(*p));
+            new.for_each(|probe| world.env().probe(probe));
         }
         let output = self.outputs.entry(text(&info["config"]["sink"])).or_default();
         output.published = job.checkpoint;
@@ -108,9 +113,13 @@ impl State {
             let done = output.stored == Some(target) && !has_slot(output);
             (!done).then(|| format!("{} to store its target ts and release its slot", output.feed))
         });
-        let removed = self.outputs.values().find(|output| output.removed && has_slot(output));
+        let removed = self
+            .outputs
+            .values()
+            .find(|output| output.removed && (has_slot(output) || !output.doomed.is_empty()));
         running
             .or(finished)
-            .or(removed.map(|output| format!("the slot of {} to be released", output.feed)))
+            .or(removed
+                .map(|output| format!("the slot and the redo logs of {} to go", output.feed)))
     }
 }

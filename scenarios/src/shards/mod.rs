@@ -8,11 +8,11 @@ mod plan;
 mod watcher;
 
 use std::fmt::Display;
+use std::sync::Arc;
 use std::time::Duration;
 
 use crashlab_core::binlog::{self, ReaderOptions, Source, SourceOptions};
 use crashlab_core::change::TableName;
-use crashlab_core::wal::local;
 use crashlab_core::{NodeId, Ts, region};
 use crashlab_env::{Probe, Task};
 use crashlab_sim::{About, FaultKind, SimEnv, SimMeta, Target, Violation, World};
@@ -23,9 +23,11 @@ pub(crate) use plan::{DATA_NODES_MAX, Shape, SourceOp};
 
 use crate::board::Board;
 use crate::invariants::{ACKED_DURABLE, NO_PHANTOM, RECOVERABLE, SLOT_SAFE, WATERMARK_MONOTONIC};
+use crate::storage::{self, Storage};
 
 /// Of every call to the source.
 pub(crate) const DEADLINE: Duration = Duration::from_secs(1);
+const AFTERMATH: Duration = Duration::from_secs(3);
 const CRASH_DURING_RECOVERY: Probe = Probe::new("crash-during-recovery");
 
 #[derive(Clone)]
@@ -33,11 +35,20 @@ pub(crate) struct Shards {
     world: World,
     meta: SimMeta,
     shape: Shape,
+    storage: Arc<[Storage]>,
     pub(crate) model: Board<Model>,
     /// Outside every node.
     pub(crate) client: Source<SimEnv>,
-    /// Damage has taken what the run depends on.
-    given_up: Board<bool>,
+    harm: Board<Option<Harm>>,
+}
+
+/// What damage to a data node has done.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Harm {
+    /// It refuses to read a file, so the run cannot converge.
+    Refusal,
+    /// It has cut commits from its log, so the model no longer holds.
+    TailLost,
 }
 
 pub(crate) fn data_node(number: u8) -> String {
@@ -67,11 +78,13 @@ pub(crate) fn declare(about: About) -> About {
         .probes(&[CRASH_DURING_RECOVERY])
 }
 
-pub(crate) fn targets(data_nodes: u8) -> impl Iterator<Item = Target> {
-    let probes = [binlog::PROBES, local::PROBES, region::PROBES].concat();
+pub(crate) fn targets(Shape { data_nodes, provider, .. }: Shape) -> impl Iterator<Item = Target> {
+    let probes = [binlog::PROBES, provider.probes(), region::PROBES].concat();
     let nodes =
         (1..=data_nodes).map(move |node| Target::new(data_node(node), &node_faults()).aim(&probes));
-    [Target::new("meta", FaultKind::META_STORE)].into_iter().chain(nodes)
+    let services =
+        (1..=data_nodes).flat_map(move |node| storage::targets(provider, &format!("topic-{node}")));
+    [Target::new("meta", FaultKind::META_STORE)].into_iter().chain(nodes).chain(services)
 }
 
 /// A reader's settings, quick enough for a short run.
@@ -98,10 +111,13 @@ impl Shards {
         shape: Shape,
         slot_changed: impl Fn(&Model) -> Result<(), Violation> + Send + Sync + 'static,
     ) -> (Self, Vec<Task<()>>) {
-        let (model, given_up) = (Board::new(Model::default()), Board::new(false));
+        let (model, harm) = (Board::new(Model::default()), Board::new(None));
+        let storage = (1..=shape.data_nodes)
+            .map(|node| Storage::new(world, &format!("topic-{node}")))
+            .collect();
         let client = source(meta, &world.env());
         let shards =
-            Self { world: world.clone(), meta: meta.clone(), shape, model, client, given_up };
+            Self { world: world.clone(), meta: meta.clone(), shape, model, client, harm, storage };
         meta.observe({
             let (world, model, slot_ttl) = (world.clone(), shards.model.clone(), shards.slot_ttl());
             move |_, author, changes| {
@@ -132,21 +148,29 @@ impl Shards {
         self.world.sleep(Duration::from_millis(100)).await;
     }
 
-    fn give_up(&self, why: impl Display) {
-        if !self.given_up.update(|given_up| std::mem::replace(given_up, true)) {
+    fn excuse(&self, harm: Harm, why: impl Display) {
+        if self.harm.lock().is_none_or(|known| known < harm) {
+            self.harm.update(|known| *known = Some(harm));
             self.world.excuse(why);
         }
     }
 
-    /// Runs `story`, unless damage to a data node ends it.
+    /// Runs `story`, and then `last_check`. After a refusal the story gets a while longer, with
+    /// every checker on, but need not end.
     pub(crate) async fn unless_damaged(
         &self,
         story: impl Future<Output = Result<(), Violation>>,
+        last_check: impl FnOnce() -> Result<(), Violation>,
     ) -> Result<(), Violation> {
+        let aftermath = async {
+            self.harm.until(|harm| *harm).await;
+            self.world.sleep(AFTERMATH).await;
+        };
         tokio::select! {
             biased;
-            () = self.given_up.until(|given_up| given_up.then_some(())) => Ok(()),
-            verdict = story => verdict,
+            () = self.harm.until(|harm| (*harm == Some(Harm::TailLost)).then_some(())) => Ok(()),
+            () = aftermath => last_check(),
+            verdict = story => verdict.and_then(|()| last_check()),
         }
     }
 
@@ -157,18 +181,22 @@ impl Shards {
         if model.floor < passed {
             return Some(format!("the floor to rise to {}", model.at(passed)));
         }
-        (1..=self.shape.data_nodes).map(data_node).find_map(|node| {
-            let files = self.world.node(&node).disk().files();
-            let mut dropped =
-                model.tables.iter().filter(|(_, t)| t.dropped.is_some_and(|ts| ts <= passed));
-            let remains =
-                |id| files.iter().any(|(path, _)| path.starts_with(&format!("regions/{id}/")));
-            let segments = files.iter().filter(|(path, _)| path.ends_with(".log")).count();
-            match dropped.find(|(id, _)| remains(*id)) {
-                Some((id, _)) => Some(format!("{node} to drop the region of table {id}")),
-                None => (self.shape.tiny_log && passed == last && segments > 1)
-                    .then(|| format!("{node} to trim its log of {segments} segments")),
-            }
-        })
+        (1..=self.shape.data_nodes).map(data_node).zip(&*self.storage).find_map(
+            |(node, storage)| {
+                let on_disk =
+                    self.world.node(&node).disk().files().into_iter().map(|(path, _)| path);
+                let files: Vec<String> = on_disk.chain(storage.data_files()).collect();
+                let mut dropped =
+                    model.tables.iter().filter(|(_, t)| t.dropped.is_some_and(|ts| ts <= passed));
+                let remains =
+                    |id| files.iter().any(|path| path.starts_with(&format!("regions/{id}/")));
+                let segments = files.iter().filter(|path| path.ends_with(".log")).count();
+                match dropped.find(|(id, _)| remains(*id)) {
+                    Some((id, _)) => Some(format!("{node} to drop the region of table {id}")),
+                    None => (self.shape.tiny_log && passed == last && segments > 1)
+                        .then(|| format!("{node} to trim its log of {segments} segments")),
+                }
+            },
+        )
     }
 }

@@ -7,14 +7,14 @@ use std::time::Duration;
 use crashlab_core::binlog::{DataNode, NodeOptions, SourceError};
 use crashlab_core::region::RegionError;
 use crashlab_core::wal::WalError;
-use crashlab_core::wal::local::{Acknowledge, LocalLog, LocalOptions};
 use crashlab_env::Env;
 use crashlab_sim::SimEnv;
 
-use super::{CRASH_DURING_RECOVERY, Shards, data_node, node_id};
+use super::{CRASH_DURING_RECOVERY, Harm, Shape, Shards, data_node, node_id};
 use crate::damage::{Explained, explain, watching_for_rot};
 use crate::invariants::{SLOT_SAFE, unexplained};
-use crate::tail_rot::{LOG_DIR, record_end, rotten_tail};
+use crate::storage::{Tuning, is_outage, is_takeover};
+use crate::tail_rot::{record_end, rotten_tail};
 
 impl Shards {
     pub(super) async fn supervise(self, number: u8) {
@@ -42,13 +42,11 @@ impl Shards {
         number: u8,
         recovering: &AtomicBool,
     ) -> Result<SourceError, SourceError> {
-        let (mut log_options, mut options) = (LocalOptions::default(), NodeOptions::default());
-        if self.shape.early_ack {
-            log_options.acknowledge = Acknowledge::Early { sync_interval: Duration::from_secs(5) };
-        }
-        if self.shape.tiny_log {
-            (log_options.segment_size, log_options.size_limit, options.memtable_size) =
-                (512, 0, 600);
+        let (Shape { provider, early_ack, tiny_log, .. }, mut options) =
+            (self.shape, NodeOptions::default());
+        let mut tuning = Tuning { provider, early_ack, ..Tuning::default() };
+        if tiny_log {
+            (tuning.segment_size, tuning.size_limit, options.memtable_size) = (512, 0, 600);
         }
         options.address = format!("{}:0", data_node(number));
         (options.upkeep_interval, options.slot_ttl) = (Duration::from_millis(400), self.slot_ttl());
@@ -56,18 +54,17 @@ impl Shards {
         recovering.store(!env.disk().files().is_empty(), Ordering::Relaxed);
         let look = || {
             if rotten_tail(env.disk()).is_some_and(|entries| !entries.is_empty()) {
-                self.give_up("rot took the tail of a data node's log");
+                self.excuse(Harm::TailLost, "rot took the tail of a data node's log");
             }
         };
-        let log =
-            watching_for_rot(env.disk(), look, LocalLog::open(env.clone(), LOG_DIR, log_options));
-        let log = Arc::new(log.await.map_err(RegionError::Wal)?);
+        let storage = &self.storage[usize::from(number) - 1];
+        let log = watching_for_rot(env.disk(), look, storage.open_log(env, &tuning)).await;
+        let (log, home) = (log.map_err(RegionError::Wal)?, storage.home(env, &tuning));
         recovering.store(false, Ordering::Relaxed);
         let (shards, own) = (self.clone(), env.clone());
         let report = move |error: &SourceError| shards.judge(&own, error);
         let node =
-            DataNode::open(self.source(env), node_id(number), log, "regions", options, report)
-                .await;
+            DataNode::open(self.source(env), node_id(number), log, home, options, report).await;
         Ok(node?.serve().await)
     }
 
@@ -86,11 +83,14 @@ impl Shards {
                     .world
                     .fail(SLOT_SAFE.broken(format!("a record above the floor is gone: {error}")));
             }
+            SourceError::Region(error) => {
+                (is_outage(error) || is_takeover(error)).then_some(Explained::Passing)
+            }
             other => other.is_outage().then_some(Explained::Passing),
         };
         match explained {
             Some(Explained::Passing) => {}
-            Some(Explained::Damaged) => self.give_up(error),
+            Some(Explained::Damaged) => self.excuse(Harm::Refusal, error),
             None => self.world.fail(unexplained(error)),
         }
     }

@@ -5,6 +5,8 @@ use std::fmt;
 use proptest::prelude::*;
 use serde::{Deserialize, Serialize};
 
+use crate::storage::Kind;
+
 pub(crate) const DATA_NODES_MAX: u8 = 3;
 pub(crate) const TABLES_MAX: u8 = 6;
 /// With this, an update fits the smallest redo log.
@@ -98,6 +100,7 @@ pub(crate) struct Shape {
     /// on, unless `spread` puts each on all.
     pub(crate) tables: u8,
     pub(crate) spread: bool,
+    pub(crate) provider: Kind,
     pub(crate) early_ack: bool,
     /// Segments and memtables are so small that the log is rotated and trimmed all the time.
     pub(crate) tiny_log: bool,

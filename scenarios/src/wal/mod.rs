@@ -1,26 +1,38 @@
 //! The `wal` scenario: regions over the local log on one node, with concurrent writers, flushes,
-//! drops and reopens.
+//! drops and reopens. `wal-shared` runs the same on the object store and the broker, with two nodes
+//! that hand the regions over, and a log that is wiped.
 
 mod checks;
 mod model;
 mod plan;
 mod server;
+mod supervisor;
 mod trouble;
 
-use std::time::Duration;
-
-use crashlab_core::region;
-use crashlab_core::wal::local;
-use crashlab_sim::{About, FaultKind, Scenario, Violation, Workload, World};
+use crashlab_core::wal::{OLD_WRITER_NOT_FENCED, broker, local, object};
+use crashlab_core::{region, store};
+use crashlab_sim::{About, FaultKind, Invariant, Scenario, Target, Violation, Workload, World};
 use proptest::strategy::Strategy;
 
 use crate::invariants::{
-    ACKED_DURABLE, DURABILITY_BARRIER, IDS_INCREASE, NO_PHANTOM, RECOVERABLE, WATERMARK_MONOTONIC,
+    ACKED_DURABLE, DURABILITY_BARRIER, HISTORY_INTACT, IDS_INCREASE, NO_PHANTOM, RECOVERABLE,
+    WATERMARK_MONOTONIC,
 };
+use crate::storage;
 use plan::{Op, Settings};
-use server::{Exit, Judge};
 
 pub(crate) struct Wal;
+
+impl Wal {
+    const INVARIANTS: [Invariant; 6] = [
+        ACKED_DURABLE,
+        NO_PHANTOM,
+        RECOVERABLE,
+        DURABILITY_BARRIER,
+        IDS_INCREASE,
+        WATERMARK_MONOTONIC,
+    ];
+}
 
 impl Scenario for Wal {
     type Settings = Settings;
@@ -31,17 +43,11 @@ impl Scenario for Wal {
             "wal",
             "Regions over the local log: concurrent writes, flushes, drops and reopens",
         )
-        .invariants(&[
-            ACKED_DURABLE,
-            NO_PHANTOM,
-            RECOVERABLE,
-            DURABILITY_BARRIER,
-            IDS_INCREASE,
-            WATERMARK_MONOTONIC,
-        ])
+        .invariants(&Self::INVARIANTS)
         .faults(FaultKind::NODE_AND_DISK)
         .probes(local::PROBES)
         .probes(region::PROBES)
+        .probes(region::DIRECTORY_PROBES)
         .bug(local::ACK_BEFORE_SYNC, ACKED_DURABLE)
         .bug(local::DIR_SYNC_MISSING, ACKED_DURABLE)
         .bug(local::NO_CHECKSUM, NO_PHANTOM)
@@ -62,6 +68,9 @@ impl Scenario for Wal {
     }
 
     fn validate(settings: &Settings, operations: &[&Op]) -> Result<(), String> {
+        if settings.is_shared() {
+            return Err("the shared providers belong to wal-shared".to_owned());
+        }
         plan::validate(settings, operations)
     }
 
@@ -70,14 +79,70 @@ impl Scenario for Wal {
         settings: Settings,
         workload: Workload<Op>,
     ) -> Result<(), Violation> {
-        let node = world.node("node-1");
-        let judge = Judge::new(node.clone(), settings);
-        loop {
-            match node.run(|env| judge.clone().serve(env, workload.clone())).await {
-                Ok(Ok(Exit::Finished | Exit::Damaged)) => return Ok(()),
-                Ok(Ok(Exit::Restart)) | Err(_) => world.sleep(Duration::from_millis(1)).await,
-                Ok(Err(violation)) => return Err(violation),
-            }
+        supervisor::run(world, settings, workload).await
+    }
+}
+
+/// Nothing of a shared provider is on a node's disk.
+const SHARED_NODE_FAULTS: &[FaultKind] = &[FaultKind::Kill, FaultKind::Pause, FaultKind::Partition];
+
+pub(crate) struct WalShared;
+
+impl Scenario for WalShared {
+    type Settings = Settings;
+    type Op = Op;
+
+    fn about() -> About {
+        About::new(
+            "wal-shared",
+            "Regions over an object store or a broker: early acks, takeovers and a wiped log",
+        )
+        .invariants(&Wal::INVARIANTS)
+        .invariants(&[HISTORY_INTACT])
+        .faults(SHARED_NODE_FAULTS)
+        .faults(FaultKind::OBJECT_STORE)
+        .faults(FaultKind::SHARED_LOG)
+        .probes(
+            &[object::PROBES, broker::PROBES, region::PROBES, region::OBJECT_PROBES, store::PROBES]
+                .concat(),
+        )
+        .bug(region::BARRIER_SKIPPED, DURABILITY_BARRIER)
+        .bug(region::HISTORY_CHECK_SKIPPED, HISTORY_INTACT)
+        .bug(broker::PRUNE_BY_UNSAVED_MARK, RECOVERABLE)
+        .bug(OLD_WRITER_NOT_FENCED, ACKED_DURABLE)
+        .tick(std::time::Duration::from_millis(3))
+    }
+
+    fn settings() -> impl Strategy<Value = Settings> {
+        plan::shared_settings()
+    }
+
+    fn operations(settings: &Settings) -> impl Strategy<Value = Vec<Op>> {
+        plan::shared_operations(settings)
+    }
+
+    fn targets(settings: &Settings) -> Vec<Target> {
+        let probes = [settings.provider.probes(), region::PROBES].concat();
+        let targets =
+            supervisor::NODES.map(|node| Target::new(node, SHARED_NODE_FAULTS)).into_iter();
+        targets
+            .chain(storage::targets(settings.provider, "topic"))
+            .map(|target| target.aim(&probes))
+            .collect()
+    }
+
+    fn validate(settings: &Settings, operations: &[&Op]) -> Result<(), String> {
+        if !settings.is_shared() {
+            return Err("provider must be object or broker".to_owned());
         }
+        plan::validate(settings, operations)
+    }
+
+    async fn run(
+        world: World,
+        settings: Settings,
+        workload: Workload<Op>,
+    ) -> Result<(), Violation> {
+        supervisor::run(world, settings, workload).await
     }
 }

@@ -34,6 +34,8 @@ pub(super) struct RegionModel {
     pub(super) promised: EntryId,
     /// The highest watermark that was acknowledged or seen.
     pub(super) watermark: EntryId,
+    /// The log store has been wiped since it may have been created.
+    pub(super) wiped: bool,
     /// Rot in the log's tail excuses the loss of entries from here on.
     pub(super) rotten_from: Option<EntryId>,
 }
@@ -42,6 +44,8 @@ pub(super) struct RegionModel {
 pub(super) struct Model {
     pub(super) regions: BTreeMap<RegionId, RegionModel>,
     pub(super) last_ticket: Ticket,
+    /// Counts the opens and drops that have settled what each region holds.
+    pub(super) settlings: BTreeMap<RegionId, u64>,
 }
 
 impl Model {

@@ -6,10 +6,10 @@ use std::time::Duration;
 use crashlab_core::RegionId;
 use crashlab_core::region::RegionOptions;
 use crashlab_core::wal::Provider;
-use crashlab_core::wal::local::{Acknowledge, LocalOptions};
 use proptest::prelude::*;
 use serde::{Deserialize, Serialize};
 
+use crate::storage::{Kind, Tuning};
 use crate::swarm::{self, one_of};
 
 /// With more, converging on the slowest disk would not fit the scenario's limit.
@@ -24,13 +24,15 @@ pub(crate) struct Settings {
     regions: u8,
     /// The region with the Noop provider, or 0.
     noop_region: u8,
-    pub(super) early_ack: bool,
+    pub(super) provider: Kind,
+    early_ack: bool,
     sync_interval_ms: u32,
     segment_size: u64,
     size_limit: u64,
     spare_segments: u8,
     queue_depth: u16,
     memtable_size: u32,
+    retries: u8,
 }
 
 impl Default for Settings {
@@ -38,6 +40,7 @@ impl Default for Settings {
         Self {
             regions: 4,
             noop_region: 0,
+            provider: Kind::Local,
             early_ack: false,
             sync_interval_ms: 5_000,
             segment_size: 1 << 20,
@@ -45,29 +48,47 @@ impl Default for Settings {
             spare_segments: 0,
             queue_depth: 64,
             memtable_size: 1 << 20,
+            retries: 0,
         }
     }
 }
 
 impl Settings {
     pub(super) fn provider(&self, region: RegionId) -> Provider {
-        if region.0 == u64::from(self.noop_region) { Provider::Noop } else { Provider::Local }
+        if region.0 == u64::from(self.noop_region) {
+            Provider::Noop
+        } else {
+            self.provider.provider()
+        }
     }
 
     pub(super) fn sync_interval(&self) -> Duration {
         Duration::from_millis(self.sync_interval_ms.into())
     }
 
-    pub(super) fn log_options(&self) -> LocalOptions {
-        let mut options = LocalOptions::default();
-        if self.early_ack {
-            options.acknowledge = Acknowledge::Early { sync_interval: self.sync_interval() };
+    pub(super) fn is_shared(&self) -> bool {
+        self.provider != Kind::Local
+    }
+
+    /// Whether an acknowledged write is not yet a promise. A broker has no such mode.
+    pub(super) fn acks_early(&self) -> bool {
+        self.early_ack && self.provider != Kind::Broker
+    }
+
+    pub(super) fn tuning(&self) -> Tuning {
+        let Self { provider, early_ack, segment_size, size_limit, retries, .. } = *self;
+        let (spare_segments, queue_depth) = (self.spare_segments.into(), self.queue_depth.into());
+        let sync_interval = self.sync_interval();
+        Tuning {
+            provider,
+            early_ack,
+            sync_interval,
+            segment_size,
+            size_limit,
+            spare_segments,
+            queue_depth,
+            retries,
         }
-        options.segment_size = self.segment_size;
-        options.size_limit = self.size_limit;
-        options.spare_segments = self.spare_segments.into();
-        options.queue_depth = self.queue_depth.into();
-        options
     }
 
     pub(super) fn region_options(&self) -> RegionOptions {
@@ -113,6 +134,12 @@ pub(crate) enum Op {
     },
     /// Closes the log and starts the process again.
     Restart,
+    /// The other node opens every region, while this one goes on writing to each this many times.
+    Handover {
+        writes: u8,
+    },
+    /// An operator stops both nodes and deletes the log.
+    Wipe,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -151,6 +178,10 @@ impl fmt::Display for Op {
             Self::Reopen { region } => write!(f, "reopen region {region}")?,
             Self::Drop { region } => write!(f, "drop region {region}")?,
             Self::Restart => f.write_str("restart cleanly")?,
+            Self::Handover { writes } => {
+                write!(f, "the other node takes over, while this one writes {writes} more times")?
+            }
+            Self::Wipe => f.write_str("wipe the log store")?,
         }
         match self {
             Self::Write { abandon: true, .. } | Self::Flush { abandon: true, .. } => {
@@ -182,8 +213,28 @@ pub(super) fn settings() -> impl Strategy<Value = Settings> {
             spare_segments,
             queue_depth,
             memtable_size,
+            ..Settings::default()
         }
     })
+}
+
+pub(super) fn shared_settings() -> impl Strategy<Value = Settings> {
+    (settings(), one_of(&[Kind::Object, Kind::Broker]), one_of(&[0, 1, 4]))
+        .prop_map(|(settings, provider, retries)| Settings { provider, retries, ..settings })
+}
+
+/// Those of `wal`, with handovers among them. A wipe is excused, so only one run in 12 has one.
+pub(super) fn shared_operations(settings: &Settings) -> impl Strategy<Value = Vec<Op>> + use<> {
+    let handovers = prop::collection::vec((any::<prop::sample::Index>(), 0..8_u8), 0..4);
+    (operations(settings), handovers, 0..12, any::<prop::sample::Index>()).prop_map(
+        |(mut ops, handovers, wipes, at)| {
+            let handovers = handovers.into_iter().map(|(at, writes)| (at, Op::Handover { writes }));
+            for (at, op) in handovers.chain((wipes == 0).then_some((at, Op::Wipe))) {
+                ops.insert(at.index(ops.len() + 1), op);
+            }
+            ops
+        },
+    )
 }
 
 pub(super) fn operations(settings: &Settings) -> impl Strategy<Value = Vec<Op>> + use<> {
@@ -255,7 +306,10 @@ pub(super) fn validate(settings: &Settings, operations: &[&Op]) -> Result<(), St
             | Op::Scan { region, .. }
             | Op::Reopen { region }
             | Op::Drop { region } => std::slice::from_ref(region),
-            Op::FlushDue | Op::Restart => continue,
+            Op::Handover { .. } | Op::Wipe if !settings.is_shared() => {
+                return Err("a handover or a wipe needs a shared provider".to_owned());
+            }
+            Op::FlushDue | Op::Restart | Op::Handover { .. } | Op::Wipe => continue,
         };
         let known = regions.iter().all(|region| (1..=REGIONS_MAX).contains(region));
         if regions.is_empty() || !known || !regions.is_sorted_by(|a, b| a < b) {

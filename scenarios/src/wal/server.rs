@@ -1,17 +1,17 @@
 //! One life of the node's process: recover, serve the workload, and once faults stop, converge.
 
+mod handover;
 mod operations;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use crashlab_core::RegionId;
 use crashlab_core::region::{Region, RegionError, Regions};
-use crashlab_core::wal::local::LocalLog;
 use crashlab_core::wal::{LogStore, Provider, Wal};
 use crashlab_env::Env;
-use crashlab_sim::{Invariant, Node, SimEnv, Violation, Workload};
+use crashlab_sim::{Invariant, Node, SimEnv, Violation, Workload, World};
 use parking_lot::Mutex;
 use tokio::sync::{Mutex as Turn, Notify, OwnedMutexGuard};
 
@@ -20,23 +20,29 @@ use super::model::{Existence, Model};
 use super::plan::{Op, Row, Settings};
 use super::trouble::{self, Trouble};
 use crate::damage::watching_for_rot;
-use crate::tail_rot::{LOG_DIR, rotten_tail};
+use crate::storage::Storage;
+use crate::tail_rot::rotten_tail;
 
 /// Far longer than one sync on a healthy disk of any latency that a plan may set.
 const SYNC_SLACK: Duration = Duration::from_secs(2);
+
+/// A shared log keeps its newest object, and whatever has landed late since it was pruned.
+const SHARED_LENGTH_MAX: u64 = 2;
 
 pub(super) enum Exit {
     Finished,
     Restart,
     /// The log refuses to open on damage that it names.
     Damaged,
+    Wipe,
 }
 
 /// What outlives the process.
 #[derive(Clone)]
 pub(super) struct Judge {
-    /// Absent while the oracle recovers an image.
+    /// The node whose disk holds the log. Absent while the oracle recovers an image.
     node: Option<Node>,
+    storage: Arc<Storage>,
     settings: Arc<Settings>,
     model: Arc<Mutex<Model>>,
 }
@@ -46,45 +52,85 @@ type Handle = Arc<Region<SimEnv>>;
 struct Server {
     env: SimEnv,
     judge: Judge,
-    log: Arc<LocalLog<SimEnv>>,
+    log: Arc<dyn LogStore>,
     regions: Regions<SimEnv>,
     /// Each region's handle, once it has been checked. Other calls race freely with opens and
     /// drops, which take turns so that the model knows their order.
     handles: Mutex<BTreeMap<RegionId, Arc<Turn<Option<Handle>>>>>,
     /// Counts each region's opens and drops. A read that spans one is not judged.
     generations: Mutex<BTreeMap<RegionId, u64>>,
-    log_down: Notify,
+    /// Ends the workload on this node, for this operation or else for a restart.
+    interrupt: Notify,
+    reason: Mutex<Option<Op>>,
 }
 
 impl Judge {
-    pub(super) fn new(node: Node, settings: Settings) -> Self {
-        Self { node: Some(node), settings: Arc::new(settings), model: Arc::default() }
+    pub(super) fn new(world: &World, settings: Settings) -> Self {
+        let (node, storage) = (Some(world.node("node-1")), Arc::new(Storage::new(world, "topic")));
+        Self { node, storage, settings: Arc::new(settings), model: Arc::default() }
+    }
+
+    pub(super) fn wipe(&self) {
+        self.storage.wipe_log();
+        let mut model = self.model.lock();
+        model
+            .regions
+            .values_mut()
+            .for_each(|region| region.wiped = region.existence != Existence::Absent);
     }
 
     pub(super) async fn serve(
         self,
         env: SimEnv,
         workload: Workload<Op>,
+        handed_over: Arc<Notify>,
     ) -> Result<Exit, Violation> {
+        let shared = self.settings.is_shared();
         let life = async {
             let server = Arc::new(self.recover(&env).await?);
-            tokio::select! {
+            let interrupted = async {
+                server.interrupt.notified().await;
+                let reason = server.reason.lock().take();
+                // Opens and drops take turns across nodes too, so that the model knows their order.
+                let turns = match reason {
+                    Some(Op::Handover { .. }) => server.all_turns().await,
+                    _ => Vec::new(),
+                };
+                (reason, turns)
+            };
+            let interruption = tokio::select! {
                 biased;
-                () = server.log_down.notified() => return Ok(Exit::Restart),
-                () = workload.drive(&env, |op| server.clone().perform(op)) => {}
+                interruption = interrupted => Some(interruption),
+                () = workload.drive(&env, |op| server.clone().perform(op)) => None,
+            };
+            match interruption {
+                Some((Some(Op::Handover { writes }), turns)) => {
+                    server.linger(turns, writes, &handed_over).await;
+                    return Ok(Exit::Restart);
+                }
+                Some((Some(Op::Wipe), _)) => return Ok(Exit::Wipe),
+                Some(_) => return Ok(Exit::Restart),
+                None => env.world().heal().await,
             }
-            env.world().heal().await;
             server.converge().await.map(|()| Exit::Finished)
         };
         match life.await {
             Ok(exit) => Ok(exit),
             Err(Trouble::Broken(violation)) => Err(violation),
             Err(Trouble::Damaged(_)) => Ok(Exit::Damaged),
-            Err(Trouble::Fault(why) | Trouble::Refused(why)) if env.world().is_healed() => {
+            // A service's fault can still show later, as a call that hangs or lands late.
+            Err(Trouble::Fault(why) | Trouble::Refused(why))
+                if env.world().is_healed() && !shared =>
+            {
                 Err(Invariant::CONVERGES
                     .broken(format!("a call failed after faults had stopped: {why}")))
             }
-            Err(Trouble::Fault(why) | Trouble::Refused(why) | Trouble::LogDown(why)) => {
+            Err(
+                Trouble::Fault(why)
+                | Trouble::Refused(why)
+                | Trouble::LogDown(why)
+                | Trouble::Wiped(why),
+            ) => {
                 env.world().waiting_for(format_args!("a restart that gets past this: {why}"));
                 Ok(Exit::Restart)
             }
@@ -94,27 +140,46 @@ impl Judge {
     /// Opens the log, and opens and checks every region that the model or the disk knows.
     async fn recover(self, env: &SimEnv) -> Result<Server, Trouble> {
         let blame = |error: RegionError| trouble::judge(env, error, None);
-        let opening = LocalLog::open(env.clone(), LOG_DIR, self.settings.log_options());
+        let tuning = self.settings.tuning();
+        let opening = self.storage.open_log(env, &tuning);
         let log = watching_for_rot(
             env.disk(),
             || self.model.lock().excuse(rotten_tail(env.disk()).unwrap_or_default()),
             opening,
         );
-        let log = Arc::new(log.await.map_err(|error| blame(error.into()))?);
+        let log = log.await.map_err(|error| blame(error.into()))?;
         let options = self.settings.region_options();
-        let regions = Regions::open(env.clone(), "regions", Wal::new(log.clone()), options)
-            .await
-            .map_err(blame)?;
+        let regions = Regions::open(
+            env.clone(),
+            self.storage.home(env, &tuning),
+            Wal::new(log.clone()),
+            options,
+        )
+        .await
+        .map_err(blame)?;
         for region in regions.list().await.map_err(blame)? {
             self.model.lock().region(region);
         }
-        let (handles, generations, log_down) = Default::default();
-        let server =
-            Server { env: env.clone(), judge: self, log, regions, handles, generations, log_down };
-        for region in server.known_regions() {
-            match server.reopen(region, &mut *server.turn(region).await).await {
-                Ok(()) | Err(Trouble::Damaged(_)) => {}
-                Err(trouble) => return Err(trouble),
+        let (handles, generations, interrupt, reason) = Default::default();
+        let server = Server {
+            env: env.clone(),
+            judge: self,
+            log,
+            regions,
+            handles,
+            generations,
+            interrupt,
+            reason,
+        };
+        let (known, settings) = (server.known_regions().into_iter(), &server.judge.settings);
+        let (noop, logged): (BTreeSet<_>, _) =
+            known.partition(|id| settings.provider(*id) == Provider::Noop);
+        for (ids, provider) in [(logged, settings.provider.provider()), (noop, Provider::Noop)] {
+            for (id, opened) in server.regions.open_regions(&ids, provider).await {
+                match server.settle(id, opened, &mut *server.turn(id).await).await {
+                    Ok(()) | Err(Trouble::Damaged(_)) => {}
+                    Err(trouble) => return Err(trouble),
+                }
             }
         }
         Ok(server)
@@ -122,18 +187,27 @@ impl Judge {
 
     /// Has the oracle test what the model now promises.
     fn promise(&self) {
-        let Some(node) = &self.node else { return };
+        let Some(node) = self.node.as_ref().filter(|_| !self.settings.is_shared()) else { return };
         node.promise(|| {
             let (settings, model) = (self.settings.clone(), self.model.lock().clone());
+            let storage = self.storage.clone();
             move |env: SimEnv| {
                 let model = Arc::new(Mutex::new(model.clone()));
-                let judge = Self { node: None, settings: settings.clone(), model };
+                let judge = Self {
+                    node: None,
+                    storage: storage.clone(),
+                    settings: settings.clone(),
+                    model,
+                };
                 async move {
                     match judge.recover(&env).await {
                         Ok(_) | Err(Trouble::Damaged(_)) => Ok(()),
                         Err(Trouble::Broken(violation)) => Err(violation),
                         Err(
-                            Trouble::Fault(why) | Trouble::Refused(why) | Trouble::LogDown(why),
+                            Trouble::Fault(why)
+                            | Trouble::Refused(why)
+                            | Trouble::LogDown(why)
+                            | Trouble::Wiped(why),
                         ) => {
                             Err(crate::invariants::RECOVERABLE
                                 .broken(format!("recovery fails: {why}")))
@@ -175,9 +249,24 @@ impl Server {
         self.forget_handle(id, slot);
         self.regions.close_region(id).await;
         let provider = self.judge.settings.provider(id);
-        match self.regions.open_region(id, provider).await.map_err(self.blame(id))? {
-            Some(region) => self.adopt(region, slot).await,
-            None => Ok(check_absent(id, self.judge.model.lock().region(id))?),
+        self.settle(id, self.regions.open_region(id, provider).await, slot).await
+    }
+
+    /// Checks what an open has found. A region that has lost its log is dropped.
+    async fn settle(
+        &self,
+        id: RegionId,
+        opened: Result<Option<Handle>, RegionError>,
+        slot: &mut Option<Handle>,
+    ) -> Result<(), Trouble> {
+        match opened.map_err(self.blame(id)) {
+            Ok(Some(region)) => self.adopt(region, slot).await,
+            Ok(None) => {
+                *self.judge.model.lock().settlings.entry(id).or_default() += 1;
+                Ok(check_absent(id, self.judge.model.lock().region(id))?)
+            }
+            Err(Trouble::Wiped(_)) => self.drop_in_turn(id, slot).await,
+            Err(trouble) => Err(trouble),
         }
     }
 
@@ -186,7 +275,15 @@ impl Server {
         let found = region.snapshot().await.map_err(self.blame(id))?;
         let log_end = self.log.last_id(id).await.map_err(|error| self.blame(id)(error.into()))?;
         let log_end = (self.judge.settings.provider(id) != Provider::Noop).then_some(log_end);
-        check_present(self.env.world(), id, self.judge.model.lock().region(id), &found, log_end)?;
+        let gapless = log_end.is_none() || !self.judge.settings.is_shared();
+        *self.judge.model.lock().settlings.entry(id).or_default() += 1;
+        check_present(
+            self.env.world(),
+            id,
+            self.judge.model.lock().region(id),
+            &found,
+            (log_end, gapless),
+        )?;
         *slot = Some(region);
         self.promised(id);
         Ok(())
@@ -232,7 +329,7 @@ impl Server {
                 Err(trouble) => return Err(trouble),
             }
         }
-        if self.judge.settings.early_ack {
+        if self.judge.settings.acks_early() {
             // The background sync is a promise too.
             self.env.sleep(self.judge.settings.sync_interval() + SYNC_SLACK).await;
             for id in sound.iter().filter(|id| self.judge.settings.provider(**id) != Provider::Noop)
@@ -245,6 +342,15 @@ impl Server {
         }
         for id in &sound {
             self.flush(*id, false).await?;
+        }
+        if self.judge.settings.is_shared() {
+            self.env.sleep(SYNC_SLACK).await;
+            let length = self.judge.storage.log_length();
+            if length > SHARED_LENGTH_MAX {
+                return Err(Trouble::Fault(format!(
+                    "every region is flushed, and the log still has {length} parts"
+                )));
+            }
         }
         self.close_log().await?;
         let files = self.env.disk().files();

@@ -9,6 +9,7 @@ use super::checks::broken;
 use super::model::RegionModel;
 use crate::damage::{Explained, explain};
 use crate::invariants::{ACKED_DURABLE, DURABILITY_BARRIER, RECOVERABLE};
+use crate::storage::{is_outage, is_takeover};
 use crate::tail_rot::record_end;
 
 /// Why an operation did not succeed.
@@ -22,6 +23,8 @@ pub(super) enum Trouble {
     LogDown(String),
     /// Damage, which is excused.
     Damaged(String),
+    /// The region refuses to open on a wiped log, as it must.
+    Wiped(String),
     Broken(Violation),
 }
 
@@ -41,7 +44,15 @@ pub(super) fn judge(
     let explain = |cause| explain(env.disk(), "", cause, record_end);
     match (&error, about) {
         (RegionError::Closed(_) | RegionError::NeedsReopen(_), _) => return Trouble::Refused(text),
-        (RegionError::Wal(WalError::Closed), _) => return Trouble::LogDown(text),
+        (RegionError::Wal(WalError::OtherStore { .. }), Some((_, model))) if model.wiped => {
+            env.world().excuse(&text);
+            return Trouble::Wiped(text);
+        }
+        _ if is_outage(&error) => return Trouble::Fault(text),
+        (RegionError::Wal(WalError::Closed | WalError::Replaced), _) => {
+            return Trouble::LogDown(text);
+        }
+        _ if is_takeover(&error) => return Trouble::Fault(text),
         (RegionError::Wal(WalError::Stopped(cause)), _) if explain(cause).is_some() => {
             return Trouble::LogDown(text);
         }

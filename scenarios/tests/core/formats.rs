@@ -4,7 +4,7 @@
 use std::path::Path;
 
 use crashlab_core::region::{Mutation, RegionOptions};
-use crashlab_core::wal::Provider;
+use crashlab_core::wal::{LogStore, Provider};
 use crashlab_core::{EntryId, RegionId};
 use crashlab_real::RealEnv;
 

@@ -1,6 +1,7 @@
 //! The core's behaviour that no scenario draws: misuse, operators' mistakes and stored formats.
 #![allow(clippy::unwrap_used)]
 
+mod barrier;
 mod capture;
 mod formats;
 mod local_log;
@@ -8,6 +9,7 @@ mod log_store;
 mod object_stores;
 mod redo;
 mod regions;
+mod shared_logs;
 mod sink;
 mod source;
 

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use crashlab_core::EntryId;
 use crashlab_core::region::{Mutation, RegionError, RegionOptions, Regions};
-use crashlab_core::wal::{ENTRY_SIZE_MAX, Provider, Wal, WalError};
+use crashlab_core::wal::{ENTRY_SIZE_MAX, LogStore, Provider, Wal, WalError};
 use crashlab_sim::SimEnv;
 
 use crate::{ONE, TWO, open_node, simulated};

@@ -149,7 +149,7 @@ fn a_source_of_version_1_opens() {
             .map(|l| l.split_once(' ').unwrap());
         let writes = keys.map(|(key, value)| Write::Put(key.into(), value.into(), None)).collect();
         meta.client(&env).commit(Txn { compares: vec![], writes }).await.unwrap();
-        for dir in ["wal", "regions", "regions/1"].map(Path::new) {
+        for dir in ["wal", "regions", "regions/1", "regions/9223372036854775815"].map(Path::new) {
             env.fs().create_dir(dir).await.unwrap();
             for entry in std::fs::read_dir(Path::new("tests/fixtures/source-v1").join(dir)).unwrap()
             {
@@ -167,5 +167,19 @@ fn a_source_of_version_1_opens() {
         assert_eq!(source.get(&name(), vec![Value::Int(1)]).await.unwrap(), Some(padded("b")));
         let ddl = source.catalog().await.unwrap().ddls(Ts(0)).last().unwrap();
         assert_eq!(ddl.query, "ALTER TABLE `depot`.`parts` ADD COLUMN `n` INT DEFAULT 9");
+    });
+}
+
+#[test]
+fn a_node_that_has_run_before_refuses_an_empty_directory() {
+    simulated(|env| async move {
+        let (source, _node) = with_table(&env).await;
+        let log =
+            Arc::new(LocalLog::open(env.clone(), "other-wal", small_segments()).await.unwrap());
+        let node = DataNode::open(source, NODE, log, "other", NodeOptions::default(), |_| ()).await;
+        assert_eq!(
+            node.unwrap_err().to_string(),
+            "data node 7 has run before, and its regions are not here"
+        );
     });
 }

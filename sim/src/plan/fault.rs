@@ -106,6 +106,16 @@ fault_kinds! {
     MetaCompaction = "meta-compaction", 30, false;
     /// For a time, some watches of the meta store are held back.
     WatchLag = "watch-lag", 40, true;
+    /// The shared log fails every call for a time.
+    LogOutage = "log-outage", 35, true;
+    /// The shared log is slow for a time.
+    LogSlow = "log-slow", 25, true;
+    /// The next shared log call never returns.
+    LogHang = "log-hang", 30, false;
+    /// The next produce or deletion takes effect, and its reply is lost.
+    LogLostReply = "log-lost-reply", 50, false;
+    /// The next produce or deletion fails, and takes effect some time later.
+    LogLateWrite = "log-late-write", 50, true;
 }
 
 impl FaultKind {
@@ -150,6 +160,10 @@ impl FaultKind {
         Self::MetaCompaction,
         Self::WatchLag,
     ];
+
+    /// Every failure of a shared log.
+    pub const SHARED_LOG: &[Self] =
+        &[Self::LogOutage, Self::LogSlow, Self::LogHang, Self::LogLostReply, Self::LogLateWrite];
 
     pub(crate) fn is_crash(self) -> bool {
         matches!(self, Self::Kill | Self::PowerLoss | Self::DiskLoss)

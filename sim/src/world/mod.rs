@@ -16,6 +16,7 @@ mod node;
 mod object_store;
 mod oracle;
 mod service;
+mod shared_log;
 mod task;
 mod workload;
 
@@ -38,6 +39,7 @@ pub(crate) use net::NET_PROBES;
 pub use net::{SimConnection, SimListener, SimNet};
 pub use node::{Crashed, Node};
 pub use object_store::{Objects, SimStore};
+pub use shared_log::SimLog;
 pub(crate) use task::install_panic_hook;
 pub use workload::{Reply, Workload};
 
@@ -154,6 +156,11 @@ impl World {
     /// Whether [`heal`](Self::heal) has ended the fault phase.
     pub fn is_healed(&self) -> bool {
         self.0.state.lock().healed_at.is_some()
+    }
+
+    /// How many faults of the plan have taken effect so far.
+    pub fn faults_struck(&self) -> u64 {
+        self.0.state.lock().injector.struck.values().sum()
     }
 
     /// Ends the run with a violation, from any task. The first one stands.

@@ -115,6 +115,14 @@ impl SimStore {
         self.bucket.observers.lock().push(Box::new(observer));
     }
 
+    /// Deletes every object under a prefix at once, as an operator might. Observers are not told.
+    pub fn wipe(&self, prefix: &str) {
+        self.service.log(format_args!("everything under {prefix:?} is deleted"));
+        Arc::make_mut(&mut self.bucket.objects.lock())
+            .0
+            .retain(|key, _| !key.as_str().starts_with(prefix));
+    }
+
     /// Puts, or with no `data` deletes.
     fn write(
         &self,

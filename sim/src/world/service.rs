@@ -28,13 +28,17 @@ pub(super) enum Mishap {
 impl Mishap {
     pub(super) fn of(kind: FaultKind) -> Option<Self> {
         Some(match kind {
-            FaultKind::StoreOutage | FaultKind::MetaOutage => Self::Outage,
+            FaultKind::StoreOutage | FaultKind::MetaOutage | FaultKind::LogOutage => Self::Outage,
             FaultKind::StoreThrottle => Self::Throttle,
-            FaultKind::StoreSlow | FaultKind::MetaSlow => Self::Slow,
+            FaultKind::StoreSlow | FaultKind::MetaSlow | FaultKind::LogSlow => Self::Slow,
             FaultKind::StoreError => Self::Error,
-            FaultKind::StoreHang | FaultKind::MetaHang => Self::Hang,
-            FaultKind::StoreLostReply | FaultKind::MetaLostReply => Self::LostReply,
-            FaultKind::StoreLateWrite | FaultKind::MetaLateWrite => Self::LateWrite,
+            FaultKind::StoreHang | FaultKind::MetaHang | FaultKind::LogHang => Self::Hang,
+            FaultKind::StoreLostReply | FaultKind::MetaLostReply | FaultKind::LogLostReply => {
+                Self::LostReply
+            }
+            FaultKind::StoreLateWrite | FaultKind::MetaLateWrite | FaultKind::LogLateWrite => {
+                Self::LateWrite
+            }
             FaultKind::MetaCompaction | FaultKind::WatchLag => Self::Internal,
             _ => return None,
         })

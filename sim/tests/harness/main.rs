@@ -11,7 +11,7 @@ mod untrusted;
 use std::path::Path;
 
 use crashlab_sim::disk::Profile;
-use crashlab_sim::{Script, SimMeta};
+use crashlab_sim::{Script, SimLog, SimMeta};
 
 #[test]
 fn the_simulated_env_keeps_the_contract() {
@@ -35,4 +35,13 @@ fn the_simulated_meta_store_keeps_the_contract() {
         });
         assert_eq!(script, Ok(()));
     }
+}
+
+#[test]
+fn the_simulated_shared_log_keeps_the_contract() {
+    let script = Script::new(0).run(|world| async move {
+        crashlab_env::contract::shared_log(&*SimLog::new(&world, "topic").client(&world.env()))
+            .await;
+    });
+    assert_eq!(script, Ok(()));
 }

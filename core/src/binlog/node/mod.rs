@@ -6,7 +6,6 @@ mod upkeep;
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -22,9 +21,9 @@ use super::link::{IDLE_DEADLINES, Registration};
 use super::oracle::Stamp;
 use super::wire::{Call, Reply, Request, reason};
 use super::{Source, SourceError};
-use crate::region::{RegionError, RegionOptions, Regions};
-use crate::wal::{Holds, LogStore, Wal, WalError};
-use crate::{NodeId, TableId, Ts};
+use crate::region::{Home, RegionOptions, Regions};
+use crate::wal::{Holds, LogStore, Wal};
+use crate::{NodeId, RegionId, TableId, Ts};
 use shard::Shard;
 
 pub(super) const COMMIT_UNLOGGED: Probe = Probe::new("node-commit-stamped-unlogged");
@@ -35,6 +34,8 @@ pub(super) const FLOOR_RAISED: Probe = Probe::new("node-floor-raised");
 pub(super) const SLOT_EXPIRED: Probe = Probe::new("node-slot-expired");
 pub(super) const REGION_DROPPED: Probe = Probe::new("node-region-dropped");
 
+/// Each node has one empty region, whose id is its own with this bit set.
+const IDENTITY: u64 = 1 << 63;
 /// Further connections wait to be accepted.
 const CONNECTIONS_MAX: usize = 4096;
 
@@ -42,8 +43,10 @@ const CONNECTIONS_MAX: usize = 4096;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct NodeOptions {
-    /// Where it listens. The address that it gets is published. `127.0.0.1:0` by default.
+    /// Where it listens. `127.0.0.1:0` by default.
     pub address: String,
+    /// Where clients reach it. By default the address that it gets by listening.
+    pub advertised: Option<String>,
     /// A region is flushed once it has taken this many bytes. 64 MiB by default.
     pub memtable_size: usize,
     /// How often it advances the oracle, flushes, trims its log and expires slots. 1 s by default.
@@ -56,6 +59,7 @@ impl Default for NodeOptions {
     fn default() -> Self {
         Self {
             address: "127.0.0.1:0".to_owned(),
+            advertised: None,
             memtable_size: RegionOptions::default().memtable_size,
             upkeep_interval: Duration::from_secs(1),
             slot_ttl: Duration::from_secs(86_400),
@@ -92,32 +96,57 @@ impl<E: Env> fmt::Debug for DataNode<E> {
 }
 
 impl<E: Env> DataNode<E> {
-    /// Takes over the regions in `dir`, listens, and publishes its address. `report` hears of each
+    /// Takes over the regions in `home`, listens, and publishes its address. `report` hears of each
     /// error that the node gets over.
     pub async fn open(
         source: Source<E>,
         id: NodeId,
         log: Arc<dyn LogStore>,
-        dir: impl Into<PathBuf>,
+        home: impl Into<Home>,
         options: NodeOptions,
         report: impl Fn(&SourceError) + Send + Sync + 'static,
     ) -> Result<Self, SourceError> {
         let (env, keys, holds) = (source.env(), &source.0.keys, Arc::<Holds>::default());
+        if options.upkeep_interval.is_zero() {
+            return Err(SourceError::Refused("upkeep_interval must be above 0".to_owned()));
+        }
         let wal = Wal::held(log, holds.clone());
         let region_options =
             RegionOptions { memtable_size: options.memtable_size, ..RegionOptions::default() };
-        let regions = Regions::open(env.clone(), dir, wal.clone(), region_options).await?;
-        let tables = regions.list().await?.into_iter().map(|region| TableId(region.0));
-        let shards = Mutex::new(tables.map(|table| (table, Arc::default())).collect());
+        let regions = Regions::open(env.clone(), home, wal.clone(), region_options).await?;
+        let (key, mut txn) = (format!("node/{id}"), Txn::default());
+        let (registered, seen) = keys.get::<Registration>(&key).await?;
+        // Without this, a node on the wrong disk would tell its readers that nothing had been written.
+        let identity = RegionId(IDENTITY | id.0);
+        if registered.is_none() {
+            regions.open_or_create(identity, wal.provider()).await?;
+        } else if regions.open_region(identity, wal.provider()).await?.is_none() {
+            return Err(SourceError::Refused(format!(
+                "data node {id} has run before, and its regions are not here"
+            )));
+        }
+        let tables = regions.list().await?.into_iter().filter(|region| region.0 < IDENTITY);
+        let shards = Mutex::new(tables.map(|region| (TableId(region.0), Arc::default())).collect());
         let floor = Mutex::new(source.floor().await?.0);
 
-        let listener = env.net().listen(&options.address).await.map_err(|error| {
-            SourceError::Listen { address: options.address.clone(), reason: error.to_string() }
-        })?;
-        let (key, mut txn) = (format!("node/{id}"), Txn::default());
+        let unusable =
+            |reason: String| SourceError::Listen { address: options.address.clone(), reason };
+        let listener = env
+            .net()
+            .listen(&options.address)
+            .await
+            .map_err(|error| unusable(error.to_string()))?;
+        let address = options.advertised.clone().unwrap_or_else(|| listener.address().to_owned());
+        if address
+            .parse::<std::net::SocketAddr>()
+            .is_ok_and(|address| address.ip().is_unspecified())
+        {
+            return Err(unusable(
+                "it needs an advertised address that clients can reach".to_owned(),
+            ));
+        }
         // Conditional, or a former process's put could land late and hide this address.
-        let seen = keys.get::<Registration>(&key).await?.1;
-        keys.swap(&mut txn, &key, seen, &Registration { address: listener.address().to_owned() });
+        keys.swap(&mut txn, &key, seen, &Registration { address });
         if keys.commit(txn).await?.is_none() {
             let reason = "another process has just registered it".to_owned();
             return Err(SourceError::Unavailable { node: id, reason });
@@ -156,7 +185,7 @@ impl<E: Env> Node<E> {
     /// Answers requests until the connection ends or falls silent. That is the client's to report.
     async fn converse(self: Arc<Self>, connection: impl Connection) {
         let (env, deadline) = (self.source.env(), self.source.0.keys.deadline);
-        let idle = deadline * 2 * IDLE_DEADLINES;
+        let idle = deadline.saturating_mul(2 * IDLE_DEADLINES);
         while let Ok(Ok(Some(frame))) = env.timeout(idle, connection.receive()).await {
             let mut reply = self.answer(frame).await.unwrap_or_else(|e| self.failure(e)).encode();
             if reply.len() > FRAME_SIZE_MAX {
@@ -200,10 +229,8 @@ impl<E: Env> Node<E> {
 
     fn note(&self, error: &SourceError) {
         (self.report)(error);
-        if let SourceError::Region(RegionError::Wal(WalError::Stopped(_) | WalError::Closed)) =
-            error
-        {
-            self.down.send_replace(Some(error.clone()));
+        if let Some(stopped) = self.wal.store(self.wal.provider()).stopped() {
+            self.down.send_replace(Some(SourceError::Region(stopped.into())));
         }
     }
 }

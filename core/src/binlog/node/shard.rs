@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use crashlab_env::Env;
+use crashlab_env::{Env, FRAME_SIZE_MAX};
 use futures_util::TryStreamExt;
 use tokio::sync::OwnedMutexGuard;
 
@@ -15,7 +15,7 @@ use super::{COMMIT_UNANSWERED, COMMIT_UNLOGGED, FETCH_CUT, MOVED, Node};
 use crate::binlog::placement::{homes, stored_key};
 use crate::binlog::wire::{Fetch, Reply, reason};
 use crate::binlog::{Committed, Edit, RecordKind, SourceError, TRANSACTION_SIZE_MAX, TableState};
-use crate::change::{Row, Value};
+use crate::change::{Row, Value, row_size};
 use crate::codec::Malformed;
 use crate::region::{Mutation, Region, RegionError};
 use crate::wal::{ScanFrom, WalError};
@@ -27,13 +27,15 @@ const FETCH_SIZE: usize = 4 << 20;
 pub(super) struct Shard<E> {
     /// `None` until it has been opened, and while the outcome of a commit is unknown.
     pub(super) region: Option<Arc<Region<E>>>,
+    /// It is known that there is none yet.
+    absent: bool,
     /// The commits that its log retains, in order.
     pub(super) commits: VecDeque<(Ts, EntryId)>,
 }
 
 impl<E> Default for Shard<E> {
     fn default() -> Self {
-        Self { region: None, commits: VecDeque::new() }
+        Self { region: None, absent: false, commits: VecDeque::new() }
     }
 }
 
@@ -80,6 +82,8 @@ impl<E: Env> Node<E> {
     ) -> Result<Option<Arc<Region<E>>>, SourceError> {
         if let Some(region) = shard.region.clone().filter(|region| region.is_usable()) {
             return Ok(Some(region));
+        } else if shard.absent && !create {
+            return Ok(None);
         }
         let (id, provider) = (RegionId(table.0), self.wal.provider());
         *shard = Shard::default();
@@ -88,6 +92,7 @@ impl<E: Env> Node<E> {
             true => Some(self.regions.open_or_create(id, provider).await?),
             false => self.regions.open_region(id, provider).await?,
         };
+        shard.absent = region.is_none();
         let Some(region) = region else { return Ok(None) };
         let mut entries = region.transactions(ScanFrom::Oldest).await?;
         while let Some((id, entry)) = entries.try_next().await? {
@@ -105,8 +110,15 @@ impl<E: Env> Node<E> {
     pub(super) async fn get(&self, table: &TableState, keys: &[Row]) -> Result<Reply, SourceError> {
         let (mut shard, mut rows) = (self.turn(table.id).await, vec![Row::new(); keys.len()]);
         if let Some(region) = self.region(table.id, &mut shard, false).await? {
+            let mut bytes = 0;
             for (row, key) in rows.iter_mut().zip(keys) {
                 *row = Self::row(&region, table, key).await?;
+                bytes += row_size(row);
+                if bytes > FRAME_SIZE_MAX {
+                    return Err(SourceError::Refused(format!(
+                        "the rows are above {FRAME_SIZE_MAX} bytes"
+                    )));
+                }
             }
         }
         Ok(Reply::Rows(rows))
@@ -202,19 +214,23 @@ impl<E: Env> Node<E> {
                 let missing =
                     WalError::Trimmed { region: region.id(), wanted: *id, first: id.next() };
                 let (_, entry) = entry.ok_or(RegionError::Wal(missing))?;
-                bytes += size(&entry.mutations);
-                records.extend(journal::records(entry.mutations).map_err(unreadable(table.id))?);
+                for mut record in journal::records(entry.mutations).map_err(unreadable(table.id))? {
+                    if !columns.is_empty() {
+                        let row = table.padded(record.values);
+                        record.values = columns
+                            .iter()
+                            .filter_map(|at| row.get(*at as usize).cloned())
+                            .collect();
+                    }
+                    bytes += row_size(&record.values);
+                    records.push(record);
+                }
             }
             Ok::<_, SourceError>(through)
         };
         // The floor may have passed these entries meanwhile, which is then the reason to give.
         let through = read.await.or_else(|error| retained().and(Err(error)))?;
         records.retain(|record| before_images || record.kind != RecordKind::Before);
-        for record in records.iter_mut().filter(|_| !columns.is_empty()) {
-            let row = table.padded(std::mem::take(&mut record.values));
-            record.values =
-                columns.iter().filter_map(|at| row.get(*at as usize).cloned()).collect();
-        }
         Ok(Reply::Records(records, through))
     }
 }

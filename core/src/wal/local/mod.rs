@@ -177,16 +177,6 @@ impl<E: Env> LocalLog<E> {
         Ok(Self { env, dir, store, size_limit, index, requests })
     }
 
-    /// Syncs and unlocks the directory. Dropping the log does the same in the background.
-    pub async fn close(&self) -> Result<(), WalError> {
-        self.ask(Command::Close).await
-    }
-
-    /// Why the log takes nothing more, if a failed sync has stopped it or it is closed.
-    pub fn stopped(&self) -> Option<WalError> {
-        self.index.lock().stopped.clone()
-    }
-
     /// The registered regions.
     pub fn namespaces(&self) -> Vec<RegionId> {
         self.index.lock().namespaces()
@@ -271,15 +261,16 @@ impl<E: Env> LogStore for LocalLog<E> {
         region: RegionId,
         history: History,
     ) -> Result<(), WalError> {
-        let (History { store: began_on, watermark }, last) =
-            (history, self.index.lock().last(region));
-        if began_on != self.store {
-            Err(WalError::OtherStore { region, began_on, found: self.store })
-        } else if last < watermark {
-            Err(WalError::HistoryShort { region, watermark, last })
-        } else {
-            Ok(())
-        }
+        history.check(region, self.store, self.index.lock().last(region))
+    }
+
+    fn stopped(&self) -> Option<WalError> {
+        self.index.lock().stopped.clone()
+    }
+
+    /// Syncs and unlocks the directory. Dropping the log does the same in the background.
+    async fn close(&self) -> Result<(), WalError> {
+        self.ask(Command::Close).await
     }
 
     fn regions_to_flush(&self) -> Vec<RegionId> {

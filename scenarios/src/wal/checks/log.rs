@@ -22,11 +22,26 @@ pub(crate) fn check_new_id(
     }
 }
 
+/// A replaced writer's entry was promised after its successor had opened the region.
+pub(crate) fn check_late_promise(
+    region: RegionId,
+    model: &RegionModel,
+    id: EntryId,
+) -> Result<(), Violation> {
+    if model.entries.contains_key(&id) {
+        return Ok(());
+    }
+    let rest = format_args!(
+        "acknowledged entry {id} as durable on a replaced node, and its successor lacks it"
+    );
+    Err(broken(ACKED_DURABLE, region, rest))
+}
+
 /// A scan from `from`, begun when `tail` had been acknowledged, gave `found`.
 pub(crate) fn check_scan(
     region: RegionId,
     model: &RegionModel,
-    (from, tail): (EntryId, EntryId),
+    (from, tail, gapless): (EntryId, EntryId, bool),
     found: &[(EntryId, Transaction)],
 ) -> Result<(), Violation> {
     let mut expected = from;
@@ -39,7 +54,8 @@ pub(crate) fn check_scan(
             apply(&mut others, mutations);
             rows == others
         };
-        let genuine = *id == expected
+        let skipped = *id < expected || model.entries.range(expected..*id).next().is_some();
+        let genuine = (if gapless { *id == expected } else { !skipped })
             && match model.entries.get(id) {
                 Some(write) => **write == **mutations || same_effect(write),
                 None => model.unknown.values().any(|write| **write == **mutations),
@@ -52,7 +68,7 @@ pub(crate) fn check_scan(
         }
         expected = id.next();
     }
-    if expected <= tail {
+    if expected <= tail && model.entries.contains_key(&tail) {
         let rest = format_args!(
             "acknowledged entry {tail}, and a scan from {from} stops before entry {expected}"
         );

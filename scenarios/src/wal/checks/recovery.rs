@@ -8,7 +8,9 @@ use crashlab_core::{EntryId, RegionId};
 use crashlab_sim::{Violation, World};
 
 use super::{broken, rows};
-use crate::invariants::{ACKED_DURABLE, DURABILITY_BARRIER, NO_PHANTOM, WATERMARK_MONOTONIC};
+use crate::invariants::{
+    ACKED_DURABLE, DURABILITY_BARRIER, HISTORY_INTACT, NO_PHANTOM, WATERMARK_MONOTONIC,
+};
 use crate::wal::model::{Existence, RegionModel, apply};
 
 pub(crate) fn check_absent(region: RegionId, model: &mut RegionModel) -> Result<(), Violation> {
@@ -24,13 +26,14 @@ pub(crate) fn check_absent(region: RegionId, model: &mut RegionModel) -> Result<
     Ok(())
 }
 
-/// `log_end` is the newest id in the region's log, if it keeps one.
+/// `log_end` is the newest id in the region's log, if it keeps one. `gapless` ids are the region's
+/// own, and not the store's.
 pub(crate) fn check_present(
     world: &World,
     region: RegionId,
     model: &mut RegionModel,
     found: &Snapshot,
-    log_end: Option<EntryId>,
+    (log_end, gapless): (Option<EntryId>, bool),
 ) -> Result<(), Violation> {
     let (Snapshot { entry, watermark, .. }, promised) = (found, model.promised);
     if model.existence == Existence::Absent {
@@ -38,6 +41,13 @@ pub(crate) fn check_present(
             NO_PHANTOM,
             region,
             format_args!("was dropped or never created, and is there"),
+        ));
+    }
+    if model.wiped {
+        return Err(broken(
+            HISTORY_INTACT,
+            region,
+            format_args!("opened although its log had been wiped"),
         ));
     }
     if let Some(end) = log_end.filter(|end| end < watermark) {
@@ -65,11 +75,15 @@ pub(crate) fn check_present(
 
     model.entries.split_off(&entry.next());
     let known = model.last();
-    if *entry > known {
+    // Where the store gives the ids, a new region's watermark is no entry.
+    if *entry > known
+        && (gapless || model.existence == Existence::Present || *entry > *watermark)
+        && *entry != model.watermark
+    {
         let explains = |write: &&crate::wal::model::Write| {
             let mut rows = model.rows_at(known);
             apply(&mut rows, write);
-            *entry == known.next() && rows == found.rows
+            (!gapless || *entry == known.next()) && rows == found.rows
         };
         let Some(write) = model.unknown.values().find(explains).cloned() else {
             let rest = format_args!(

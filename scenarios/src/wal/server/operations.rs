@@ -11,7 +11,7 @@ use crashlab_env::Env;
 use crashlab_sim::{Reply, Violation};
 use futures_util::TryStreamExt;
 
-use super::Server;
+use super::{Handle, Server};
 use crate::invariants::{ACKED_DURABLE, WATERMARK_MONOTONIC};
 use crate::wal::checks::{broken, log, rows};
 use crate::wal::model::{Existence, RegionModel, Ticket, Write};
@@ -51,21 +51,33 @@ impl Server {
                 .map(|()| String::new()),
             Op::Drop { region } => self.drop_region(id(region)).await,
             Op::Restart => self.close_log().await.map(|()| String::new()),
+            Op::Handover { .. } | Op::Wipe => {
+                *self.reason.lock() = Some(op);
+                self.interrupt.notify_one();
+                Ok(String::new())
+            }
         };
         if self.log.stopped().is_some() {
-            self.log_down.notify_one();
+            self.interrupt.notify_one();
         }
         match result {
             Ok(detail) => Ok(Reply::Acknowledged(detail)),
             Err(Trouble::Refused(why)) => Ok(Reply::Failed(why)),
-            Err(Trouble::Fault(why) | Trouble::LogDown(why) | Trouble::Damaged(why)) => {
-                Ok(Reply::Unknown(why))
-            }
+            Err(
+                Trouble::Fault(why)
+                | Trouble::LogDown(why)
+                | Trouble::Damaged(why)
+                | Trouble::Wiped(why),
+            ) => Ok(Reply::Unknown(why)),
             Err(Trouble::Broken(violation)) => Err(violation),
         }
     }
 
-    fn with_model<T>(&self, id: RegionId, look: impl FnOnce(&mut RegionModel) -> T) -> T {
+    pub(super) fn with_model<T>(
+        &self,
+        id: RegionId,
+        look: impl FnOnce(&mut RegionModel) -> T,
+    ) -> T {
         look(self.judge.model.lock().region(id))
     }
 
@@ -85,6 +97,15 @@ impl Server {
             .map_err(|timeout| Trouble::Fault(timeout.to_string()))
     }
 
+    /// Its outcome is unknown until it is answered.
+    pub(super) fn begin_write(&self, ids: &[RegionId], rows: &[Row]) -> (Ticket, Write) {
+        let mut model = self.judge.model.lock();
+        model.last_ticket.0 += 1;
+        let (ticket, write) = (model.last_ticket, mutations(rows, model.last_ticket));
+        ids.iter().for_each(|id| _ = model.region(*id).unknown.insert(ticket, write.clone()));
+        (ticket, write)
+    }
+
     pub(super) async fn write(
         &self,
         ids: &[RegionId],
@@ -95,16 +116,7 @@ impl Server {
         for id in ids {
             regions.push(self.region(*id).await?);
         }
-        let ticket = {
-            let mut model = self.judge.model.lock();
-            model.last_ticket.0 += 1;
-            model.last_ticket
-        };
-        let write = mutations(rows, ticket);
-        ids.iter().for_each(|id| {
-            _ = self.with_model(*id, |model| model.unknown.insert(ticket, write.clone()))
-        });
-
+        let (ticket, write) = self.begin_write(ids, rows);
         let batch = regions.iter().map(|region| (&**region, write.to_vec())).collect();
         let result = self.patiently(abandon, self.regions.write_batch(batch)).await?;
         let result = result.map_err(self.blame(ids[0]));
@@ -119,7 +131,7 @@ impl Server {
                     .map(|()| model.entries.insert(*entry, write.clone()))
             })?;
         }
-        if !self.judge.settings.early_ack {
+        if !self.judge.settings.acks_early() {
             entries
                 .iter()
                 .for_each(|(id, entry)| self.promise_logged(*id, self.generation(*id), *entry));
@@ -199,7 +211,9 @@ impl Server {
     async fn scan(&self, id: RegionId, back: u8) -> Result<String, Trouble> {
         let region = self.region(id).await?;
         let (generation, tail) = (self.generation(id), self.with_model(id, |model| model.last()));
-        let from = EntryId(tail.0.saturating_sub(back.into())).next();
+        let before =
+            self.with_model(id, |model| model.entries.keys().nth_back(back.into()).copied());
+        let from = before.unwrap_or_default().next();
         let scan =
             async { region.transactions(ScanFrom::Id(from)).await?.try_collect::<Vec<_>>().await };
         let found = match scan.await {
@@ -213,13 +227,22 @@ impl Server {
         };
         let tail =
             if self.judge.settings.provider(id) == Provider::Noop { EntryId(0) } else { tail };
-        self.with_model(id, |model| log::check_scan(id, model, (from, tail), &found))?;
+        self.with_model(id, |model| {
+            log::check_scan(id, model, (from, tail, !self.judge.settings.is_shared()), &found)
+        })?;
         Ok(format!("{} entries", found.len()))
     }
 
     async fn drop_region(&self, id: RegionId) -> Result<String, Trouble> {
-        let mut slot = self.turn(id).await;
-        self.forget_handle(id, &mut slot);
+        self.drop_in_turn(id, &mut *self.turn(id).await).await.map(|()| String::new())
+    }
+
+    pub(super) async fn drop_in_turn(
+        &self,
+        id: RegionId,
+        slot: &mut Option<Handle>,
+    ) -> Result<(), Trouble> {
+        self.forget_handle(id, slot);
         self.with_model(id, |model| {
             if model.existence == Existence::Present {
                 model.existence = Existence::Either;
@@ -227,7 +250,8 @@ impl Server {
         });
         self.regions.drop_region(id).await.map_err(self.blame(id))?;
         self.with_model(id, |model| *model = RegionModel::default());
+        *self.judge.model.lock().settlings.entry(id).or_default() += 1;
         self.judge.promise();
-        Ok(String::new())
+        Ok(())
     }
 }

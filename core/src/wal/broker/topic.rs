@@ -1,0 +1,217 @@
+//! One node's way to the topic, and its copy of the ledger. Records are deleted only below a
+//! snapshot of the ledger that has been saved in the object store, from which any node can go on.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use crashlab_env::shared_log::{LogError, Offset, PRODUCE_SIZE_MAX, SharedLog};
+use crashlab_env::{Bug, Condition, Env, ObjectKey, Probe};
+use parking_lot::Mutex;
+use tokio::sync::Mutex as Turn;
+
+use super::BrokerOptions;
+use super::format::Record;
+use super::ledger::Ledger;
+use crate::codec::Malformed;
+use crate::store::{Objects, Patient};
+use crate::wal::WalError;
+use crate::{RegionId, StoreId};
+
+/// Planted where the topic is pruned.
+pub const PRUNE_BY_UNSAVED_MARK: Bug = Bug::new(
+    "wal-prune-by-unsaved-mark",
+    "A shared log is trimmed to a position held only in memory",
+);
+
+pub(super) const PART_DROPPED: Probe = Probe::new("broker-part-dropped");
+pub(super) const SNAPSHOT_SAVED: Probe = Probe::new("broker-snapshot-saved");
+pub(super) const PRUNED: Probe = Probe::new("broker-pruned");
+pub(super) const OVERTAKEN: Probe = Probe::new("broker-reader-overtaken");
+
+/// A region that this node has opened.
+#[derive(Clone, Copy)]
+pub(super) struct Claim {
+    pub(super) epoch: u64,
+    pub(super) sequence: u64,
+}
+
+pub(super) struct Topic<E> {
+    pub(super) env: E,
+    pub(super) options: BrokerOptions,
+    pub(super) log: Arc<dyn SharedLog>,
+    pub(super) store: Patient<E>,
+    pub(super) snapshot: ObjectKey,
+    pub(super) ledger: Mutex<Ledger>,
+    pub(super) claims: Mutex<BTreeMap<RegionId, Claim>>,
+    /// Held while catching up, so that appends that wait together share their fetches.
+    pub(super) reading: Turn<()>,
+    /// Held while pruning. Records below it are known to be deleted.
+    pub(super) pruned: Turn<u64>,
+}
+
+fn damaged(offset: u64) -> impl Fn(Malformed) -> WalError {
+    move |bad| bad.at("the topic".as_ref(), offset).into()
+}
+
+impl<E: Env> Topic<E> {
+    async fn call<T: Send, F>(&self, attempt: impl Fn() -> F + Send + Sync) -> Result<T, LogError>
+    where
+        F: Future<Output = Result<T, LogError>> + Send,
+    {
+        let passes = |error: &LogError| matches!(error, LogError::Unavailable(_));
+        let result = self.options.patience.retry(&self.env, passes, attempt).await;
+        result.unwrap_or_else(|| Err(LogError::Unavailable("it did not answer in time".to_owned())))
+    }
+
+    pub(super) async fn bounds(&self) -> Result<Range<u64>, WalError> {
+        let Range { start, end } = self.call(|| self.log.bounds()).await?;
+        Ok(start.0..end.0)
+    }
+
+    /// Produces records in order, and gives their offsets. A retry may have left earlier copies.
+    pub(super) async fn produce(
+        &self,
+        records: impl Iterator<Item = Record> + Send,
+    ) -> Result<Vec<u64>, WalError> {
+        let (mut records, mut offsets) =
+            (records.map(|record| record.encode()).peekable(), Vec::new());
+        while records.peek().is_some() {
+            let mut room = PRODUCE_SIZE_MAX;
+            let mut fits = |record: &Bytes| {
+                let cost = record.len() + super::format::PART_OVERHEAD / 2;
+                room.checked_sub(cost).map(|left| room = left).is_some()
+            };
+            let batch: Vec<Bytes> = std::iter::from_fn(|| records.next_if(&mut fits)).collect();
+            let first = self.call(|| self.log.produce(batch.clone())).await?.0;
+            offsets.extend(first..first + batch.len() as u64);
+        }
+        Ok(offsets)
+    }
+
+    /// Some records from `from`, which must be below the end and no further than the ledger. The
+    /// ledger takes those that are new to it.
+    pub(super) async fn fetch(&self, from: u64) -> Result<Vec<(u64, Record)>, WalError> {
+        let fetched = self.call(|| self.log.fetch(Offset(from), self.options.fetch_size)).await?;
+        if fetched.is_empty() {
+            return Err(WalError::Incomplete(format!("the topic now ends at offset {from}")));
+        }
+        let mut records = Vec::with_capacity(fetched.len());
+        for (Offset(offset), record) in fetched {
+            let record = Record::decode(record).map_err(damaged(offset))?;
+            let mut ledger = self.ledger.lock();
+            let dropped = offset >= ledger.next
+                && !ledger.absorb(offset, &record).map_err(damaged(offset))?;
+            drop(ledger);
+            if dropped {
+                self.env.probe(PART_DROPPED);
+            }
+            records.push((offset, record));
+        }
+        Ok(records)
+    }
+
+    /// Brings the ledger past `offset`.
+    pub(super) async fn catch_up(&self, offset: u64) -> Result<(), WalError> {
+        let _turn = self.reading.lock().await;
+        while let Some(next) = { Some(self.ledger.lock().next).filter(|next| *next <= offset) } {
+            match self.fetch(next).await {
+                Err(WalError::Topic(LogError::OutOfRange(_))) => self.skip_deleted(next).await?,
+                result => drop(result?),
+            }
+        }
+        Ok(())
+    }
+
+    async fn saved(&self) -> Result<(Option<Ledger>, Condition), WalError> {
+        let (object, unchanged) = Objects(&self.store).current(&self.snapshot).await?;
+        let ledger = object.as_ref().map(Ledger::decode).transpose();
+        Ok((ledger.map_err(|bad| bad.at(self.snapshot.as_str().as_ref(), 0))?, unchanged))
+    }
+
+    /// Goes on from the snapshot, now that the record at `gone` has been deleted.
+    pub(super) async fn skip_deleted(&self, gone: u64) -> Result<(), WalError> {
+        self.env.probe(OVERTAKEN);
+        let (saved, _) = self.saved().await?;
+        let mut ledger = self.ledger.lock();
+        match saved.filter(|saved| saved.store == ledger.store && saved.oldest_needed() > gone) {
+            Some(saved) if saved.next > ledger.next => *ledger = saved,
+            Some(_) => {}
+            None => {
+                let key = &self.snapshot;
+                return Err(WalError::Incomplete(format!(
+                    "offset {gone} of the topic is gone, and {key} does not cover it"
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// Finds the store's id and where to read from, without reading on.
+    pub(super) async fn start(&self) -> Result<(), WalError> {
+        let mut bounds = self.bounds().await?;
+        if bounds.end == 0 {
+            self.produce([Record::Filler(StoreId(self.env.random()))].into_iter()).await?;
+        }
+        let first = match self.call(|| self.log.fetch(Offset(0), 1)).await {
+            Err(LogError::OutOfRange(_)) => None,
+            result => result?.into_iter().next(),
+        };
+        let (saved, _) = self.saved().await?;
+        let ledger = match first
+            .map(|(_, record)| Record::decode(record))
+            .transpose()
+            .map_err(damaged(0))?
+        {
+            // A snapshot of another store is that of a topic that has been wiped.
+            Some(Record::Filler(store)) => saved
+                .filter(|saved| saved.store == store)
+                .unwrap_or(Ledger { store, next: 1, ..Ledger::default() }),
+            Some(_) => {
+                return Err(WalError::Incomplete(
+                    "the topic does not begin as a log does".to_owned(),
+                ));
+            }
+            None => {
+                bounds.start = bounds.start.max(1);
+                let covers = |saved: &Ledger| saved.oldest_needed() >= bounds.start;
+                saved.filter(covers).ok_or_else(|| {
+                    let (first, key) = (bounds.start, &self.snapshot);
+                    WalError::Incomplete(format!(
+                        "the topic starts at offset {first}, and {key} does not reach there"
+                    ))
+                })?
+            }
+        };
+        *self.ledger.lock() = ledger;
+        *self.pruned.lock().await = bounds.start;
+        Ok(())
+    }
+
+    /// Deletes what no region needs, if that is worth a snapshot and nobody here is doing so.
+    pub(super) async fn prune(&self) -> Result<(), WalError> {
+        let Ok(mut pruned) = self.pruned.try_lock() else { return Ok(()) };
+        if self.ledger.lock().oldest_needed()
+            < pruned.saturating_add(self.options.prune_records.max(1))
+        {
+            return Ok(());
+        }
+        let (saved, unchanged) = self.saved().await?;
+        let (store, next, needed, snapshot) = {
+            let ledger = self.ledger.lock();
+            (ledger.store, ledger.next, ledger.oldest_needed(), ledger.encode())
+        };
+        // A later snapshot needs no more than this one.
+        let covered = saved.is_some_and(|saved| saved.store == store && saved.next >= next)
+            || self.env.planted(PRUNE_BY_UNSAVED_MARK)
+            || Objects(&self.store).swap(&self.snapshot, snapshot, unchanged).await?.is_some();
+        if covered {
+            self.env.probe(SNAPSHOT_SAVED);
+            self.call(|| self.log.delete_before(Offset(needed))).await?;
+            self.env.probe(PRUNED);
+            *pruned = needed;
+        }
+        Ok(())
+    }
+}

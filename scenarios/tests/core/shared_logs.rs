@@ -1,0 +1,113 @@
+//! What `wal-shared` does not draw: stored formats, and a log of which a part has been deleted.
+
+use std::sync::Arc;
+
+use crashlab_core::region::{Home, Mutation, RegionOptions, Regions};
+use crashlab_core::store::Patience;
+use crashlab_core::wal::broker::{BrokerLog, BrokerOptions};
+use crashlab_core::wal::object::{ObjectLog, ObjectOptions};
+use crashlab_core::wal::{LogStore, Provider, Wal, WalError};
+use crashlab_env::shared_log::Offset;
+use crashlab_env::{Condition, ObjectKey};
+use crashlab_sim::{SimEnv, SimLog, SimStore};
+
+use crate::{ONE, simulated};
+
+const FIXTURE: &str = "tests/fixtures/shared-v1";
+
+#[derive(Clone)]
+struct Services(SimEnv, SimStore, SimLog);
+
+impl Services {
+    fn new(env: SimEnv) -> Self {
+        Self(env.clone(), SimStore::new(env.world(), "store"), SimLog::new(env.world(), "topic"))
+    }
+
+    async fn log(&self, provider: Provider) -> Result<Arc<dyn LogStore>, WalError> {
+        let (Self(env, store, topic), mut options) = (self, BrokerOptions::default());
+        (options.part_size, options.prune_records) = (16, 1);
+        let (env, store, topic) = (env.clone(), store.client(env), topic.client(env));
+        Ok(match provider {
+            Provider::Object => {
+                Arc::new(ObjectLog::open(env, store, "wal", ObjectOptions::default()).await?)
+            }
+            _ => Arc::new(BrokerLog::open(env, topic, store, "snapshot", options).await?),
+        })
+    }
+
+    async fn regions(&self, provider: Provider) -> Regions<SimEnv> {
+        let prefix = if provider == Provider::Object { "on-objects" } else { "on-broker" };
+        let home = Home::Objects(self.1.client(&self.0), prefix.to_owned(), Patience::default());
+        let wal = Wal::new(self.log(provider).await.unwrap());
+        Regions::open(self.0.clone(), home, wal, RegionOptions::default()).await.unwrap()
+    }
+
+    /// Region 1 with one flushed row and two logged ones.
+    async fn prepare(&self, provider: Provider) {
+        let regions = self.regions(provider).await;
+        let region = regions.open_or_create(ONE, provider).await.unwrap();
+        for key in ["flushed", "logged", "logged too"] {
+            regions.write(&region, vec![Mutation::put(key, "value")]).await.unwrap();
+            if key == "flushed" {
+                region.flush().await.unwrap();
+            }
+        }
+    }
+}
+
+#[test]
+fn an_object_log_with_a_hole_is_refused() {
+    simulated(|env| async move {
+        let services = Services::new(env);
+        services.prepare(Provider::Object).await;
+        let objects = services.1.objects();
+        let second_newest = objects.under("wal/0").map(|(key, _)| key).collect::<Vec<_>>();
+        services.1.wipe(second_newest[second_newest.len() - 2].as_str());
+        let refusal = services.log(Provider::Object).await.err().unwrap();
+        assert!(refusal.to_string().contains("are missing under wal/"), "{refusal}");
+    });
+}
+
+#[test]
+fn a_topic_that_retention_has_cut_is_refused() {
+    simulated(|env| async move {
+        let services = Services::new(env.clone());
+        services.prepare(Provider::Broker).await;
+        services.2.client(&env).delete_before(services.2.bounds().end).await.unwrap();
+        let refusal = services.log(Provider::Broker).await.err().unwrap();
+        assert!(refusal.to_string().contains("snapshot does not reach there"), "{refusal}");
+    });
+}
+
+#[test]
+fn shared_logs_of_version_1_open() {
+    simulated(|env| async move {
+        let services = Services::new(env.clone());
+        let (store, topic) = (services.1.client(&env), services.2.client(&env));
+        let mut files: Vec<_> =
+            std::fs::read_dir(FIXTURE).unwrap().map(|file| file.unwrap().path()).collect();
+        files.sort();
+        for path in files {
+            let (name, data) =
+                (path.file_name().unwrap().to_str().unwrap(), std::fs::read(&path).unwrap());
+            if let Some(offset) = name.strip_prefix("record-") {
+                // Deleted records stand in for those that had been pruned.
+                let (offset, end) = (Offset(offset.parse().unwrap()), services.2.bounds().end);
+                if end < offset {
+                    topic.produce(vec!["".into(); (offset.0 - end.0) as usize]).await.unwrap();
+                    topic.delete_before(offset).await.unwrap();
+                }
+                topic.produce(vec![data.into()]).await.unwrap();
+            } else {
+                let key = ObjectKey::new(&name.replace('+', "/")).unwrap();
+                store.put(&key, data.into(), Condition::Absent).await.unwrap();
+            }
+        }
+        for provider in [Provider::Object, Provider::Broker] {
+            let region =
+                services.regions(provider).await.open_region(ONE, provider).await.unwrap().unwrap();
+            let rows = region.snapshot().await.unwrap().rows;
+            assert_eq!(Vec::from_iter(rows.into_keys()), ["flushed", "logged", "logged too"]);
+        }
+    });
+}
