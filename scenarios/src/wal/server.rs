@@ -72,11 +72,10 @@ impl Judge {
 
     pub(super) fn wipe(&self) {
         self.storage.wipe_log();
-        let mut model = self.model.lock();
-        model
-            .regions
-            .values_mut()
-            .for_each(|region| region.wiped = region.existence != Existence::Absent);
+        for (id, region) in &mut self.model.lock().regions {
+            let logged = self.settings.provider(*id) != Provider::Noop;
+            region.wiped = logged && region.existence != Existence::Absent;
+        }
     }
 
     pub(super) async fn serve(
