@@ -66,9 +66,7 @@ async fn growth(world: World, rewrites: u8) -> usize {
 fn a_thousand_regions_open_in_one_pass_and_in_bounded_memory() {
     let [short, long] =
         [10, 100].map(|rewrites| Script::new(0).run(move |world| growth(world, rewrites)).unwrap());
-    let added = 90 * REGIONS as usize * VALUE_SIZE;
-    assert!(
-        long - short < added / 50,
-        "{added} B more in the topic took it from {short} B to {long} B"
-    );
+    // The ledger keeps the place of each entry that is not yet flushed, and none of its payload.
+    let per_entry = (long - short) / (90 * REGIONS as usize);
+    assert!(per_entry < 64, "each entry of {VALUE_SIZE} B took {per_entry} B of memory");
 }

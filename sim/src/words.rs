@@ -55,7 +55,7 @@ pub(crate) fn lookup<T>(
         if candidate == folded {
             return Ok(item);
         }
-        let likeness = strsim::jaro_winkler(&candidate, &folded);
+        let likeness = strsim::normalized_damerau_levenshtein(&candidate, &folded);
         if nearest.as_ref().is_none_or(|(best, _)| likeness > *best) {
             nearest = Some((likeness, name(&item).to_owned()));
         }
