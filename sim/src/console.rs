@@ -47,6 +47,11 @@ impl Progress {
         self.0.inc(by);
     }
 
+    /// Gives the terminal to `work` for a while.
+    pub(crate) fn suspend<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.0.suspend(work)
+    }
+
     pub(crate) fn describe(&self, message: impl Display) {
         self.0.set_message(message.to_string());
     }

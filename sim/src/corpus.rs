@@ -8,7 +8,7 @@ use crate::case::Case;
 use crate::console::Progress;
 use crate::id::SeedId;
 use crate::plan::Narrowing;
-use crate::search::{Batch, Found, Search, all_cores};
+use crate::search::{Batch, Found, Search};
 use crate::shrink::shrink;
 use crate::specimen::{Origin, Specimen};
 use crate::verdict::voids_the_run;
@@ -122,17 +122,9 @@ impl Corpus<'_> {
         start: u64,
     ) -> Result<Option<Found>, Error> {
         let first = SeedId { scenario: scenario.into(), seed: start, bug: Some(bug.name().into()) };
-        let narrowing = Narrowing::default();
-        let seeds =
-            Batch { first, count: HUNT_SEEDS, narrowing, keep_going: false, rerun_first: 0 };
-        let search = Search {
-            suite: self.suite,
-            seeds,
-            deadline: None,
-            jobs: all_cores(),
-            supervised: false,
-        };
-        let found = search.run(&Progress::hidden())?.failures.into_iter().next();
+        let seeds = Batch::new(first, HUNT_SEEDS, Narrowing::default());
+        let search = Search { suite: self.suite, seeds, deadline: None };
+        let found = search.run_here()?.failures.into_iter().next();
         Ok(found.filter(|found| !voids_the_run(&found.invariant)))
     }
 
@@ -147,10 +139,10 @@ impl Corpus<'_> {
         while cases.len() < CANDIDATES
             && let Some(found) = self.hunt(scenario, bug, start)?
         {
-            start = found.id.seed + 1;
-            cases.push(self.distil(&Specimen::from_seed(
+            start = found.attempt.id.seed + 1;
+            cases.push(self.distil(&Specimen::found(
                 self.suite,
-                &found.id,
+                &found,
                 &Narrowing::default(),
             )?)?);
         }

@@ -47,6 +47,11 @@ impl Dice {
         items.get(self.below(items.len() as u64) as usize)
     }
 
+    pub(crate) fn one_of<T: Copy, const N: usize>(&mut self, items: [T; N]) -> T {
+        const { assert!(N > 0) };
+        items[self.below(N as u64) as usize]
+    }
+
     pub(crate) fn bytes(&mut self, len: usize) -> Vec<u8> {
         let mut bytes = vec![0; len];
         self.0.fill_bytes(&mut bytes);

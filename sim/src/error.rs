@@ -12,7 +12,7 @@ pub(crate) enum Error {
     #[error("{text:?} is not a seed ID: {reason}. An ID is SCENARIO:NUMBER or SCENARIO:NUMBER+BUG")]
     Id { text: String, reason: String },
     #[error("{}: {reason}", path.display())]
-    Case { path: PathBuf, reason: String },
+    File { path: PathBuf, reason: String },
     #[error("the plan is not valid: {0}")]
     Plan(String),
     #[error("{0}")]

@@ -6,8 +6,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::Error;
+use crate::dice::derive;
 use crate::disk::{Change, ChangeId, ChangeKind, Fate, site_text};
 use crate::plan::{Plan, PlanText};
+use crate::search::symptom;
 use crate::suite::Subject;
 use crate::words::time;
 use crate::world::{EventKind, Incident, IncidentKind, Lane, Outcome, Watch};
@@ -51,6 +53,18 @@ pub(crate) fn explain(
         _ => lines.push("The failure goes if any one of these survives.".to_owned()),
     }
     Ok(Cause { text: lines.join("\n"), losses: needed })
+}
+
+/// Stands for the invariant with the lines whose work was lost, or else with the symptom.
+pub(crate) fn fingerprint(outcome: &Outcome, cause: &Cause) -> String {
+    let (invariant, lost) = (outcome.invariant().unwrap_or_default(), losses(outcome));
+    let needed = cause.losses.iter().filter_map(|key| lost.get(key));
+    let sites: BTreeSet<String> = needed.map(|(_, change)| site_text(change.site)).collect();
+    let text = match &outcome.violation {
+        Some(violation) if sites.is_empty() => symptom(invariant, &violation.message),
+        _ => format!("{invariant} {sites:?}"),
+    };
+    format!("{:012x}", derive(0, &text) >> 16)
 }
 
 /// Whether `run` is rid of the failure of `original`. The same mistake may well lose something

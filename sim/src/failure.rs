@@ -4,19 +4,20 @@
 use std::fmt::{self, Display};
 use std::path::PathBuf;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-use crate::case::{Case, write_file};
+use crate::case::Case;
 use crate::console::{Progress, warn};
 use crate::dice::derive;
-use crate::explain::explain;
+use crate::explain::{explain, fingerprint};
 use crate::id::SeedId;
 use crate::invocation::Invocation;
-use crate::plan::{Narrowing, PlanText};
+use crate::plan::Narrowing;
 use crate::run::divergence;
-use crate::search::Found;
+use crate::search::{Attempt, Found};
 use crate::shrink::shrink;
 use crate::specimen::{Origin, Specimen};
+use crate::stored::write_file;
 use crate::suite::Suite;
 use crate::verdict::voids_the_run;
 use crate::words::count;
@@ -26,7 +27,7 @@ use crate::{Error, Invariant, Violation, report};
 const WIDTH: usize = 100;
 
 /// Its fields are the JSON interface: add, but never rename or remove.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Failure {
     pub(crate) id: SeedId,
     pub(crate) invariant: String,
@@ -40,8 +41,11 @@ pub(crate) struct Failure {
     pub(crate) build: String,
     /// The same violation in the shrunk case.
     pub(crate) shrunk_message: Option<String>,
-    #[serde(skip)]
-    pub(crate) shrunk: Option<(usize, PlanText)>,
+    /// The steps of the shrunk case, in words.
+    pub(crate) shrunk_steps: Option<Vec<String>>,
+    pub(crate) steps_before: usize,
+    /// The same for failures with the same cause, on one build.
+    pub(crate) fingerprint: Option<String>,
 }
 
 /// How failures are followed up.
@@ -56,23 +60,27 @@ impl Inquiry<'_> {
     /// A failure as a search saw it, with nothing run again.
     pub(crate) fn listed(&self, found: &Found, narrowing: &Narrowing) -> Failure {
         Failure {
-            id: found.id.clone(),
+            id: found.attempt.id.clone(),
             invariant: found.invariant.clone(),
             message: found.message.clone(),
             steps: found.steps,
             case: None,
             report: None,
             cause: None,
-            replay: self.invocation.replay_seed(&found.id, narrowing) + self.rerun_flag(found),
+            replay: self.invocation.replay_seed(&found.attempt.id, narrowing)
+                + self.rerun_flag(found),
             build: self.suite.build.commit.clone(),
             shrunk_message: None,
-            shrunk: None,
+            shrunk_steps: None,
+            steps_before: found.steps,
+            fingerprint: None,
         }
     }
 
     /// A failure as one run of `specimen` showed it.
     pub(crate) fn stated(&self, specimen: &Specimen, violation: &Violation) -> Failure {
-        let found = Found::new(specimen.subject.id(), violation, specimen.plan.steps());
+        let attempt = Attempt { id: specimen.subject.id(), place: 0, twists: Vec::new() };
+        let found = Found::new(attempt, violation, specimen.plan.steps());
         let mut failure = self.listed(&found, &specimen.narrowing);
         if let Origin::File(path, case) = &specimen.origin {
             failure.replay = self.invocation.replay_file(path) + self.rerun_flag(&found);
@@ -98,9 +106,25 @@ impl Inquiry<'_> {
     /// Follows up what a search found.
     pub(crate) fn follow_up(&self, found: &Found, narrowing: &Narrowing) -> Result<Failure, Error> {
         if voids_the_run(&found.invariant) {
-            return Ok(self.listed(found, narrowing));
+            return self.unexamined(found, narrowing);
         }
-        self.investigate_failing(&Specimen::from_seed(self.suite, &found.id, narrowing)?)
+        self.investigate_failing(&Specimen::found(self.suite, found, narrowing)?)
+    }
+
+    /// A failure that is not to be run again. It gets a case only if its ID cannot reproduce it.
+    pub(crate) fn unexamined(
+        &self,
+        found: &Found,
+        narrowing: &Narrowing,
+    ) -> Result<Failure, Error> {
+        let mut failure = self.listed(found, narrowing);
+        if !found.attempt.twists.is_empty() {
+            let specimen = Specimen::found(self.suite, found, narrowing)?;
+            let path = self.out.join(directory_name(&specimen)).join("unshrunk.json");
+            self.save_case(&mut failure, &specimen, &Outcome::default(), path);
+            failure.replay += self.rerun_flag(found);
+        }
+        Ok(failure)
     }
 
     /// Investigates a plan that has been seen to fail.
@@ -139,10 +163,11 @@ impl Inquiry<'_> {
         failure.steps = small.plan.steps();
         failure.cause = Some(cause.text.clone());
         failure.shrunk_message = outcome.violation.as_ref().map(|v| v.message.clone());
-        failure.shrunk = Some((plan.steps(), text));
+        failure.shrunk_steps = Some(text.steps.iter().map(|step| step.text.clone()).collect());
+        failure.fingerprint = Some(fingerprint(&outcome, &cause));
         self.save_case(&mut failure, &small, &outcome, dir.join("case.json"));
         let replay_case = failure.case.as_deref().map(|case| self.invocation.replay_file(case));
-        let page = report::render(&failure, replay_case, &outcome, &cause)?;
+        let page = report::render(&failure, replay_case, &text, &outcome, &cause)?;
         let path = dir.join("index.html");
         failure.report = kept(write_file(&path, &page), path);
         Ok(Some(failure))
@@ -191,8 +216,15 @@ impl Failure {
             let (on, off) = if colour { ("\x1b[1;31m", "\x1b[0m") } else { ("", "") };
             writeln!(f, "{on}{word}{off} {}   {}", self.id, self.invariant)?;
             paragraph(f, "  ", &self.message)?;
-            if let Some((before, plan)) = &self.shrunk {
-                write!(f, "\n  shrunk from {} to {}\n{plan}", count(*before, "step"), self.steps)?;
+            if let Some(steps) = &self.shrunk_steps {
+                writeln!(
+                    f,
+                    "\n  shrunk from {} to {}",
+                    count(self.steps_before, "step"),
+                    self.steps
+                )?;
+                let width = steps.len().to_string().len() + 4;
+                (1..).zip(steps).try_for_each(|(n, step)| writeln!(f, "{n:>width$}  {step}"))?;
                 if let Some(message) = self.shrunk_message.as_ref().filter(|m| **m != self.message)
                 {
                     paragraph(f, "    =  ", message)?;

@@ -7,7 +7,7 @@ use crate::id::SeedId;
 use crate::plan::Narrowing;
 use crate::words::quoted;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) enum Invocation {
     /// The words before a subcommand.
     Program(String),

@@ -9,6 +9,7 @@
 //! Running a simulation needs `--cfg madsim --cfg tokio_unstable`. Without them this crate still
 //! builds, [`disk`] works, and a run fails at once with the line to set.
 
+mod campaign;
 mod case;
 mod cli;
 mod console;
@@ -25,10 +26,12 @@ mod plan;
 mod report;
 mod run;
 mod scenario;
+mod score;
 mod script;
 mod search;
 mod shrink;
 mod specimen;
+mod stored;
 mod suite;
 mod sweep;
 mod testing;

@@ -6,6 +6,7 @@ use crate::Error;
 use crate::case::Case;
 use crate::id::{SeedId, unwrap_pasted};
 use crate::plan::{Narrowing, Plan};
+use crate::search::{Attempt, Found};
 use crate::suite::{Subject, Suite};
 
 #[derive(Clone)]
@@ -32,8 +33,21 @@ impl Specimen {
         narrowing: &Narrowing,
     ) -> Result<Self, Error> {
         let subject = suite.subject(id)?;
-        let plan = subject.scenario.plan(id.seed, narrowing)?;
+        let plan = subject.scenario.plan(id.seed, narrowing, &[])?;
         Ok(Self { subject, narrowing: narrowing.clone(), plan, origin: Origin::Seed })
+    }
+
+    /// The plan that a search ran.
+    pub(crate) fn found(
+        suite: &Suite,
+        found: &Found,
+        narrowing: &Narrowing,
+    ) -> Result<Self, Error> {
+        let Attempt { id, twists, .. } = &found.attempt;
+        let subject = suite.subject(id)?;
+        let plan = subject.scenario.plan(id.seed, narrowing, twists)?;
+        let origin = if twists.is_empty() { Origin::Seed } else { Origin::Derived("guided") };
+        Ok(Self { subject, narrowing: narrowing.clone(), plan, origin })
     }
 
     pub(crate) fn from_file(suite: &Suite, path: &Path) -> Result<Self, Error> {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::to_value;
 
 use crate::id::SeedId;
-use crate::plan::{Narrowing, Plan, PlanText, WorldSettings, draw};
+use crate::plan::{Narrowing, Plan, PlanText, Twist, WorldSettings, draw};
 use crate::words::lookup;
 use crate::world::{Outcome, Setup, Watch};
 use crate::{About, Error, Scenario, Workload};
@@ -109,7 +109,7 @@ pub(crate) trait Runnable: Send + Sync {
     /// The names that `--set` takes.
     fn setting_names(&self) -> Vec<String>;
     fn default_settings(&self) -> serde_json::Value;
-    fn plan(&self, seed: u64, narrowing: &Narrowing) -> Result<Plan, Error>;
+    fn plan(&self, seed: u64, narrowing: &Narrowing, twists: &[Twist]) -> Result<Plan, Error>;
     /// Also validates.
     fn describe(&self, plan: &Plan) -> Result<PlanText, Error>;
     fn run(&self, subject: &Subject, plan: &Plan, watch: Watch) -> Result<Outcome, Error>;
@@ -118,6 +118,7 @@ pub(crate) trait Runnable: Send + Sync {
         &self,
         subject: &Subject,
         narrowing: &Narrowing,
+        twists: &[Twist],
         watch: Watch,
     ) -> Result<(Outcome, usize), Error>;
 
@@ -182,8 +183,8 @@ impl<S: Scenario> Runnable for Typed<S> {
         to_value(S::Settings::default()).unwrap_or_default()
     }
 
-    fn plan(&self, seed: u64, narrowing: &Narrowing) -> Result<Plan, Error> {
-        let plan = self.validated(draw::<S>(&self.about, seed, narrowing)?)?;
+    fn plan(&self, seed: u64, narrowing: &Narrowing, twists: &[Twist]) -> Result<Plan, Error> {
+        let plan = self.validated(draw::<S>(&self.about, seed, narrowing, twists)?)?;
         plan.convert(|settings| to_value(settings), |op| to_value(op))
     }
 
@@ -199,9 +200,10 @@ impl<S: Scenario> Runnable for Typed<S> {
         &self,
         subject: &Subject,
         narrowing: &Narrowing,
+        twists: &[Twist],
         watch: Watch,
     ) -> Result<(Outcome, usize), Error> {
-        let plan = self.validated(draw::<S>(&self.about, subject.seed, narrowing)?)?;
+        let plan = self.validated(draw::<S>(&self.about, subject.seed, narrowing, twists)?)?;
         let steps = plan.steps();
         Ok((self.execute(subject, plan, watch), steps))
     }

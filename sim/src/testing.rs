@@ -3,13 +3,12 @@
 use std::path::Path;
 use std::time::Instant;
 
-use crate::console::Progress;
 use crate::corpus::{Corpus, HUNT_SEEDS, Health, workspace_root};
 use crate::failure::Inquiry;
 use crate::id::{SeedId, parse_number, unwrap_pasted};
 use crate::invocation::Invocation;
 use crate::plan::Narrowing;
-use crate::search::{Batch, Search, all_cores};
+use crate::search::{Batch, Search};
 use crate::specimen::{Origin, Reference, Specimen};
 use crate::trace::TraceFilter;
 use crate::{About, Error, Suite, engine};
@@ -178,21 +177,15 @@ impl<'a> Test<'a> {
 
     fn search(&self, start: u64, count: u64, deadline: Option<Instant>) -> Verdict {
         let (suite, narrowing) = (self.corpus.suite, Narrowing::default());
-        let seeds = Batch {
-            first: self.id(start),
-            count,
-            narrowing: narrowing.clone(),
-            keep_going: false,
-            rerun_first: 1,
-        };
-        let search = Search { suite, seeds, deadline, jobs: all_cores(), supervised: false };
-        let summary = search.run(&Progress::hidden())?;
+        let seeds =
+            Batch { rerun_first: 1, ..Batch::new(self.id(start), count, narrowing.clone()) };
+        let summary = Search { suite, seeds, deadline }.run_here()?;
         let Some(found) = summary.failures.first() else {
             println!("{}: {} seeds from {start} passed", self.about.name, summary.seeds);
             return Ok(None);
         };
         if !crate::run::has_hung() {
-            self.print_trace(&Specimen::from_seed(suite, &found.id, &narrowing)?)?;
+            self.print_trace(&Specimen::found(suite, found, &narrowing)?)?;
         }
         Ok(Some(self.inquiry.follow_up(found, &narrowing)?.text(false).to_string()))
     }

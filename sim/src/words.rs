@@ -8,7 +8,9 @@ pub(crate) fn time(duration: Duration) -> String {
     match duration.as_micros() {
         micros @ 0..1_000 => format!("{micros} µs"),
         1_000..1_000_000 => format!("{:.1} ms", duration.as_secs_f64() * 1e3),
-        _ => format!("{:.2} s", duration.as_secs_f64()),
+        1_000_000..600_000_000 => format!("{:.2} s", duration.as_secs_f64()),
+        600_000_000..7_200_000_000 => format!("{:.1} min", duration.as_secs_f64() / 60.0),
+        _ => format!("{:.1} h", duration.as_secs_f64() / 3600.0),
     }
 }
 
@@ -26,6 +28,16 @@ pub(crate) fn ordinal(n: u32) -> String {
 /// `1 seed`, `2 seeds`.
 pub(crate) fn count<N: Display + PartialEq + From<u8>>(n: N, noun: &str) -> String {
     format!("{n} {noun}{}", if n == N::from(1) { "" } else { "s" })
+}
+
+/// `shard 1`, `shards 1, 3`; cut short if it is long.
+pub(crate) fn listing(noun: &str, items: &[impl Display]) -> String {
+    const SHOWN: usize = 50;
+    let mut names: Vec<String> = items.iter().take(SHOWN).map(ToString::to_string).collect();
+    if items.len() > SHOWN {
+        names.push(format!("and {} more", items.len() - SHOWN));
+    }
+    format!("{noun}{} {}", if items.len() == 1 { "" } else { "s" }, names.join(", "))
 }
 
 /// One word of a shell command that stands for `text` whatever it holds.

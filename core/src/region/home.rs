@@ -108,6 +108,14 @@ impl<E: Env> Files<E> {
         Self { env: env.clone(), region, home, place }
     }
 
+    /// Its objects, if it is kept where other nodes can open it.
+    pub(super) fn in_objects(&self) -> Option<&RegionObjects<E>> {
+        match &self.place {
+            Place::Directory(_) => None,
+            Place::Objects(objects) => Some(objects),
+        }
+    }
+
     pub(super) async fn create(&self) -> Result<(), RegionError> {
         match &self.place {
             Place::Directory(dir) => Ok(dir.create().await?),

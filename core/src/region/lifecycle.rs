@@ -69,13 +69,12 @@ impl<E: Env> Lifecycle<E> {
         close(&mut self.slot).await;
         let files = self.files();
         let Some(manifest) = files.load().await? else { return Ok(Found::Absent(files)) };
-        let log = shared.wal.region(id, manifest.provider)?;
         if manifest.dropped {
             shared.env.probe(DROP_RESUMED);
-            return finish_drop(&files, &log).await.map(|()| Found::Absent(files));
+            return self.finish_drop(&files, Some(manifest)).await.map(|()| Found::Absent(files));
         }
         agree(manifest.provider)?;
-        Ok(Found::Closed(files, log, manifest))
+        Ok(Found::Closed(files, shared.wal.region(id, provider)?, manifest))
     }
 
     /// The log must have been claimed.
@@ -186,15 +185,36 @@ impl<E: Env> Lifecycle<E> {
 
     pub(super) async fn drop_region(mut self) -> Result<(), RegionError> {
         close(&mut self.slot).await;
-        let (files, wal) = (self.files(), &self.shared.wal);
+        let files = self.files();
         let Some(manifest) = files.load().await? else {
             // A create that was cut short may have left a directory and a namespace.
-            return finish_drop(&files, &wal.region(self.id, wal.provider())?).await;
+            return self.finish_drop(&files, None).await;
         };
-        let log = wal.region(self.id, manifest.provider)?;
-        files.commit(&Manifest { dropped: true, ..manifest }).await?;
+        self.shared.wal.region(self.id, manifest.provider)?;
+        let tombstone = Manifest { dropped: true, ..manifest };
+        files.commit(&tombstone).await?;
         self.shared.env.probe(TOMBSTONED);
-        finish_drop(&files, &log).await
+        self.finish_drop(&files, Some(tombstone)).await
+    }
+
+    /// The log goes before the tombstone does, or a region that reuses the id could replay it.
+    async fn finish_drop(
+        &self,
+        files: &Files<E>,
+        tombstone: Option<Manifest>,
+    ) -> Result<(), RegionError> {
+        let wal = &self.shared.wal;
+        let provider = tombstone.as_ref().map_or(wal.provider(), |manifest| manifest.provider);
+        let log = wal.region(self.id, provider)?;
+        if let Some(objects) = files.in_objects() {
+            // Another node may have finished this drop and created the region again. If the
+            // manifest is still ours after the claim, any such node's entries come after it.
+            wal.store(provider).claim_regions(&[self.id]).await?;
+            objects.commit(tombstone.as_ref()).await?;
+        }
+        log.release().await?;
+        log.obsolete_all().await?;
+        files.erase().await
     }
 }
 
@@ -210,11 +230,4 @@ pub(super) async fn close<E: Env>(slot: &mut Slot<E>) {
         region.close().await;
     }
     *slot = None;
-}
-
-/// The log goes before the tombstone does, or a region that reuses the id could replay it.
-async fn finish_drop<E: Env>(files: &Files<E>, log: &RegionLog) -> Result<(), RegionError> {
-    log.release().await?;
-    log.obsolete_all().await?;
-    files.erase().await
 }

@@ -131,7 +131,7 @@ impl<E: Env> Regions<E> {
         self.open_regions(&[id].into(), provider).await.remove(&id).unwrap_or(Ok(None))
     }
 
-    /// As [`open_region`](Self::open_region) for each, in one pass over a log that they share.
+    /// As [`open_region`](Self::open_region) for each, in one pass over a broker's topic.
     pub async fn open_regions(
         &self,
         ids: &BTreeSet<RegionId>,

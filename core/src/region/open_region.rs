@@ -130,6 +130,9 @@ impl<E: Env> Region<E> {
         }
         if applied > floor {
             files.env.probe(REPLAYED);
+        } else if !files.env.planted(super::HISTORY_CHECK_SKIPPED) {
+            // A store that learns its contents from the replay can tell only now if they fall short.
+            log.check_history(manifest.history).await?;
         }
         log.on_region_opened(floor).await?;
         tracing::debug!("region {} opened at entry {applied}, watermark {floor}", files.region);

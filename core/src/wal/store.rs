@@ -106,7 +106,8 @@ pub trait LogStore: Send + Sync + 'static {
     /// The region's newest id, or 0.
     async fn last_id(&self, region: RegionId) -> Result<EntryId, WalError>;
 
-    /// Permits the deletion of ids up to `id`, and keeps future ids above it. A crash may forget it.
+    /// Permits the deletion of ids up to `id`. A crash may forget it. A store that takes the
+    /// proposed ids also refuses any up to there; one that assigns them never goes back anyway.
     async fn obsolete(&self, region: RegionId, id: EntryId) -> Result<(), WalError>;
 
     /// Durably lets go of a dropped region's entries, where no later open will restore its mark.

@@ -320,8 +320,13 @@ impl Server {
     async fn converge(&self) -> Result<(), Trouble> {
         let world = self.env.world();
         world.waiting_for("each region to take a write and a flush");
-        let mut sound = Vec::new();
-        for id in self.known_regions() {
+        let (mut sound, mut ids) = (Vec::new(), self.known_regions());
+        let settings = &self.judge.settings;
+        if settings.is_shared() && ids.iter().all(|id| settings.provider(*id) == Provider::Noop) {
+            // A shared log is pruned by a flush, so there must be one.
+            ids.push(RegionId(ids.last().map_or(0, |id| id.0) + 100));
+        }
+        for id in ids {
             match self.write(&[id], &[Row { key: 0, size: 8, delete: false }], false).await {
                 Ok(_) => sound.push(id),
                 Err(Trouble::Damaged(_)) => {}

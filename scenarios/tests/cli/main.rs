@@ -1,6 +1,7 @@
 //! The `crashlab` program, as a user runs it.
 #![allow(clippy::unwrap_used)]
 
+mod campaigns;
 mod cases;
 mod explanations;
 mod input;

@@ -1,14 +1,20 @@
-//! What `wal-shared` does not draw: stored formats, and a log of which a part has been deleted.
+//! What `wal-shared` does not draw: stored formats, a log of which a part has been deleted, and a
+//! node that stalls in the middle of a create or a drop.
 
+use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicI32, Ordering};
+use std::time::Duration;
 
-use crashlab_core::region::{Home, Mutation, RegionOptions, Regions};
+use async_trait::async_trait;
+use bytes::Bytes;
+use crashlab_core::region::{Home, Mutation, RegionError, RegionOptions, Regions};
 use crashlab_core::store::Patience;
 use crashlab_core::wal::broker::{BrokerLog, BrokerOptions};
 use crashlab_core::wal::object::{ObjectLog, ObjectOptions};
 use crashlab_core::wal::{LogStore, Provider, Wal, WalError};
-use crashlab_env::shared_log::Offset;
-use crashlab_env::{Condition, ObjectKey};
+use crashlab_env::shared_log::{LogError, Offset, SharedLog};
+use crashlab_env::{Condition, Env, ObjectKey};
 use crashlab_sim::{SimEnv, SimLog, SimStore};
 
 use crate::{ONE, simulated};
@@ -108,6 +114,94 @@ fn shared_logs_of_version_1_open() {
                 services.regions(provider).await.open_region(ONE, provider).await.unwrap().unwrap();
             let rows = region.snapshot().await.unwrap().rows;
             assert_eq!(Vec::from_iter(rows.into_keys()), ["flushed", "logged", "logged too"]);
+        }
+    });
+}
+
+/// Holds one produce back for a second.
+struct Stalling(SimEnv, Arc<dyn SharedLog>, AtomicI32);
+
+#[async_trait]
+impl SharedLog for Stalling {
+    async fn produce(&self, records: Vec<Bytes>) -> Result<Offset, LogError> {
+        if self.2.fetch_sub(1, Ordering::Relaxed) == 0 {
+            self.0.sleep(Duration::from_secs(1)).await;
+        }
+        self.1.produce(records).await
+    }
+
+    async fn fetch(&self, start: Offset, size: usize) -> Result<Vec<(Offset, Bytes)>, LogError> {
+        self.1.fetch(start, size).await
+    }
+
+    async fn bounds(&self) -> Result<Range<Offset>, LogError> {
+        self.1.bounds().await
+    }
+
+    async fn delete_before(&self, offset: Offset) -> Result<(), LogError> {
+        self.1.delete_before(offset).await
+    }
+}
+
+#[test]
+fn a_stalled_create_or_drop_leaves_its_successor_whole() {
+    for (exists, drops, produces_before) in
+        [(true, true, 0), (true, true, 1), (false, true, 0), (false, true, 1), (false, false, 0)]
+    {
+        simulated(move |env| async move {
+            let (services, broker) = (Services::new(env.clone()), Provider::Broker);
+            services.log(broker).await.unwrap();
+            if exists {
+                services.prepare(broker).await;
+            }
+            let store = services.1.client(&env);
+            let topic = Stalling(env.clone(), services.2.client(&env), produces_before.into());
+            let options = BrokerOptions::default();
+            let log =
+                BrokerLog::open(env.clone(), Arc::new(topic), store.clone(), "snapshot", options);
+            let home = Home::Objects(store, "on-broker".to_owned(), Patience::default());
+            let wal = Wal::new(Arc::new(log.await.unwrap()));
+            let slow =
+                Regions::open(env.clone(), home, wal, RegionOptions::default()).await.unwrap();
+            let stalled = env.spawn(async move {
+                match drops {
+                    true => slow.drop_region(ONE).await,
+                    false => slow.open_or_create(ONE, broker).await.map(drop),
+                }
+            });
+
+            env.sleep(Duration::from_millis(300)).await;
+            let successor = services.regions(broker).await;
+            let region = successor.open_or_create(ONE, broker).await.unwrap();
+            successor.write(&region, vec![Mutation::put("new", "value")]).await.unwrap();
+            assert!(stalled.await.unwrap().is_err());
+
+            let reopened = services.regions(broker).await.open_region(ONE, broker).await;
+            let rows = reopened.unwrap().unwrap().snapshot().await.unwrap().rows;
+            assert_eq!(Vec::from_iter(rows.into_keys()), ["new"]);
+        });
+    }
+}
+
+#[test]
+fn a_topic_that_has_lost_its_end_is_refused_however_often_it_is_opened() {
+    simulated(|env| async move {
+        let (services, broker) = (Services::new(env.clone()), Provider::Broker);
+        let (regions, topic) = (services.regions(broker).await, services.2.client(&env));
+        let region = regions.open_or_create(ONE, broker).await.unwrap();
+        let backup = topic.fetch(Offset(0), 1 << 20).await.unwrap();
+        regions.write(&region, vec![Mutation::put("key", "value")]).await.unwrap();
+        region.flush().await.unwrap();
+        services.1.wipe("snapshot");
+        services.2.wipe();
+        topic.produce(backup.into_iter().map(|(_, record)| record).collect()).await.unwrap();
+        for _ in 0..10 {
+            let refusal =
+                services.regions(broker).await.open_region(ONE, broker).await.unwrap_err();
+            assert!(
+                matches!(refusal, RegionError::Wal(WalError::HistoryShort { .. })),
+                "{refusal}"
+            );
         }
     });
 }

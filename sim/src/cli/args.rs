@@ -6,18 +6,16 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
-use serde_json::Value;
 
+use super::narrow::Narrow;
 use crate::id::{SeedId, parse_number, unwrap_pasted};
-use crate::plan::{FaultKind, Narrowing};
-use crate::search::{all_cores, worker};
+use crate::search::{Shard, all_cores, worker};
 use crate::specimen::{Reference, Specimen};
-use crate::suite::Runnable;
 use crate::trace::TraceFilter;
-use crate::words::lookup;
 use crate::{Error, Suite};
 
 const JOBS_MAX: u64 = 1024;
+const STARTS_MAX: u64 = 1000;
 
 /// Finds durability bugs by seeded simulation, and explains them.
 #[derive(Debug, Parser)]
@@ -37,7 +35,7 @@ pub(super) enum Command {
     /// List the scenarios, invariants, faults and planted bugs
     List,
     /// Search seeds for a broken invariant
-    Run(RunArgs),
+    Run(Box<RunArgs>),
     /// Print a plan without running it
     Show(One),
     /// Run one seed or case again
@@ -64,6 +62,10 @@ pub(super) enum Command {
         #[arg(long, global = true, value_name = "DIR")]
         corpus: Option<PathBuf>,
     },
+    /// Plant each bug in turn, and measure the search that it takes to catch it
+    Score(Box<ScoreArgs>),
+    /// Join the output of shards into one report
+    Merge(MergeArgs),
     #[command(hide = true, name = worker::SUBCOMMAND)]
     Worker,
 }
@@ -101,9 +103,15 @@ pub(super) struct RunArgs {
     /// Plant a bug
     #[arg(long, value_name = "NAME")]
     pub(super) bug: Option<String>,
-    /// Go on after a failure, instead of stopping at the lowest failing seed
-    #[arg(long)]
-    pub(super) keep_going: bool,
+    /// Take only the I-th of N shares of the seeds, counting from 0
+    #[arg(long, value_name = "I/N")]
+    pub(super) shard: Option<Shard>,
+    /// Go on after a failure [default with --time or --shard]
+    #[arg(long, overrides_with = "fail_fast")]
+    keep_going: bool,
+    /// Stop at the lowest failing seed [default otherwise]
+    #[arg(long, overrides_with = "keep_going")]
+    fail_fast: bool,
     /// Run every seed twice, and show the first event that differs
     #[arg(long)]
     pub(super) check_determinism: bool,
@@ -111,6 +119,44 @@ pub(super) struct RunArgs {
     pub(super) narrow: Narrow,
     #[command(flatten)]
     pub(super) follow_up: FollowUp,
+}
+
+#[derive(Debug, Args)]
+pub(super) struct ScoreArgs {
+    /// Score only the bugs of these scenarios
+    #[arg(value_name = "SCENARIO")]
+    pub(super) scenarios: Vec<String>,
+    /// Score only these bugs
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
+    pub(super) bug: Vec<String>,
+    /// The first seed of the first search
+    #[arg(long, value_name = "N|random", default_value = "0", value_parser = start)]
+    pub(super) start: u64,
+    /// How many searches for each bug
+    #[arg(long, value_name = "N", default_value = "9", value_parser = |text: &str| at_most(STARTS_MAX, text))]
+    pub(super) starts: NonZeroU64,
+    /// After how many seeds a search has missed
+    #[arg(long, value_name = "N", default_value = "10000", value_parser = positive)]
+    pub(super) seeds: NonZeroU64,
+    #[command(flatten)]
+    pub(super) narrow: Narrow,
+    #[command(flatten)]
+    pub(super) jobs: Jobs,
+}
+
+#[derive(Debug, Args)]
+pub(super) struct MergeArgs {
+    /// The --out directory of each shard
+    #[arg(value_name = "DIR", required = true)]
+    pub(super) shards: Vec<PathBuf>,
+    /// Merge even if shards are missing
+    #[arg(long)]
+    pub(super) partial: bool,
+    /// Do not shrink the failures that the shards left whole
+    #[arg(long)]
+    pub(super) no_shrink: bool,
+    #[command(flatten)]
+    pub(super) out: Out,
 }
 
 #[derive(Debug, Args)]
@@ -141,20 +187,9 @@ pub(super) struct One {
 }
 
 #[derive(Debug, Args)]
-pub(super) struct Narrow {
-    /// Use only these kinds of fault, or `none`
-    #[arg(long, value_name = "KIND,...", value_delimiter = ',')]
-    faults: Option<Vec<String>>,
-    /// Pin a setting; `show` prints them all
-    #[arg(long, value_name = "KEY=VALUE")]
-    set: Vec<String>,
-}
-
-#[derive(Debug, Args)]
 pub(super) struct FollowUp {
-    /// How many runs at once [default: all cores]
-    #[arg(long, value_name = "N", value_parser = jobs)]
-    jobs: Option<NonZeroUsize>,
+    #[command(flatten)]
+    pub(super) jobs: Jobs,
     /// Save a failure as it is, with no cause or report
     #[arg(long)]
     pub(super) no_shrink: bool,
@@ -163,19 +198,27 @@ pub(super) struct FollowUp {
 }
 
 #[derive(Debug, Args)]
+pub(super) struct Jobs {
+    /// How many runs at once [default: all cores]
+    #[arg(long, value_name = "N", value_parser = |text: &str| at_most(JOBS_MAX, text))]
+    jobs: Option<NonZeroU64>,
+}
+
+#[derive(Debug, Args)]
 pub(super) struct Out {
-    /// Where cases and reports go
-    #[arg(long, value_name = "DIR", default_value = "reports")]
-    out: PathBuf,
+    /// Where cases and reports go [default: reports]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
 }
 
 fn positive(text: &str) -> Result<NonZeroU64, String> {
     NonZeroU64::new(parse_number(text)?).ok_or_else(|| "it must be at least 1".to_owned())
 }
 
-fn jobs(text: &str) -> Result<NonZeroUsize, String> {
-    let jobs = Some(positive(text)?).filter(|jobs| jobs.get() <= JOBS_MAX);
-    jobs.and_then(|jobs| jobs.try_into().ok()).ok_or_else(|| format!("the limit is {JOBS_MAX}"))
+fn at_most(limit: u64, text: &str) -> Result<NonZeroU64, String> {
+    Some(positive(text)?)
+        .filter(|n| n.get() <= limit)
+        .ok_or_else(|| format!("the limit is {limit}"))
 }
 
 fn duration(text: &str) -> Result<Duration, String> {
@@ -193,81 +236,55 @@ fn start(text: &str) -> Result<u64, String> {
     }
 }
 
-impl FollowUp {
-    pub(super) fn jobs(&self) -> NonZeroUsize {
-        self.jobs.unwrap_or_else(all_cores)
+impl RunArgs {
+    pub(super) fn is_campaign(&self) -> bool {
+        self.keep_going || self.time.is_some() || self.shard.is_some()
+    }
+
+    pub(super) fn keeps_going(&self) -> bool {
+        self.is_campaign() && !self.fail_fast
+    }
+}
+
+impl Jobs {
+    pub(super) fn get(&self) -> NonZeroUsize {
+        self.jobs.and_then(|jobs| jobs.try_into().ok()).unwrap_or_else(all_cores)
     }
 }
 
 impl Out {
+    pub(super) fn is_given(&self) -> bool {
+        self.out.is_some()
+    }
+
     /// The directory, refused now if it could never hold a report.
     pub(super) fn dir(&self) -> Result<PathBuf, Error> {
-        match self.out.ancestors().find(|path| path.exists()) {
-            _ if self.out.to_str().is_none() => Err(Error::Usage("--out must be UTF-8".to_owned())),
+        let out = self.out.clone().unwrap_or_else(|| "reports".into());
+        match out.ancestors().find(|path| path.exists()) {
+            _ if out.to_str().is_none() => Err(Error::Usage("--out must be UTF-8".to_owned())),
             Some(file) if !file.is_dir() => {
                 Err(Error::Usage(format!("--out: {} is not a directory", file.display())))
             }
-            _ => Ok(self.out.clone()),
+            _ => Ok(out),
         }
-    }
-}
-
-impl Narrow {
-    /// Checks every name against `scenarios`, and gives the part that applies to each.
-    pub(super) fn for_each(&self, scenarios: &[&dyn Runnable]) -> Result<Vec<Narrowing>, Error> {
-        let declared = || scenarios.iter().flat_map(|scenario| &scenario.about().faults).copied();
-        let kinds = self.faults.as_ref().map(|names| {
-            let names = names
-                .iter()
-                .map(|name| name.trim())
-                .filter(|name| !name.eq_ignore_ascii_case("none"));
-            names.map(|name| lookup("fault kind", name, declared(), |kind| kind.name())).collect()
-        });
-        let kinds: Option<Vec<FaultKind>> = kinds.transpose()?;
-        let mut pins = Vec::new();
-        for pair in &self.set {
-            let missing = || Error::Usage(format!("--set takes KEY=VALUE, not {pair:?}"));
-            let (key, text) = pair.split_once('=').ok_or_else(missing)?;
-            let names = scenarios.iter().flat_map(|scenario| scenario.setting_names());
-            let value = serde_json::from_str(text).unwrap_or_else(|_| loose_value(text));
-            pins.push((lookup("setting", key, names, |name| name)?, value));
-        }
-        let narrowing = |scenario: &&dyn Runnable| {
-            let names = scenario.setting_names();
-            let own = |kinds: &Vec<FaultKind>| {
-                scenario
-                    .about()
-                    .faults
-                    .iter()
-                    .copied()
-                    .filter(|kind| kinds.contains(kind))
-                    .collect()
-            };
-            let set = pins.iter().filter(|(key, _)| names.contains(key)).cloned().collect();
-            Narrowing { faults: kinds.as_ref().map(own), set }
-        };
-        Ok(scenarios.iter().map(narrowing).collect())
-    }
-}
-
-/// A value that is not JSON: a number with separators, or a word.
-fn loose_value(text: &str) -> Value {
-    match (parse_number(text), text.trim().to_lowercase()) {
-        (Ok(number), _) => number.into(),
-        (_, word) => word.parse::<bool>().map_or_else(|_| word.into(), Value::from),
     }
 }
 
 impl One {
     pub(super) fn specimen(&self, suite: &Suite) -> Result<Specimen, Error> {
         let mut specimen = match Reference::parse(&self.reference, &["".as_ref()])? {
+            _ if self.narrow.is_guided() => {
+                let reason =
+                    "a guided find has no seed of its own; give its case, with no --search";
+                return Err(Error::Usage(reason.to_owned()));
+            }
             Reference::Id(id) => {
                 let narrowing = self.narrow.for_each(&[&**suite.scenario(&id.scenario)?])?;
                 Specimen::from_seed(suite, &id, &narrowing.into_iter().next().unwrap_or_default())?
             }
-            Reference::File(_) if self.narrow.faults.is_some() || !self.narrow.set.is_empty() => {
+            Reference::File(_) if self.narrow.is_given() => {
                 let reason =
-                    "--faults and --set shape the plan that a seed draws; a case holds its own";
+                    "--faults, --set and --search shape what a seed draws; a case holds its own";
                 return Err(Error::Usage(reason.to_owned()));
             }
             Reference::File(path) => Specimen::from_file(suite, &path)?,

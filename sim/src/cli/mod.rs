@@ -3,7 +3,10 @@
 mod args;
 mod corpus;
 mod inspect;
+mod narrow;
+mod results;
 mod run;
+mod score;
 mod single;
 
 use std::path::PathBuf;
@@ -30,9 +33,12 @@ enum Status {
 
 impl Status {
     fn of(failures: &[Failure]) -> Self {
-        let status =
-            |f: &Failure| if voids_the_run(&f.invariant) { Self::Untrusted } else { Self::Broken };
-        failures.iter().map(status).max().unwrap_or(Self::Held)
+        Self::of_invariants(failures.iter().map(|failure| &*failure.invariant))
+    }
+
+    fn of_invariants<'a>(broken: impl Iterator<Item = &'a str>) -> Self {
+        let status = |name| if voids_the_run(name) { Self::Untrusted } else { Self::Broken };
+        broken.map(status).max().unwrap_or(Self::Held)
     }
 }
 
@@ -74,9 +80,11 @@ impl Session<'_> {
         match command {
             Command::List => Ok(self.list()),
             Command::Show(one) => self.show(&self.load(one)?),
+            Command::Merge(args) => self.merge(args),
             _ if !engine::AVAILABLE => Err(Error::FlagsMissing),
             _ if let Err(reason) = &*crate::run::WATCHDOG => Err(Error::Usage(reason.clone())),
             Command::Run(args) => self.run(args),
+            Command::Score(args) => self.score(args),
             Command::Replay(args) => self.replay(args),
             Command::Shrink { one, out } => self.shrink(&self.load(one)?, out.dir()?),
             Command::Sweep { one, follow_up } => self.sweep(self.load(one)?, follow_up),

@@ -1,103 +1,92 @@
 //! `run`: the search.
 
-use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use serde_json::json;
+use crashlab_env::Bug;
 
 use super::args::RunArgs;
 use super::{Session, Status};
-use crate::case::digest_text;
-use crate::console::Progress;
-use crate::failure::Failure;
+use crate::Error;
+use crate::campaign::{Campaign, Examine, Part, Terms};
+use crate::console::{Progress, warn};
+use crate::failure::Inquiry;
 use crate::id::{SeedId, unwrap_pasted};
-use crate::search::{Batch, Search, Summary};
+use crate::search::{Batch, Search, Shard, Worker, catch_interrupts, interrupted};
 use crate::suite::Runnable;
-use crate::words::{count, time};
-use crate::{About, Error};
+use crate::words::count;
 
 const DEFAULT_SEEDS: u64 = 10_000;
 const DEFAULT_TIME: Duration = Duration::from_secs(25);
+/// The longest that a campaign stays with one scenario, and so goes without saving.
+const TURN: Duration = Duration::from_secs(10);
+
+struct Runner<'a> {
+    inquiry: Inquiry<'a>,
+    campaign: Campaign,
+    /// All the seeds of each part of the campaign.
+    searches: Vec<Batch>,
+    crew: Vec<Worker>,
+    began: Instant,
+    limit: Option<Duration>,
+    keep_going: bool,
+    saves: bool,
+}
 
 impl Session<'_> {
     pub(super) fn run(&self, args: &RunArgs) -> Result<Status, Error> {
-        let began = Instant::now();
-        let inquiry = self.inquiry(args.follow_up.out.dir()?, !args.follow_up.no_shrink);
-        let mut searches = self.searches(args)?;
-        let jobs = args.follow_up.jobs();
-        let limit = args.time.or(args.seeds.is_none().then_some(DEFAULT_TIME));
-        let mut total = Summary::default();
-        for seeds in &searches {
-            total.merge(Summary::declaring(self.suite.scenario(&seeds.first.scenario)?.about()));
+        let (shard, jobs) = (args.shard.unwrap_or(Shard::WHOLE), args.follow_up.jobs.get());
+        let searches = self.searches(args, shard)?;
+        let part =
+            |seeds: &Batch| Part::new(self.suite, &seeds.start.scenario, seeds.narrowing.clone());
+        let parts = searches.iter().map(part).collect::<Result<_, _>>()?;
+        let terms = Terms {
+            start: args.start,
+            seeds: args.seeds,
+            shards: shard.of,
+            bug: searches.first().and_then(|seeds| seeds.start.bug.clone()),
+            guided: args.narrow.is_guided(),
+        };
+        let mut runner = Runner {
+            inquiry: self.inquiry(args.follow_up.out.dir()?, !args.follow_up.no_shrink),
+            campaign: Campaign::new(self.suite, terms, shard.index, parts),
+            searches,
+            crew: std::iter::repeat_with(Worker::default).take(jobs.get()).collect(),
+            began: Instant::now(),
+            limit: args.time.or(args.seeds.is_none().then_some(DEFAULT_TIME)),
+            keep_going: args.keeps_going(),
+            saves: args.is_campaign() || args.follow_up.out.is_given(),
+        };
+        catch_interrupts();
+        if args.is_campaign() {
+            // Better now than after a night's work.
+            runner.campaign.save(&runner.inquiry)?;
         }
-        let build = &self.suite.build.commit;
+        let shard = args.shard.map(|Shard { index, of }| format!(", shard {index}/{of}"));
         self.tell(format_args!(
-            "from seed {}, {}, build {build}",
+            "from seed {}{}, {}, build {}",
             args.start,
-            count(jobs.get(), "job")
+            shard.unwrap_or_default(),
+            count(jobs.get(), "job"),
+            self.suite.build.commit
         ));
-
-        let mut failures: Vec<Failure> = Vec::new();
-        while !searches.is_empty() && (failures.is_empty() || args.keep_going) {
-            // Each scenario gets an equal share of the time that is left.
-            let share =
-                limit.map(|limit| limit.saturating_sub(began.elapsed()) / searches.len() as u32);
-            let deadline = share.and_then(|share| Instant::now().checked_add(share));
-            let seeds = searches.remove(0);
-            let (name, narrowing) = (seeds.first.scenario.clone(), seeds.narrowing.clone());
-            let progress = Progress::new(&name, (seeds.count < u64::MAX).then_some(seeds.count));
-            let started = Instant::now();
-            let summary = Search { suite: self.suite, seeds, deadline, jobs, supervised: true }
-                .run(&progress)?;
-            drop(progress);
-            self.tell(describe(self.suite.scenario(&name)?.about(), &summary, started.elapsed()));
-
-            let mut followed_up = Vec::new();
-            for found in &summary.failures {
-                let failure = if followed_up.contains(&&found.invariant) {
-                    self.tell(format_args!("FAILED {}   {}", found.id, found.invariant));
-                    inquiry.listed(found, &narrowing)
-                } else {
-                    followed_up.push(&found.invariant);
-                    let failure = inquiry.follow_up(found, &narrowing)?;
-                    self.tell("");
-                    self.tell_failure(&failure);
-                    failure
-                };
-                failures.push(failure);
-            }
-            total.merge(summary);
-        }
-
-        if failures.is_empty() {
-            self.tell(format_args!("every invariant held; digest {}", digest_text(total.digest)));
-        }
-        self.emit(&json!({
-            "start": args.start,
-            "build": build,
-            "seeds": total.seeds,
-            "failed": total.failed,
-            "excused": total.excused,
-            "digest": digest_text(total.digest),
-            "operations": total.operations,
-            "simulated_seconds": total.simulated_micros as f64 / 1e6,
-            "wall_seconds": began.elapsed().as_secs_f64(),
-            "faults": total.faults,
-            "probes": total.probes,
-            "failures": failures,
-        }));
-        Ok(Status::of(&failures))
+        runner.search()?;
+        runner.examine(Examine::Smallest)?;
+        runner.campaign.shards[0].finished = !interrupted();
+        let saved = runner.save();
+        Ok(self.conclude(&runner.campaign, &runner.inquiry, saved))
     }
 
-    /// The seeds to run for each chosen scenario, with every name and value checked.
-    fn searches(&self, args: &RunArgs) -> Result<Vec<Batch>, Error> {
-        let bug =
-            args.bug.as_deref().map(|name| self.suite.bug(unwrap_pasted(name))).transpose()?;
+    /// The named scenarios, or else all that have `bug`.
+    pub(super) fn scenarios(
+        &self,
+        names: &[String],
+        bug: Option<Bug>,
+    ) -> Result<Vec<&dyn Runnable>, Error> {
         let mut scenarios: Vec<&dyn Runnable> = Vec::new();
-        for name in args.scenarios.iter().map(|name| unwrap_pasted(name)) {
+        for name in names.iter().map(|name| unwrap_pasted(name)) {
             if name.parse::<SeedId>().is_ok() {
                 return Err(Error::Usage(format!(
-                    "`run` takes scenarios; use `replay {name}` for one seed"
+                    "a search takes scenarios; use `replay {name}` for one seed"
                 )));
             }
             let scenario = &**self.suite.scenario(name)?;
@@ -109,46 +98,87 @@ impl Session<'_> {
             let all = self.suite.scenarios.iter().map(|scenario| &**scenario);
             scenarios.extend(all.filter(|scenario| bug.is_none_or(|bug| scenario.has_bug(bug))));
         }
+        Ok(scenarios)
+    }
+
+    /// The seeds to run for each chosen scenario, with every name and value checked.
+    fn searches(&self, args: &RunArgs, shard: Shard) -> Result<Vec<Batch>, Error> {
+        let bug =
+            args.bug.as_deref().map(|name| self.suite.bug(unwrap_pasted(name))).transpose()?;
+        let scenarios = self.scenarios(&args.scenarios, bug)?;
         let unbounded = if args.time.is_some() { u64::MAX } else { DEFAULT_SEEDS };
         let mut searches = Vec::new();
         for (scenario, narrowing) in scenarios.iter().zip(args.narrow.for_each(&scenarios)?) {
             let (name, bug) = (scenario.about().name.into(), bug.map(|bug| bug.name().into()));
-            let first = SeedId { scenario: name, seed: args.start, bug };
-            self.suite.subject(&first)?.scenario.plan(args.start, &narrowing)?;
-            searches.push(Batch {
-                first,
-                count: args.seeds.map_or(unbounded, u64::from),
-                narrowing,
-                keep_going: args.keep_going,
+            let start = SeedId { scenario: name, seed: args.start, bug };
+            self.suite.subject(&start)?.scenario.plan(args.start, &narrowing, &[])?;
+            let whole = Batch {
+                guided: args.narrow.is_guided(),
+                keep_going: args.keeps_going(),
                 rerun_first: if args.check_determinism { u64::MAX } else { 1 },
-            });
+                ..Batch::new(start, args.seeds.map_or(unbounded, u64::from), narrowing)
+            };
+            searches.push(whole.shard(shard));
         }
         Ok(searches)
     }
 }
 
-fn describe(about: &About, summary: &Summary, wall: Duration) -> String {
-    let Summary { seeds, failed, excused, operations, .. } = summary;
-    let mut text = format!(
-        "{}: {} in {}, {failed} failed, {excused} excused; {operations} operations, {} faults, {} simulated",
-        about.name,
-        count(*seeds, "seed"),
-        time(wall),
-        summary.faults.values().sum::<u64>(),
-        time(Duration::from_micros(summary.simulated_micros)),
-    );
-    let never = |what: &str, counts: &BTreeMap<String, u64>| {
-        let names: Vec<&str> =
-            counts.iter().filter(|(_, n)| **n == 0).map(|(name, _)| &**name).collect();
-        if names.is_empty() { String::new() } else { format!("\n  {what}: {}", names.join(", ")) }
-    };
-    if *failed == 0 {
-        for (probe, words) in about.shares.iter().filter(|_| *seeds > 0) {
-            let hits = summary.probes.get(probe.name()).copied().unwrap_or_default();
-            text += &format!("\n  in {:.1}% of seeds {words}", 100.0 * hits as f64 / *seeds as f64);
+impl Runner<'_> {
+    /// A campaign goes round the scenarios in short turns, so that a partial result covers them
+    /// all. Otherwise each has one turn, so that the first failure does not depend on timing.
+    fn search(&mut self) -> Result<(), Error> {
+        let all = self.searches.iter().try_fold(0_u64, |sum, seeds| sum.checked_add(seeds.count));
+        let progress = Progress::new("seeds", all.filter(|_| self.limit.is_none()));
+        loop {
+            let open = (0..self.searches.len()).filter(|index| self.rest(*index).count > 0);
+            let open: Vec<usize> = open.collect();
+            for (index, waiting) in open.iter().zip((1..=open.len() as u32).rev()) {
+                // Each gets an equal share of the time that is left.
+                let share = self.time_left().map(|left| left / waiting);
+                let turn = share.into_iter().chain(self.keep_going.then_some(TURN)).min();
+                let deadline = turn.and_then(|turn| Instant::now().checked_add(turn));
+                let search =
+                    Search { suite: self.inquiry.suite, seeds: self.rest(*index), deadline };
+                let failed = self.campaign.total().failed;
+                progress.describe(format_args!("{}, {failed} failed", search.seeds.start.scenario));
+                let summary = search.run_on(&mut self.crew, &progress)?;
+                let stop = summary.failed > 0 && !self.keep_going;
+                self.campaign.parts[*index].summary.merge(summary);
+                self.save();
+                if stop || interrupted() {
+                    return Ok(());
+                }
+            }
+            let is_done = (0..self.searches.len()).all(|index| self.rest(index).count == 0);
+            if is_done || !self.keep_going || self.time_left().is_some_and(|left| left.is_zero()) {
+                return Ok(());
+            }
+            progress.suspend(|| self.examine(Examine::New))?;
         }
-        text += &never("faults never fired", &summary.faults);
-        text += &never("probes never reached", &summary.probes);
     }
-    text
+
+    fn rest(&self, index: usize) -> Batch {
+        self.searches[index].slice(self.campaign.parts[index].summary.seeds, u64::MAX)
+    }
+
+    fn time_left(&self) -> Option<Duration> {
+        self.limit.map(|limit| limit.saturating_sub(self.began.elapsed()))
+    }
+
+    fn examine(&mut self, which: Examine) -> Result<(), Error> {
+        while self.campaign.examine_next(which, &self.inquiry, &mut self.crew[0])? {
+            self.save();
+        }
+        Ok(())
+    }
+
+    /// Whether it is saved. A full disk must not cost what has been found, so that only warns.
+    fn save(&mut self) -> bool {
+        self.campaign.shards[0].wall_seconds = self.began.elapsed().as_secs_f64();
+        self.saves
+            && (self.campaign.save(&self.inquiry))
+                .inspect_err(|error| warn(format_args!("warning: {error}")))
+                .is_ok()
+    }
 }

@@ -91,7 +91,7 @@ impl Session<'_> {
         let inquiry = self.inquiry(follow_up.out.dir()?, !follow_up.no_shrink);
         let id = specimen.subject.id();
         let (tally, failing) =
-            Sweep::new(&specimen.subject, &specimen.plan).run(follow_up.jobs())?;
+            Sweep::new(&specimen.subject, &specimen.plan).run(follow_up.jobs.get())?;
         if tally.crash_points == 0 && failing.is_none() {
             return Err(Error::Usage(format!(
                 "{id} makes no disk call that a power loss could precede"

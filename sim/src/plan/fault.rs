@@ -165,6 +165,10 @@ impl FaultKind {
     pub const SHARED_LOG: &[Self] =
         &[Self::LogOutage, Self::LogSlow, Self::LogHang, Self::LogLostReply, Self::LogLateWrite];
 
+    pub(super) fn preys_on_unsynced(self) -> bool {
+        matches!(self, Self::Kill | Self::PowerLoss | Self::SyncError | Self::SlowDisk)
+    }
+
     pub(crate) fn is_crash(self) -> bool {
         matches!(self, Self::Kill | Self::PowerLoss | Self::DiskLoss)
     }
@@ -213,6 +217,10 @@ pub(crate) enum When {
     Time(Micros),
     /// Just before the target's n-th I/O call takes effect, counting from 1.
     Call(u32),
+    /// The same, counting only the calls at which its disk has something unsynced.
+    Unsynced(u32),
+    /// When the n-th different probe is hit, so that a rare one is as likely as a common one.
+    NewProbe(u32),
     /// At the n-th hit of a probe, counting from 1.
     Probe { name: String, hit: u32 },
 }

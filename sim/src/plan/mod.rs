@@ -3,7 +3,11 @@
 mod draw;
 mod edit;
 mod fault;
+mod narrowing;
+mod source;
+mod striker;
 mod text;
+mod twist;
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -11,10 +15,12 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub(crate) use draw::{Narrowing, draw};
+pub(crate) use draw::draw;
 pub use fault::FaultKind;
 pub(crate) use fault::{Anchor, Fault, When};
+pub(crate) use narrowing::{Narrowing, Tactic};
 pub(crate) use text::PlanText;
+pub(crate) use twist::Twist;
 
 use crate::disk::Profile;
 use crate::{Error, Target};
@@ -148,7 +154,13 @@ impl<Settings, Op> Plan<Settings, Op> {
                 (Anchor::Step(anchor), _) if !ids.contains(anchor) => {
                     format!("it follows step {}, which is not in the plan", anchor.0)
                 }
-                (_, When::Call(0) | When::Probe { hit: 0, .. }) => "counts start at 1".to_owned(),
+                (
+                    _,
+                    When::Call(0)
+                    | When::Unsynced(0)
+                    | When::NewProbe(0)
+                    | When::Probe { hit: 0, .. },
+                ) => "counts start at 1".to_owned(),
                 _ => continue,
             };
             return Err(format!("fault {}: {problem}", id.0));

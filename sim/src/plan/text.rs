@@ -87,6 +87,10 @@ fn describe(fault: &Fault, origin: &str) -> String {
         When::Time(Micros(0)) => format!(", at {origin}"),
         When::Time(delay) => format!(", {} after {origin}", time((*delay).into())),
         When::Call(n) => format!(", at its {} I/O call from {origin}", ordinal(*n)),
+        When::Unsynced(n) => {
+            format!(", at its {} I/O call with unsynced data from {origin}", ordinal(*n))
+        }
+        When::NewProbe(n) => format!(", at the {} different probe from {origin}", ordinal(*n)),
         When::Probe { name, hit: 1 } => format!(", at the first {name} from {origin}"),
         When::Probe { name, hit } => format!(", at the {} {name} from {origin}", ordinal(*hit)),
     };

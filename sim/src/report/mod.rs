@@ -26,7 +26,6 @@ struct Page<'a> {
     promise: &'a str,
     cause: &'a str,
     replay_case: Option<String>,
-    steps_before: usize,
     plan: &'a PlanText,
     disks: Vec<DiskView>,
     has_series: bool,
@@ -38,18 +37,16 @@ struct Page<'a> {
 pub(crate) fn render(
     failure: &Failure,
     replay_case: Option<String>,
+    plan: &PlanText,
     outcome: &Outcome,
     cause: &Cause,
 ) -> Result<String, Error> {
-    let unshrunk = (failure.steps, PlanText::default());
-    let (steps_before, plan) = failure.shrunk.as_ref().unwrap_or(&unshrunk);
     let page = Page {
         failure,
         message: failure.shrunk_message.as_ref().unwrap_or(&failure.message),
         promise: outcome.violation.as_ref().map_or("", |violation| violation.invariant.promise()),
         cause: &cause.text,
         replay_case,
-        steps_before: *steps_before,
         plan,
         disks: disk::views(outcome, cause),
         has_series: !outcome.record.samples.is_empty(),

@@ -1,8 +1,13 @@
-//! A few consecutive seeds: the unit of work.
+//! A run of seeds: the unit of work.
 
+use std::num::NonZeroU64;
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
-use super::Summary;
+use super::guide::Guides;
+use super::{Attempt, Shard, Summary};
 use crate::Error;
 use crate::id::SeedId;
 use crate::plan::Narrowing;
@@ -11,47 +16,132 @@ use crate::suite::{Subject, Suite};
 use crate::world::Watch;
 
 /// One seed in this many is run twice, so that a leak of nondeterminism cannot go unseen for long.
-const RERUN_EVERY: u64 = 256;
+/// It is a prime, so that shards share that work.
+const RERUN_EVERY: u64 = 251;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Batch {
-    pub(crate) first: SeedId,
+    /// The first seed of the whole search. Seeds wrap round at the end of u64.
+    pub(crate) start: SeedId,
+    /// How far after `start` this batch begins.
+    pub(crate) place: u64,
+    pub(crate) stride: NonZeroU64,
     pub(crate) count: u64,
     pub(crate) narrowing: Narrowing,
+    pub(crate) guided: bool,
     pub(crate) keep_going: bool,
     /// How many of the first seeds are run twice, besides the usual sample.
     pub(crate) rerun_first: u64,
 }
 
 impl Batch {
-    /// At most `count` of its seeds, from the `offset`-th on. Seeds wrap round at the end of u64.
-    pub(super) fn slice(&self, offset: u64, count: u64) -> Self {
+    /// Consecutive seeds, up to the first that fails.
+    pub(crate) fn new(start: SeedId, count: u64, narrowing: Narrowing) -> Self {
+        let (place, stride, rerun_first) = (0, NonZeroU64::MIN, 0);
         Self {
-            first: SeedId { seed: self.first.seed.wrapping_add(offset), ..self.first.clone() },
-            count: count.min(self.count.saturating_sub(offset)),
-            rerun_first: self.rerun_first.saturating_sub(offset),
+            start,
+            place,
+            stride,
+            count,
+            narrowing,
+            guided: false,
+            keep_going: false,
+            rerun_first,
+        }
+    }
+
+    /// The seeds of this batch that fall to one shard.
+    pub(crate) fn shard(self, Shard { index, of }: Shard) -> Self {
+        let count = self.count.saturating_sub(index).div_ceil(of.get());
+        Self { place: index, stride: of, count, ..self }
+    }
+
+    /// At most `count` of its seeds, after the first `skip`.
+    pub(crate) fn slice(&self, skip: u64, count: u64) -> Self {
+        Self {
+            place: self.place_of(skip),
+            count: count.min(self.count.saturating_sub(skip)),
+            rerun_first: self.rerun_first.saturating_sub(skip),
             ..self.clone()
         }
     }
 
+    fn place_of(&self, nth: u64) -> u64 {
+        self.place.wrapping_add(nth.wrapping_mul(self.stride.get()))
+    }
+
+    /// Its `nth` seed, as that seed draws it.
+    pub(super) fn attempt(&self, nth: u64) -> Attempt {
+        let place = self.place_of(nth);
+        let id = SeedId { seed: self.start.seed.wrapping_add(place), ..self.start.clone() };
+        Attempt { id, place, twists: Vec::new() }
+    }
+
     /// Runs it in this process. It ends early at a failure unless it keeps going, and at a hang.
-    pub(crate) fn run(&self, suite: &Suite) -> Result<Summary, Error> {
-        let first = suite.subject(&self.first)?;
-        let mut summary = Summary::default();
-        for offset in 0..self.count {
-            let subject = Subject { seed: first.seed.wrapping_add(offset), ..first.clone() };
-            let twice = offset < self.rerun_first || subject.seed.is_multiple_of(RERUN_EVERY);
-            let watch = Watch { record: twice, ..Watch::default() };
-            let run = || subject.scenario.run_seed(&subject, &self.narrowing, watch.clone());
+    /// A guided batch passes each attempt to `announce` before it runs.
+    pub(super) fn run(
+        &self,
+        suite: &Suite,
+        guides: &mut Guides,
+        announce: impl Fn(&Attempt),
+    ) -> Result<Summary, Error> {
+        let first = suite.subject(&self.start)?;
+        let mut guide = self.guided.then(|| guides.entry(self.start.clone()).or_default());
+        let (mut summary, began) = (Summary::default(), cpu_time());
+        for nth in 0..self.count {
+            let mut attempt = self.attempt(nth);
+            let twice = nth < self.rerun_first || attempt.id.seed % RERUN_EVERY == RERUN_EVERY - 1;
+            if let Some(guide) = &guide {
+                attempt = guide.steer(attempt);
+                announce(&attempt);
+            }
+            let subject = Subject { seed: attempt.id.seed, ..first.clone() };
+            let run = || {
+                let watch = Watch { record: twice, ..Watch::default() };
+                subject.scenario.run_seed(&subject, &self.narrowing, &attempt.twists, watch)
+            };
             let (mut outcome, steps) = run()?;
             if twice && !has_hung() {
                 outcome.violation = divergence(&outcome, &run()?.0).or(outcome.violation);
             }
-            summary.add_run(subject.id(), &outcome, steps);
+            if let Some(guide) = &mut guide {
+                guide.learn(&attempt, &outcome);
+            }
+            summary.add_run(attempt, &outcome, steps);
             if outcome.violation.is_some() && (!self.keep_going || has_hung()) {
                 break;
             }
         }
+        summary.cpu_micros = cpu_time().saturating_sub(began).as_micros() as u64;
         Ok(summary)
+    }
+}
+
+/// Of this process, with all its threads.
+fn cpu_time() -> Duration {
+    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded_cases())]
+
+        #[test]
+        fn shards_cover_every_seed_once(before_wrap in 0..80_u64, count in 0..60_u64, of in 1..9_u64, cut in 0..9_u64) {
+            let start = SeedId { scenario: "s".into(), seed: u64::MAX - before_wrap, bug: None };
+            let whole = Batch::new(start, count, Narrowing::default());
+            let seeds = |batch: Batch| (0..batch.count).map(move |nth| batch.attempt(nth).id.seed);
+            let shards = (0..of).map(|index| whole.clone().shard(Shard { index, of: of.try_into().unwrap() }));
+            let parts = shards.flat_map(|shard| [shard.slice(0, cut), shard.slice(cut, u64::MAX)]);
+            let (mut sharded, mut all): (Vec<_>, Vec<_>) = (parts.flat_map(seeds).collect(), seeds(whole).collect());
+            sharded.sort();
+            all.sort();
+            prop_assert_eq!(sharded, all);
+        }
     }
 }

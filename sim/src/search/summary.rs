@@ -4,14 +4,17 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::symptom;
 use crate::dice::{derive, mix};
 use crate::id::SeedId;
-use crate::plan::FaultKind;
+use crate::plan::{FaultKind, Twist};
 use crate::world::{DISK_PROBES, NET_PROBES, Outcome};
 use crate::{About, Violation};
 
 /// The most failures listed. All are counted.
 const LISTED_MAX: usize = 1_000;
+/// Beyond this many symptoms, failures are told apart by their invariant alone.
+const SYMPTOMS_MAX: usize = 200;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Summary {
@@ -22,29 +25,51 @@ pub(crate) struct Summary {
     pub(crate) digest: u64,
     pub(crate) operations: u64,
     pub(crate) simulated_micros: u64,
+    /// Meaningful only from worker processes, which run one batch at a time.
+    pub(crate) cpu_micros: u64,
     pub(crate) faults: BTreeMap<String, u64>,
     pub(crate) probes: BTreeMap<String, u64>,
+    /// The first few, in order.
     pub(crate) failures: Vec<Found>,
+    pub(crate) symptoms: BTreeMap<String, Alike>,
+}
+
+/// One run of a search.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Attempt {
+    pub(crate) id: SeedId,
+    /// How far into the search it came, counting the runs of all shards.
+    pub(crate) place: u64,
+    /// How a guided search changed the plan of `id`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) twists: Vec<Twist>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Found {
-    pub(crate) id: SeedId,
+    pub(crate) attempt: Attempt,
     pub(crate) invariant: String,
     pub(crate) message: String,
     pub(crate) steps: usize,
 }
 
 impl Found {
-    pub(crate) fn new(id: SeedId, violation: &Violation, steps: usize) -> Self {
+    pub(crate) fn new(attempt: Attempt, violation: &Violation, steps: usize) -> Self {
         let (invariant, message) = (violation.invariant.name().into(), violation.message.clone());
-        Self { id, invariant, message, steps }
+        Self { attempt, invariant, message, steps }
     }
+}
+
+/// The failures with one symptom.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Alike {
+    pub(crate) count: u64,
+    pub(crate) smallest: Found,
 }
 
 fn add(counts: &mut BTreeMap<String, u64>, name: &str, count: u64) {
     match counts.get_mut(name) {
-        Some(total) => *total += count,
+        Some(total) => *total = total.saturating_add(count),
         None => _ = counts.insert(name.to_owned(), count),
     }
 }
@@ -67,10 +92,10 @@ impl Summary {
         }
     }
 
-    pub(crate) fn add_run(&mut self, id: SeedId, outcome: &Outcome, steps: usize) {
+    pub(crate) fn add_run(&mut self, attempt: Attempt, outcome: &Outcome, steps: usize) {
         self.seeds += 1;
         self.excused += u64::from(outcome.excused);
-        let digest = mix(derive(id.seed, &id.scenario), outcome.record.digest);
+        let digest = mix(derive(attempt.id.seed, &attempt.id.scenario), outcome.record.digest);
         self.digest = self.digest.wrapping_add(digest);
         self.operations += outcome.operations;
         self.simulated_micros =
@@ -79,25 +104,50 @@ impl Summary {
         outcome.probes.iter().for_each(|(name, count)| add(&mut self.probes, name, *count));
         if let Some(violation) = &outcome.violation {
             self.failed += 1;
-            self.failures.push(Found::new(id, violation, steps));
+            let found = Found::new(attempt, violation, steps);
+            let alike = Alike { count: 1, smallest: found.clone() };
+            self.add_alike(symptom(&found.invariant, &found.message), alike);
+            self.failures.push(found);
         }
     }
 
-    /// Adds the runs of `later`, whose failures are listed after these.
-    pub(crate) fn merge(&mut self, later: Self) {
-        self.seeds += later.seeds;
-        self.failed += later.failed;
-        self.excused += later.excused;
-        self.digest = self.digest.wrapping_add(later.digest);
-        self.operations += later.operations;
-        self.simulated_micros = self.simulated_micros.saturating_add(later.simulated_micros);
-        later.faults.iter().for_each(|(name, count)| add(&mut self.faults, name, *count));
-        later.probes.iter().for_each(|(name, count)| add(&mut self.probes, name, *count));
-        for found in later.failures {
-            let same_kind = |listed: &Found| listed.invariant == found.invariant;
-            if self.failures.len() < LISTED_MAX || !self.failures.iter().any(same_kind) {
-                self.failures.push(found);
-            }
+    fn add_alike(&mut self, mut symptom: String, alike: Alike) {
+        if self.symptoms.len() >= SYMPTOMS_MAX && !self.symptoms.contains_key(&symptom) {
+            symptom.clone_from(&alike.smallest.invariant);
         }
+        let size = |found: &Found| (found.steps, found.attempt.place);
+        let known = self.symptoms.entry(symptom).or_insert(Alike { count: 0, ..alike.clone() });
+        known.count = known.count.saturating_add(alike.count);
+        if size(&alike.smallest) < size(&known.smallest) {
+            known.smallest = alike.smallest;
+        }
+    }
+
+    /// Adds the figures of other runs, without their failures.
+    pub(crate) fn count_in(&mut self, other: &Self) {
+        for (total, more) in [
+            (&mut self.seeds, other.seeds),
+            (&mut self.failed, other.failed),
+            (&mut self.excused, other.excused),
+            (&mut self.operations, other.operations),
+            (&mut self.simulated_micros, other.simulated_micros),
+            (&mut self.cpu_micros, other.cpu_micros),
+        ] {
+            *total = total.saturating_add(more);
+        }
+        self.digest = self.digest.wrapping_add(other.digest);
+        other.faults.iter().for_each(|(name, count)| add(&mut self.faults, name, *count));
+        other.probes.iter().for_each(|(name, count)| add(&mut self.probes, name, *count));
+    }
+
+    /// Adds other runs of the same search, in any order.
+    pub(crate) fn merge(&mut self, other: Self) {
+        self.count_in(&other);
+        if !other.failures.is_empty() {
+            self.failures.extend(other.failures);
+            self.failures.sort_by_key(|found| found.attempt.place);
+            self.failures.truncate(LISTED_MAX);
+        }
+        other.symptoms.into_iter().for_each(|(symptom, alike)| self.add_alike(symptom, alike));
     }
 }

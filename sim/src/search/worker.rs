@@ -1,41 +1,73 @@
 //! Worker processes, so that an abort or a hang costs one seed.
 //!
-//! A worker is this same program. It reads one batch per line on stdin and answers with one marked
-//! line on stdout. Unmarked lines are the scenario's own printing, and go to stderr.
+//! A worker is this same program. It reads one request per line on stdin and answers with marked
+//! lines on stdout. Unmarked lines are the scenario's own printing, and go to stderr.
 
 use std::io::{self, BufRead, BufReader, Write};
-use std::path::Path;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::time::Duration;
 
-use super::{Batch, Summary};
+use serde::{Deserialize, Serialize};
+
+use super::guide::Guides;
+use super::interrupt::{SIGNALS, interrupted};
+use super::{Attempt, Batch, Found, Summary};
 use crate::console::{say, warn};
+use crate::failure::{Failure, Inquiry};
+use crate::invocation::Invocation;
+use crate::plan::Narrowing;
 use crate::run::has_hung;
 use crate::world::Outcome;
 use crate::{Error, Suite};
 
 pub(crate) const SUBCOMMAND: &str = "worker";
-const MARK: &str = "\u{1e}crashlab-summary ";
+const MARK: &str = "\u{1e}crashlab-answer ";
+const INTERRUPT_POLL: Duration = Duration::from_millis(100);
 
-#[derive(serde::Serialize, serde::Deserialize)]
-struct Answer {
-    result: Result<Summary, String>,
-    /// The worker is about to exit, to be rid of a hung thread.
-    last: bool,
+#[derive(Serialize, Deserialize)]
+enum Request {
+    Run(Batch),
+    FollowUp { found: Found, narrowing: Narrowing, how: (Invocation, PathBuf, bool) },
+}
+
+#[derive(Serialize, Deserialize)]
+enum Answer {
+    /// Not the end of a request: what a guided batch runs next, in case that aborts.
+    Trying(Attempt),
+    /// Nor this: it will exit after its answer, to be rid of a hung thread.
+    Leaving,
+    Ran(Summary),
+    FollowedUp(Failure),
+    Refused(String),
 }
 
 /// The worker's side. It ends when its parent closes the pipe.
 pub(crate) fn serve(suite: &Suite) -> Result<(), Error> {
-    let garbled =
-        |error: serde_json::Error| Error::Usage(format!("bad request to a worker: {error}"));
+    let send = |answer: &Answer| {
+        say(format_args!("{MARK}{}", serde_json::to_string(answer).unwrap_or_default()));
+    };
+    let mut guides = Guides::new();
     for line in io::stdin().lock().lines().map_while(Result::ok) {
-        let batch: Batch = serde_json::from_str(&line).map_err(garbled)?;
-        let result = batch.run(suite).map_err(|error| error.to_string());
-        let answer =
-            serde_json::to_string(&Answer { result, last: has_hung() }).map_err(garbled)?;
-        say(format_args!("{MARK}{answer}"));
+        let answer = match serde_json::from_str(&line) {
+            Ok(Request::Run(batch)) => {
+                let announce = |attempt: &Attempt| send(&Answer::Trying(attempt.clone()));
+                batch.run(suite, &mut guides, announce).map(Answer::Ran)
+            }
+            Ok(Request::FollowUp { found, narrowing, how: (invocation, out, shrink) }) => {
+                let inquiry = Inquiry { suite, invocation, out, shrink };
+                inquiry.follow_up(&found, &narrowing).map(Answer::FollowedUp)
+            }
+            Err(error) => return Err(Error::Usage(format!("bad request to a worker: {error}"))),
+        };
+        let answer = answer.unwrap_or_else(|error| Answer::Refused(error.to_string()));
         if has_hung() {
+            [Answer::Leaving, answer].iter().for_each(send);
             break;
         }
+        send(&answer);
     }
     Ok(())
 }
@@ -43,7 +75,7 @@ pub(crate) fn serve(suite: &Suite) -> Result<(), Error> {
 struct Process {
     child: Child,
     requests: ChildStdin,
-    answers: BufReader<ChildStdout>,
+    answers: Receiver<Answer>,
 }
 
 impl Process {
@@ -57,27 +89,26 @@ impl Process {
             .stdout(Stdio::piped())
             .spawn()?;
         let pipes = child.stdin.take().zip(child.stdout.take());
-        let (requests, answers) = pipes.ok_or(io::ErrorKind::BrokenPipe)?;
-        Ok(Self { child, requests, answers: BufReader::new(answers) })
+        let (requests, output) = pipes.ok_or(io::ErrorKind::BrokenPipe)?;
+        let (sender, answers) = mpsc::channel();
+        let process = Self { child, requests, answers };
+        std::thread::Builder::new().spawn(move || relay(output, &sender))?;
+        Ok(process)
     }
+}
 
-    /// `None` if the worker died.
-    fn ask(&mut self, batch: &Batch) -> Option<Answer> {
-        self.requests.write_all((serde_json::to_string(batch).ok()? + "\n").as_bytes()).ok()?;
-        loop {
-            let mut line = Vec::new();
-            self.answers.read_until(b'\n', &mut line).ok().filter(|read| *read > 0)?;
-            let line = String::from_utf8_lossy(&line);
-            let (printed, answer) =
-                line.split_once(MARK).map_or((&*line, None), |(p, a)| (p, Some(a)));
-            if !printed.is_empty() {
-                warn(printed.trim_end());
-            }
-            if let Some(answer) = answer {
-                return serde_json::from_str(answer).ok();
-            }
+fn relay(output: ChildStdout, answers: &Sender<Answer>) -> Option<()> {
+    for line in BufReader::new(output).split(b'\n').map_while(Result::ok) {
+        let line = String::from_utf8_lossy(&line);
+        let (printed, answer) = line.split_once(MARK).map_or((&*line, None), |(p, a)| (p, Some(a)));
+        if !printed.is_empty() {
+            warn(printed.trim_end());
+        }
+        if let Some(answer) = answer {
+            answers.send(serde_json::from_str(answer).ok()?).ok()?;
         }
     }
+    None
 }
 
 impl Drop for Process {
@@ -88,37 +119,96 @@ impl Drop for Process {
     }
 }
 
+/// Why a request got no answer.
+enum Silence {
+    Interrupted,
+    Died { status: String, trying: Option<Attempt> },
+}
+
 /// The parent's side: one worker, started on demand and replaced when it dies.
 #[derive(Default)]
-pub(super) struct Worker(Option<Process>);
+pub(crate) struct Worker(Option<Process>);
 
 impl Worker {
+    fn ask(&mut self, request: &Request) -> Result<Result<Answer, Silence>, Error> {
+        let line = serde_json::to_string(request).map_err(|e| Error::Plan(e.to_string()))? + "\n";
+        while !interrupted() {
+            let mut process = (self.0.take().map_or_else(Process::start, Ok))
+                .map_err(Error::io("start", Path::new("a worker process")))?;
+            // If this fails the worker is dead, which the wait below finds out.
+            _ = process.requests.write_all(line.as_bytes());
+            let (mut trying, mut leaving) = (None, false);
+            loop {
+                match process.answers.recv_timeout(INTERRUPT_POLL) {
+                    Ok(Answer::Trying(attempt)) => trying = Some(attempt),
+                    Ok(Answer::Leaving) => leaving = true,
+                    Ok(Answer::Refused(reason)) => return Err(Error::Usage(reason)),
+                    Ok(answer) => {
+                        self.0 = (!leaving).then_some(process);
+                        return Ok(Ok(answer));
+                    }
+                    Err(_) if interrupted() => return Ok(Err(Silence::Interrupted)),
+                    Err(RecvTimeoutError::Timeout) => {}
+                    Err(RecvTimeoutError::Disconnected) => break,
+                }
+            }
+            _ = process.child.kill();
+            match process.child.wait() {
+                // Someone stopped it, which is no fault of the seed.
+                Ok(status) if status.signal().is_some_and(|signal| SIGNALS.contains(&signal)) => {}
+                ended => {
+                    let status = ended.map_or_else(|e| e.to_string(), |status| status.to_string());
+                    return Ok(Err(Silence::Died { status, trying }));
+                }
+            }
+        }
+        Ok(Err(Silence::Interrupted))
+    }
+
+    /// After an interrupt, the summary covers only the first seeds of the batch.
     pub(super) fn run(&mut self, batch: &Batch) -> Result<Summary, Error> {
         let mut summary = Summary::default();
         let mut stride = batch.count;
         while summary.seeds < batch.count && (summary.failed == 0 || batch.keep_going) {
             let part = batch.slice(summary.seeds, stride);
-            let mut process = match self.0.take() {
-                Some(process) => process,
-                None => {
-                    Process::start().map_err(Error::io("start", Path::new("a worker process")))?
-                }
-            };
-            match process.ask(&part) {
-                Some(Answer { result, last }) => {
-                    summary.merge(result.map_err(Error::Usage)?);
-                    self.0 = (!last).then_some(process);
-                }
+            match self.ask(&Request::Run(part.clone()))? {
+                Ok(Answer::Ran(ran)) => summary.merge(ran),
+                Ok(_) | Err(Silence::Interrupted) => break,
                 // One seed at a time shows which one it was.
-                None if part.count > 1 => stride = 1,
-                None => {
-                    let status =
-                        process.child.wait().map_or_else(|e| e.to_string(), |s| s.to_string());
-                    let reason = format!("the run aborted its process ({status})");
-                    summary.add_run(part.first, &Outcome::void(reason), 0);
+                Err(Silence::Died { trying: None, .. }) if part.count > 1 => stride = 1,
+                Err(Silence::Died { status, trying }) => {
+                    let attempt = trying.unwrap_or_else(|| part.attempt(0));
+                    // The results before it went down with the process.
+                    let before = attempt.place.wrapping_sub(part.place) / part.stride;
+                    summary.merge(self.run(&part.slice(0, before))?);
+                    if !interrupted() && (summary.failed == 0 || batch.keep_going) {
+                        let reason = format!("the run aborted its process ({status})");
+                        summary.add_run(attempt, &Outcome::void(reason), 0);
+                    }
                 }
             }
         }
         Ok(summary)
+    }
+
+    /// Shrinking runs plans that no search has, and one of them may abort. `None` after an
+    /// interrupt.
+    pub(crate) fn follow_up(
+        &mut self,
+        inquiry: &Inquiry<'_>,
+        found: &Found,
+        narrowing: &Narrowing,
+    ) -> Result<Option<Failure>, Error> {
+        let how = (inquiry.invocation.clone(), inquiry.out.clone(), inquiry.shrink);
+        let request = Request::FollowUp { found: found.clone(), narrowing: narrowing.clone(), how };
+        match self.ask(&request)? {
+            Ok(Answer::FollowedUp(failure)) => Ok(Some(failure)),
+            Ok(_) | Err(Silence::Interrupted) => Ok(None),
+            Err(Silence::Died { status, .. }) => {
+                let id = &found.attempt.id;
+                warn(format_args!("warning: shrinking {id} aborted ({status}), so it stays whole"));
+                inquiry.unexamined(found, narrowing).map(Some)
+            }
+        }
     }
 }

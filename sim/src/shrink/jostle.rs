@@ -36,7 +36,7 @@ fn move_a_fault(plan: &mut Plan, dice: &mut Dice) {
         (1, _) => {
             fault.after = dice.pick(&plan.operations).map_or(fault.after, |op| Anchor::Step(op.id))
         }
-        (_, When::Call(call)) => {
+        (_, When::Call(call) | When::Unsynced(call)) => {
             *call = call.saturating_add(dice.below(9) as u32).saturating_sub(4).max(1)
         }
         _ => {}

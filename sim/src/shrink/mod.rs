@@ -49,6 +49,7 @@ impl Shrinker<'_> {
         let last = self.outcome.record.incidents.last();
         let supposed = last.is_some_and(|incident| incident.kind == IncidentKind::Supposed);
         self.edit(|plan| plan.world.oracle_budget = if supposed { EVERY_PROMISE } else { 0 });
+        self.name_probes();
         loop {
             let before = self.best.steps();
             self.drop_unused();
@@ -127,6 +128,18 @@ impl Shrinker<'_> {
         let unfired = self.best.faults.iter().map(|fault| fault.id).filter(|id| !fired(*id));
         let unused: Vec<StepId> = unstarted.map(|step| step.id).chain(unfired).collect();
         self.attempt(self.best.without(&unused));
+    }
+
+    /// Says which probe each fault fired at, where the plan leaves that open.
+    fn name_probes(&mut self) {
+        let mut plan = self.best.clone();
+        for fault in plan.faults.iter_mut().filter(|f| matches!(f.when, When::NewProbe(_))) {
+            let firing = self.outcome.firings.iter().find(|firing| firing.fault == fault.id);
+            if let Some(name) = firing.and_then(|firing| firing.probe) {
+                fault.when = When::Probe { name: name.to_owned(), hit: 1 };
+            }
+        }
+        self.attempt(plan);
     }
 
     /// Ties each fault to the operation during which it fired, so that earlier ones can go.

@@ -27,14 +27,22 @@ pub(crate) struct Firing {
     pub(crate) fault: StepId,
     pub(crate) after: Anchor,
     pub(crate) when: When,
+    /// The probe that it fired at.
+    pub(crate) probe: Option<&'static str>,
+}
+
+/// A fault that is counting calls or probe hits down.
+struct Countdown {
+    lane: Lane,
+    fault: Fault,
+    probes_seen: Vec<Probe>,
 }
 
 #[derive(Default)]
 pub(super) struct Injector {
     /// Faults whose anchor has not come.
     waiting: BTreeMap<Anchor, Vec<(Lane, Fault)>>,
-    /// Faults that are counting calls or probe hits down.
-    counting: Vec<(Lane, Fault)>,
+    counting: Vec<Countdown>,
     stopped: bool,
     /// The latest operation to start, when it did, and each lane's calls by then.
     latest: Option<(StepId, Duration, Vec<u32>)>,
@@ -56,10 +64,10 @@ impl Injector {
     /// Counts down the faults that `counter` picks, and takes those that reach zero.
     fn count_down(
         &mut self,
-        counter: impl Fn(Lane, &mut When) -> Option<&mut u32>,
-    ) -> Vec<(Lane, Fault)> {
-        let due = self.counting.extract_if(.., |(lane, fault)| {
-            counter(*lane, &mut fault.when).is_some_and(|left| {
+        counter: impl Fn(&mut Countdown) -> Option<&mut u32>,
+    ) -> Vec<Countdown> {
+        let due = self.counting.extract_if(.., |countdown| {
+            counter(countdown).is_some_and(|left| {
                 *left -= 1;
                 *left == 0
             })
@@ -94,11 +102,16 @@ impl World {
             for (lane, fault) in faults.unwrap_or_default() {
                 match fault.when {
                     When::Time(delay) if delay.0 == 0 => {
-                        self.strike(lane, &fault);
+                        self.strike(lane, &fault, None);
                         anchors.push(Anchor::Step(fault.id));
                     }
-                    When::Time(delay) => self.later(delay.into(), move |w| w.fire(lane, &fault)),
-                    _ => self.0.state.lock().injector.counting.push((lane, fault)),
+                    When::Time(delay) => {
+                        self.later(delay.into(), move |w| w.fire(lane, &fault, None))
+                    }
+                    _ => {
+                        let countdown = Countdown { lane, fault, probes_seen: Vec::new() };
+                        self.0.state.lock().injector.counting.push(countdown);
+                    }
                 }
             }
         }
@@ -119,12 +132,15 @@ impl World {
         if self.0.setup.watch.survey.is_some() {
             self.survey_call(&mut state, lane);
         }
-        let due = state.injector.count_down(|target, when| match when {
-            When::Call(left) if target == lane => Some(left),
+        let State { injector, nodes, .. } = &mut *state;
+        let due = injector.count_down(|countdown| match &mut countdown.fault.when {
+            _ if countdown.lane != lane => None,
+            When::Call(left) => Some(left),
+            When::Unsynced(left) if nodes[lane.0].disk.has_unsynced() => Some(left),
             _ => None,
         });
         drop(state);
-        due.iter().for_each(|(lane, fault)| self.fire(*lane, fault));
+        due.iter().for_each(|due| self.fire(due.lane, &due.fault, None));
     }
 
     pub(super) fn on_probe(&self, lane: Lane, probe: Probe) {
@@ -132,26 +148,31 @@ impl World {
         let State { injector, nodes, .. } = &mut *state;
         // A service runs no code of its own, so its faults aim at anyone's probes.
         let watches = |target: Lane| target == lane || nodes[target.0].boots == 0;
-        let due = injector.count_down(|target, when| match when {
-            When::Probe { name, hit } if name == probe.name() && watches(target) => Some(hit),
+        let due = injector.count_down(|countdown| match &mut countdown.fault.when {
+            _ if !watches(countdown.lane) => None,
+            When::Probe { name, hit } if name == probe.name() => Some(hit),
+            When::NewProbe(left) if !countdown.probes_seen.contains(&probe) => {
+                countdown.probes_seen.push(probe);
+                Some(left)
+            }
             _ => None,
         });
         drop(state);
-        due.iter().for_each(|(lane, fault)| self.fire(*lane, fault));
+        due.iter().for_each(|due| self.fire(due.lane, &due.fault, Some(probe)));
     }
 
-    fn fire(&self, lane: Lane, fault: &Fault) {
-        self.strike(lane, fault);
+    fn fire(&self, lane: Lane, fault: &Fault, probe: Option<Probe>) {
+        self.strike(lane, fault, probe);
         self.reach(Anchor::Step(fault.id));
     }
 
-    fn strike(&self, lane: Lane, fault: &Fault) {
+    fn strike(&self, lane: Lane, fault: &Fault, probe: Option<Probe>) {
         let mut guard = self.0.state.lock();
         let state = &mut *guard;
         if state.injector.stopped {
             return;
         }
-        state.injector.firings.push(self.locate(state, lane, fault));
+        state.injector.firings.push(self.locate(state, lane, fault, probe));
         let lasts = Duration::from(fault.lasts);
         let disk = state.nodes[lane.0].disk.clone();
         let struck = match fault.kind {
@@ -218,18 +239,18 @@ impl World {
         }
     }
 
-    fn locate(&self, state: &State, lane: Lane, fault: &Fault) -> Firing {
+    fn locate(&self, state: &State, lane: Lane, fault: &Fault, probe: Option<Probe>) -> Firing {
         let (after, since, calls_before) = match &state.injector.latest {
             Some((id, at, calls)) => (Anchor::Step(*id), *at, calls.get(lane.0).copied()),
             None => (Anchor::Start, Duration::ZERO, None),
         };
         let calls = state.nodes[lane.0].calls - calls_before.unwrap_or_default();
         let when = match fault.when {
-            When::Call(_) => When::Call(calls.max(1)),
-            When::Probe { .. } => When::Call(calls + 1),
+            When::Call(_) | When::Unsynced(_) => When::Call(calls.max(1)),
+            When::Probe { .. } | When::NewProbe(_) => When::Call(calls + 1),
             When::Time(_) => When::Time((self.now() - since).into()),
         };
-        Firing { fault: fault.id, after, when }
+        Firing { fault: fault.id, after, when, probe: probe.map(Probe::name) }
     }
 
     /// Records what the disk's faults have done, during the call at `site` if there is one.

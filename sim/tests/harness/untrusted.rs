@@ -70,3 +70,18 @@ fn an_abort_costs_one_seed() {
     assert_eq!((status, &summary["seeds"]), (3, &Value::from(40)));
     assert_eq!(summary["failed"], unruly_seeds.count());
 }
+
+#[test]
+fn a_campaign_outlives_hangs_and_aborts_in_any_search() {
+    let (status, out, _) = unruly("run hang abort --shard 0/1 --seeds 12 --json");
+    let summary: Value = serde_json::from_str(&out).unwrap();
+    assert_eq!((status, &summary["seeds"]), (3, &Value::from(24)));
+    assert_eq!(summary["groups"].as_array().unwrap().len(), 2);
+
+    let failed = |search: &str| {
+        let out = unruly(&format!("run abort --seeds 40 --keep-going --search {search} --json")).1;
+        let summary: Value = serde_json::from_str(&out).unwrap();
+        (summary["seeds"].clone(), summary["failures"].clone())
+    };
+    assert_eq!(failed("guided"), failed("swarm"));
+}

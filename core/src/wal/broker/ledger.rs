@@ -32,8 +32,12 @@ pub(super) struct Stream {
 
 impl Stream {
     pub(super) fn last(&self) -> EntryId {
-        let finished = self.places.iter().rev().find(|place| place.last);
-        finished.map_or(self.mark, |place| EntryId(place.offset))
+        self.last_before(u64::MAX).unwrap_or(self.mark)
+    }
+
+    pub(super) fn last_before(&self, offset: u64) -> Option<EntryId> {
+        let finished = self.places.iter().rev().find(|place| place.last && place.offset < offset);
+        finished.map(|place| EntryId(place.offset))
     }
 
     fn cut_run(&mut self) {
@@ -85,7 +89,9 @@ impl Ledger {
         match record {
             Record::Filler(_) => {}
             Record::Open(region) => {
-                let stream = self.streams.entry(*region).or_default();
+                // A stream's history begins at its first open, so nothing earlier can be replayed.
+                let new = Stream { mark: EntryId(offset), ..Stream::default() };
+                let stream = self.streams.entry(*region).or_insert(new);
                 stream.cut_run();
                 (stream.epoch, stream.sequence) = (offset, 0);
             }

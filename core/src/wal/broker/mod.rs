@@ -113,10 +113,14 @@ impl<E: Env> BrokerLog<E> {
         }
     }
 
-    /// Starts a new epoch of a region, and gives that.
+    /// An epoch of the region in which this node has yet to append, and which it has read up to.
     async fn claim(&self, region: RegionId) -> Result<u64, WalError> {
-        self.claim_regions(&[region]).await?;
-        self.0.claims.lock().get(&region).map(|claim| claim.epoch).ok_or(WalError::Fenced(region))
+        let unused = || self.0.claims.lock().get(&region).copied().filter(|c| c.sequence == 0);
+        if unused().is_none() {
+            self.claim_regions(&[region]).await?;
+        }
+        let epoch = unused().ok_or(WalError::Fenced(region))?.epoch;
+        self.0.catch_up(epoch).await.map(|()| epoch)
     }
 }
 
@@ -193,8 +197,11 @@ impl<E: Env> LogStore for BrokerLog<E> {
     async fn obsolete_all(&self, region: RegionId) -> Result<(), WalError> {
         let epoch = self.claim(region).await?;
         self.0.claims.lock().remove(&region);
-        // The mark counts even if a late copy of the claim has begun yet another epoch.
-        self.say(vec![Record::Mark(region, EntryId(epoch)), Record::Forget(region, epoch)]).await?;
+        // The mark counts even if a late copy of the claim has begun yet another epoch. Neither
+        // record can touch what a successor writes, however late it lands.
+        let last = self.0.ledger.lock().streams.get(&region).and_then(|s| s.last_before(epoch));
+        let mark = last.map(|last| Record::Mark(region, last));
+        self.say(mark.into_iter().chain([Record::Forget(region, epoch)]).collect()).await?;
         self.0.prune().await
     }
 
@@ -214,8 +221,10 @@ impl<E: Env> LogStore for BrokerLog<E> {
     }
 
     async fn start_region_history(&self, region: RegionId) -> Result<History, WalError> {
-        let watermark = EntryId(self.claim(region).await?);
-        self.say(vec![Record::Mark(region, watermark)]).await?;
+        // It deletes nothing, since another node may have created the region by now.
+        self.0.claims.lock().remove(&region);
+        self.claim(region).await?;
+        let watermark = self.last_id(region).await?;
         Ok(History { store: self.0.ledger.lock().store, watermark })
     }
 
@@ -224,14 +233,14 @@ impl<E: Env> LogStore for BrokerLog<E> {
         region: RegionId,
         history: History,
     ) -> Result<(), WalError> {
-        // The region's claim is the newest record that is known without reading the topic.
         let claimed = self.0.claims.lock().get(&region).map(|claim| claim.epoch);
         let ledger = self.0.ledger.lock();
-        history.check(
-            region,
-            ledger.store,
-            EntryId(ledger.next.saturating_sub(1).max(claimed.unwrap_or(0))),
-        )
+        let last = match claimed {
+            Some(epoch) if epoch < ledger.next => ledger.streams.get(&region).map(Stream::last),
+            // Until the topic has been read, the claim is all that is known of its end.
+            _ => claimed.map(EntryId),
+        };
+        history.check(region, ledger.store, last.unwrap_or(EntryId::MAX))
     }
 
     fn regions_to_flush(&self) -> Vec<RegionId> {

@@ -84,7 +84,11 @@ impl<E: Env> Topic<E> {
                 room.checked_sub(cost).map(|left| room = left).is_some()
             };
             let batch: Vec<Bytes> = std::iter::from_fn(|| records.next_if(&mut fits)).collect();
+            let read = self.ledger.lock().next;
             let first = self.call(|| self.log.produce(batch.clone())).await?.0;
+            if first < read {
+                return Err(WalError::Incomplete(format!("the topic now ends at offset {first}")));
+            }
             offsets.extend(first..first + batch.len() as u64);
         }
         Ok(offsets)
@@ -148,22 +152,24 @@ impl<E: Env> Topic<E> {
         Ok(())
     }
 
+    /// The record at offset 0, unless that has been deleted.
+    async fn first_record(&self) -> Result<Option<Record>, WalError> {
+        let first = match self.call(|| self.log.fetch(Offset(0), 1)).await {
+            Err(LogError::OutOfRange(_)) => None,
+            result => result?.into_iter().next(),
+        };
+        first.map(|(_, record)| Record::decode(record)).transpose().map_err(damaged(0))
+    }
+
     /// Finds the store's id and where to read from, without reading on.
     pub(super) async fn start(&self) -> Result<(), WalError> {
         let mut bounds = self.bounds().await?;
         if bounds.end == 0 {
             self.produce([Record::Filler(StoreId(self.env.random()))].into_iter()).await?;
         }
-        let first = match self.call(|| self.log.fetch(Offset(0), 1)).await {
-            Err(LogError::OutOfRange(_)) => None,
-            result => result?.into_iter().next(),
-        };
+        let first = self.first_record().await?;
         let (saved, _) = self.saved().await?;
-        let ledger = match first
-            .map(|(_, record)| Record::decode(record))
-            .transpose()
-            .map_err(damaged(0))?
-        {
+        let ledger = match first {
             // A snapshot of another store is that of a topic that has been wiped.
             Some(Record::Filler(store)) => saved
                 .filter(|saved| saved.store == store)
@@ -202,6 +208,11 @@ impl<E: Env> Topic<E> {
             let ledger = self.ledger.lock();
             (ledger.store, ledger.next, ledger.oldest_needed(), ledger.encode())
         };
+        if saved.as_ref().is_some_and(|saved| saved.store != store)
+            && self.first_record().await? != Some(Record::Filler(store))
+        {
+            return Err(WalError::Incomplete("the topic has been created anew".to_owned()));
+        }
         // A later snapshot needs no more than this one.
         let covered = saved.is_some_and(|saved| saved.store == store && saved.next >= next)
             || self.env.planted(PRUNE_BY_UNSAVED_MARK)

@@ -86,6 +86,8 @@ struct Shared<E> {
     owner: Owner,
     options: ObjectOptions,
     state: watch::Sender<State>,
+    /// The object read last. Scans take turns at it, so regions that open together share fetches.
+    fetched: tokio::sync::Mutex<Option<(u64, Vec<Entry>)>>,
 }
 
 /// A log in an object store. It assigns the ids, and a batch is atomic. Dropping it abandons what is
@@ -118,7 +120,7 @@ impl<E: Env> ObjectLog<E> {
         let bucket = Bucket { env: env.clone(), store, prefix: prefix.to_owned() };
         let owner = bucket.claim().await?;
         let state = watch::Sender::new(recovery::recover(&bucket, owner).await?);
-        let shared = Arc::new(Shared { bucket, owner, options, state });
+        let shared = Arc::new(Shared { bucket, owner, options, state, fetched: None.into() });
         let log = Self { _task: env.spawn(shared.clone().run()), shared };
         // An empty object settles the chain: no former writer's late upload can join it after that.
         log.shared.record(|_| ()).await?;
@@ -190,19 +192,24 @@ impl<E: Env> Shared<E> {
         last: EntryId,
     ) -> Result<Vec<Entry>, WalError> {
         let sequence = sequence_of(last);
-        let pending = self.state.borrow().pending.get(&sequence).cloned();
-        let found = match pending {
-            Some(entries) => Some(entries),
-            None => self.bucket.read(sequence).await?.map(|(_, entries)| entries),
+        let select = |entries: &Vec<Entry>| -> Vec<Entry> {
+            let ours =
+                |entry: &&Entry| entry.region == region && (wanted..=last).contains(&entry.id);
+            entries.iter().filter(ours).cloned().collect()
         };
+        let mut found = self.state.borrow().pending.get(&sequence).map(select);
+        if found.is_none() {
+            let mut fetched = self.fetched.lock().await;
+            if fetched.as_ref().is_none_or(|(held, _)| *held != sequence) {
+                *fetched =
+                    self.bucket.read(sequence).await?.map(|(_, entries)| (sequence, entries));
+            }
+            found = fetched.as_ref().map(|(_, entries)| select(entries));
+        }
         let mark = self.state.borrow().streams.get(&region).map_or(last, |stream| stream.mark);
         match found {
             _ if mark >= last => Err(WalError::Trimmed { region, wanted, first: mark.next() }),
-            Some(mut entries) => {
-                entries
-                    .retain(|entry| entry.region == region && (wanted..=last).contains(&entry.id));
-                Ok(entries)
-            }
+            Some(entries) => Ok(entries),
             None => {
                 self.bucket.confirm(self.owner).await?;
                 Err(WalError::Incomplete(format!("{} is missing", self.bucket.key(sequence)?)))
@@ -235,13 +242,16 @@ impl<E: Env> LogStore for ObjectLog<E> {
             }
             self.shared.reach_in_time(has_room).await?;
             let admitted = self.shared.change(|state| {
+                if state.closing {
+                    return Some(Err(WalError::Closed));
+                }
                 let ids = has_room(state).then(|| state.admit(std::mem::take(&mut entries)))?;
                 let wait = if has_room(state) { options.batch_interval } else { Duration::ZERO };
                 state.seal_by(env.now() + wait);
-                Some((ids, state.open.sequence))
+                Some(Ok((ids, state.open.sequence)))
             });
             if let Some(admitted) = admitted? {
-                break admitted;
+                break admitted?;
             }
         };
         match options.acknowledge_enqueued {
@@ -304,8 +314,8 @@ impl<E: Env> LogStore for ObjectLog<E> {
 
     async fn wait_durable(&self, region: RegionId, id: EntryId) -> Result<(), WalError> {
         let sequence = self.shared.change(|state| {
-            let newest = state.streams.get(&region).and_then(|stream| stream.objects.back());
-            let sequence = newest.map_or(0, |newest| sequence_of(id.min(*newest)));
+            let newest = state.streams.get(&region).map(Stream::last);
+            let sequence = newest.map_or(0, |newest| sequence_of(id.min(newest)));
             if sequence == state.open.sequence {
                 state.seal_by(self.shared.bucket.env.now());
             }
@@ -360,7 +370,7 @@ impl<E: Env> LogStore for ObjectLog<E> {
     }
 
     async fn close(&self) -> Result<(), WalError> {
-        self.shared.record(|_| ()).await?;
+        self.shared.record(|state| state.closing = true).await?;
         self.shared.change(|state| state.stopped = Some(WalError::Closed))
     }
 }

@@ -56,12 +56,13 @@ pub(super) async fn recover<E: Env>(bucket: &Bucket<E>, owner: Owner) -> Result<
         }
         None if heads.is_empty() => return Ok(state),
         Some((head, chain))
-            if heads.iter().all(|h| h.link <= head.link || h.durable <= head.link.sequence) =>
+            if head.link.epoch < owner.epoch
+                && heads.iter().all(|h| h.link <= head.link || h.durable <= head.link.sequence) =>
         {
             (head, chain)
         }
         _ => {
-            // A successor's pruning looks the same.
+            // A successor's objects, and its pruning, look the same.
             bucket.confirm(owner).await?;
             let prefix = &bucket.prefix;
             return Err(WalError::Incomplete(format!(

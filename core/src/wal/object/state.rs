@@ -56,6 +56,8 @@ pub(super) struct State {
     pub(super) stored: BTreeSet<u64>,
     /// Since when an upload has been awaited with none confirmed.
     pub(super) waiting_since: Option<Instant>,
+    /// It admits nothing more.
+    pub(super) closing: bool,
     pub(super) stopped: Option<WalError>,
 }
 

@@ -1,0 +1,221 @@
+//! The result of a search over several scenarios, or of several shards of one.
+
+mod file;
+mod merge;
+mod pages;
+
+use std::collections::BTreeMap;
+use std::num::NonZeroU64;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+pub(crate) use merge::merge;
+
+use crate::case::digest_text;
+use crate::failure::{Failure, Inquiry};
+use crate::plan::Narrowing;
+use crate::search::{Alike, Found, Summary, Worker};
+use crate::suite::Build;
+use crate::{Error, Suite};
+
+/// How many symptoms of one scenario are shrunk; the commonest are chosen.
+const SHRUNK_MAX: usize = 20;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Campaign {
+    format: u64,
+    pub(crate) build: Build,
+    /// A hash of the program, if its commit does not say what it was built from.
+    program: Option<String>,
+    pub(crate) terms: Terms,
+    pub(crate) shards: Vec<Stint>,
+    pub(crate) parts: Vec<Part>,
+}
+
+/// What all shards of a campaign have in common.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Terms {
+    pub(crate) start: u64,
+    pub(crate) seeds: Option<NonZeroU64>,
+    pub(crate) shards: NonZeroU64,
+    pub(crate) bug: Option<String>,
+    pub(crate) guided: bool,
+}
+
+/// How one shard fared.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Stint {
+    pub(crate) index: u64,
+    /// Whether it came to its own end.
+    pub(crate) finished: bool,
+    pub(crate) wall_seconds: f64,
+}
+
+/// One scenario's share.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Part {
+    pub(crate) scenario: String,
+    #[serde(rename = "options")]
+    pub(crate) narrowing: Narrowing,
+    pub(crate) summary: Summary,
+    /// For each symptom that was followed up: the place of the run, and what came of it.
+    examined: BTreeMap<String, (u64, Failure)>,
+}
+
+/// Failures with one cause.
+#[derive(Debug)]
+pub(crate) struct Group {
+    pub(crate) count: u64,
+    /// One for each symptom, the smallest first.
+    pub(crate) failures: Vec<Failure>,
+}
+
+/// Which symptoms are followed up.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Examine {
+    /// Those that have no report yet.
+    New,
+    /// Also those that have had a smaller failure since.
+    Smallest,
+}
+
+impl Part {
+    pub(crate) fn new(suite: &Suite, scenario: &str, narrowing: Narrowing) -> Result<Self, Error> {
+        let summary = Summary::declaring(suite.scenario(scenario)?.about());
+        Ok(Self { scenario: scenario.into(), narrowing, summary, examined: BTreeMap::new() })
+    }
+
+    /// The next symptom that lacks a report, and its smallest failure.
+    fn unexamined(&self, which: Examine) -> Option<(String, Found)> {
+        let mut symptoms: Vec<_> = self.summary.symptoms.iter().collect();
+        symptoms.sort_by_key(|(_, alike)| std::cmp::Reverse(alike.count));
+        // A guided find needs its case however rare it is.
+        let wanted = symptoms.into_iter().enumerate().filter(|(rank, (_, alike))| {
+            *rank < SHRUNK_MAX || !alike.smallest.attempt.twists.is_empty()
+        });
+        wanted.map(|(_, pair)| pair).find_map(|(symptom, alike)| {
+            let done = self.examined.get(symptom).is_some_and(|(place, _)| {
+                which == Examine::New || *place == alike.smallest.attempt.place
+            });
+            (!done).then(|| (symptom.clone(), alike.smallest.clone()))
+        })
+    }
+
+    /// The failure that stands for each symptom, with how many share it.
+    fn representatives(&self, inquiry: &Inquiry<'_>) -> Vec<(u64, Option<(u64, Failure)>)> {
+        let of = |(symptom, alike): (&String, &Alike)| {
+            let examined = self.examined.get(symptom).cloned();
+            (alike.count, examined.or_else(|| self.listed(&alike.smallest, inquiry)))
+        };
+        self.summary.symptoms.iter().map(of).collect()
+    }
+
+    /// A guided find is listed only with its case, since its ID does not reproduce it.
+    fn listed(&self, found: &Found, inquiry: &Inquiry<'_>) -> Option<(u64, Failure)> {
+        let listed = || (found.attempt.place, inquiry.listed(found, &self.narrowing));
+        found.attempt.twists.is_empty().then(listed)
+    }
+
+    fn failures(&self, inquiry: &Inquiry<'_>) -> impl Iterator<Item = Failure> + use<> {
+        let listed = self.summary.failures.iter().filter_map(|found| self.listed(found, inquiry));
+        let chosen = self.representatives(inquiry).into_iter().filter_map(|(_, chosen)| chosen);
+        listed.chain(chosen).collect::<BTreeMap<_, _>>().into_values()
+    }
+}
+
+impl Campaign {
+    /// Shrinks and explains one more symptom. `false` if none is left, or after an interrupt.
+    pub(crate) fn examine_next(
+        &mut self,
+        which: Examine,
+        inquiry: &Inquiry<'_>,
+        worker: &mut Worker,
+    ) -> Result<bool, Error> {
+        for part in &mut self.parts {
+            if let Some((symptom, found)) = part.unexamined(which) {
+                let failure = worker.follow_up(inquiry, &found, &part.narrowing)?;
+                let Some(failure) = failure else { break };
+                part.examined.insert(symptom, (found.attempt.place, failure));
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    pub(crate) fn total(&self) -> Summary {
+        let mut total = Summary::default();
+        self.parts.iter().for_each(|part| total.count_in(&part.summary));
+        total
+    }
+
+    /// The largest first.
+    pub(crate) fn groups(&self, inquiry: &Inquiry<'_>) -> Vec<Group> {
+        let mut groups: Vec<Group> = Vec::new();
+        for (count, chosen) in self.parts.iter().flat_map(|part| part.representatives(inquiry)) {
+            let Some((_, failure)) = chosen else { continue };
+            let same = |other: &Failure| {
+                failure.fingerprint.is_some() && other.fingerprint == failure.fingerprint
+            };
+            match groups.iter_mut().find(|group| group.failures.iter().any(same)) {
+                Some(group) => {
+                    group.count = group.count.saturating_add(count);
+                    group.failures.push(failure);
+                    group.failures.sort_by_key(|failure| failure.steps);
+                }
+                None => groups.push(Group { count, failures: vec![failure] }),
+            }
+        }
+        groups.sort_by_key(|group| std::cmp::Reverse(group.count));
+        groups
+    }
+
+    pub(crate) fn missing_shards(&self) -> Vec<u64> {
+        let absent = |index: &u64| self.shards.iter().all(|stint| stint.index != *index);
+        (0..self.terms.shards.get()).filter(absent).collect()
+    }
+
+    pub(crate) fn unfinished_shards(&self) -> Vec<u64> {
+        self.shards.iter().filter(|stint| !stint.finished).map(|stint| stint.index).collect()
+    }
+
+    pub(crate) fn wall_seconds(&self) -> f64 {
+        self.shards.iter().map(|stint| stint.wall_seconds).fold(0.0, f64::max)
+    }
+
+    /// The JSON interface: add fields, but never rename or remove one.
+    pub(crate) fn json(&self, inquiry: &Inquiry<'_>) -> Value {
+        let total = self.total();
+        let failures: Vec<_> = self.parts.iter().flat_map(|part| part.failures(inquiry)).collect();
+        let groups = self
+            .groups(inquiry)
+            .into_iter()
+            .map(|Group { count, failures }| json!({ "count": count, "failures": failures }));
+        let scenarios = self.parts.iter().map(|Part { scenario, summary, .. }| {
+            json!({
+                "name": scenario, "seeds": summary.seeds, "failed": summary.failed,
+                "excused": summary.excused, "operations": summary.operations,
+                "simulated_seconds": summary.simulated_micros as f64 / 1e6,
+                "cpu_seconds": summary.cpu_micros as f64 / 1e6,
+            })
+        });
+        json!({
+            "start": self.terms.start,
+            "build": self.build.commit,
+            "seeds": total.seeds,
+            "failed": total.failed,
+            "excused": total.excused,
+            "digest": digest_text(total.digest),
+            "operations": total.operations,
+            "simulated_seconds": total.simulated_micros as f64 / 1e6,
+            "wall_seconds": self.wall_seconds(),
+            "interrupted": !self.unfinished_shards().is_empty(),
+            "shards": self.shards,
+            "scenarios": scenarios.collect::<Value>(),
+            "faults": total.faults,
+            "probes": total.probes,
+            "groups": groups.collect::<Value>(),
+            "failures": failures,
+        })
+    }
+}
