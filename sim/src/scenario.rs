@@ -30,7 +30,7 @@ pub trait Scenario: 'static {
 
     /// What faults can strike. By default one node, `node-1`, and its disk.
     fn targets(_settings: &Self::Settings) -> Vec<Target> {
-        vec![Target::new("node-1", FaultKind::NODE_AND_DISK)]
+        vec![Target::new("node-1", &[FaultKind::NODE_AND_DISK, FaultKind::TIME].concat())]
     }
 
     /// Refuses values that the strategies never draw and [`run`](Self::run) cannot take. They

@@ -9,6 +9,7 @@ use crashlab_core::redo::{LogKind, Meta, MetaWriter, RedoError, RedoLog, RedoStr
 use crashlab_core::store::DirStore;
 use crashlab_core::{TableId, Ts};
 use crashlab_env::{Env, ObjectStore, StoreError};
+use crashlab_sim::disk::Survival;
 use crashlab_sim::{Node, SimEnv, SimStore, World};
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
@@ -44,9 +45,21 @@ impl Capture {
                     capture.live(&env).await.unwrap_or_else(|error| capture.judge(&env, &error))
                 }
             };
-            _ = self.node.run(life).await;
+            let crashed = self.node.run(life).await.is_err();
+            let vouched = self.board.lock().vouched.take();
+            if crashed && self.store.is_none() {
+                self.check_disk(&world, vouched);
+            }
             world.sleep(Duration::from_millis(2)).await;
         }
+    }
+
+    /// Checks what a crash has really left of a local log.
+    fn check_disk(&self, world: &World, vouched: Option<Meta>) {
+        let (disk, _) = self.node.disk().image(&Survival::Everything);
+        disk.heal();
+        let verdict = check::image(world, &self.board.lock(), &disk, vouched, false);
+        verdict.err().into_iter().for_each(|violation| world.fail(violation));
     }
 
     pub(super) fn file_names(&self) -> Vec<String> {
@@ -224,12 +237,14 @@ impl Capture {
             };
             let next = self.board.until(next).await;
             if self.store.is_none() && next.resolved > written.resolved {
+                self.board.lock().vouched = Some(next);
                 // The marks are a promise already, and storing the meta would sync the directory.
                 self.node.check_images(|image| {
                     check::image(world, &self.board.lock(), image, Some(next), false)
                 });
             }
             meta.publish(next).await?;
+            self.board.lock().vouched = None;
         }
     }
 }

@@ -37,6 +37,8 @@ struct State {
     /// has collected.
     published: Meta,
     collected: Ts,
+    /// The meta that this life of the capture could publish, by the marks that it has been given.
+    vouched: Option<Meta>,
     /// The newest meta that any check has seen in the store.
     seen: Meta,
     /// Raised to make a table, or the whole capture, start again.
@@ -67,7 +69,7 @@ impl Scenario for Redo {
             RECOVERABLE,
         ])
         .faults(FaultKind::NODE_AND_DISK)
-        .faults(&[FaultKind::DiskLoss])
+        .faults(&[FaultKind::DiskLoss, FaultKind::Stall])
         .faults(FaultKind::OBJECT_STORE)
         .probes(redo::PROBES)
         .probes(store::PROBES)
@@ -89,11 +91,12 @@ impl Scenario for Redo {
     }
 
     fn targets(settings: &Settings) -> Vec<Target> {
+        let local = [FaultKind::NODE_AND_DISK, &[FaultKind::Stall]].concat();
         // A lost disk takes a local log with it, and nothing promises otherwise.
         match settings.external {
-            false => vec![Target::new("node-1", FaultKind::NODE_AND_DISK)],
+            false => vec![Target::new("node-1", &local)],
             true => vec![
-                Target::new("node-1", &[FaultKind::NODE_AND_DISK, &[FaultKind::DiskLoss]].concat()),
+                Target::new("node-1", &[&local[..], &[FaultKind::DiskLoss]].concat()),
                 Target::new("store", FaultKind::OBJECT_STORE),
             ],
         }
@@ -117,6 +120,7 @@ impl Scenario for Redo {
             checkpoint: START,
             published,
             collected: Ts(0),
+            vouched: None,
             seen,
             rewinds,
             restarts: 0,

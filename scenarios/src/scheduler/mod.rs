@@ -28,6 +28,7 @@ use tables::Light;
 const NODE_FAULTS: &[FaultKind] = &[
     FaultKind::Kill,
     FaultKind::Pause,
+    FaultKind::Stall,
     FaultKind::Partition,
     FaultKind::Clog,
     FaultKind::ClockJump,
@@ -53,8 +54,8 @@ impl Scenario for Scheduler {
             .bug(scheduler::WATERMARK_IGNORES_UNPLACED_TABLE, CHECKPOINT_COVERED)
             .bug(capture::REMOVAL_CONFIRMED_BEFORE_DRAIN, SINGLE_WRITER)
             .bug(capture::ZOMBIE_OWNER, SINGLE_WRITER)
-            // The longest outages then outlast a lease of 2 s.
             .tick(Duration::from_millis(200))
+            .timeout(Duration::from_secs(2))
             // A single table may have to write every row again, at up to 300 ms each.
             .time_limits(Duration::from_secs(3600), Duration::from_secs(300))
             .test_seeds(300)

@@ -110,7 +110,7 @@ impl Scenario for Sink {
             WATERMARK_MONOTONIC,
             RECOVERABLE,
         ])
-        .faults(&[FaultKind::Kill, FaultKind::Pause])
+        .faults(&[FaultKind::Kill, FaultKind::Pause, FaultKind::Stall])
         .faults(FaultKind::OBJECT_STORE)
         .probes(sink::PROBES)
         .probes(store::PROBES)
@@ -132,8 +132,12 @@ impl Scenario for Sink {
 
     fn targets(_: &Settings) -> Vec<Target> {
         // The sink keeps nothing on a disk.
-        let nodes = (1..=NODES)
-            .map(|node| Target::new(format!("node-{node}"), &[FaultKind::Kill, FaultKind::Pause]));
+        let nodes = (1..=NODES).map(|node| {
+            Target::new(
+                format!("node-{node}"),
+                &[FaultKind::Kill, FaultKind::Pause, FaultKind::Stall],
+            )
+        });
         nodes.chain([Target::new("store", FaultKind::OBJECT_STORE)]).collect()
     }
 

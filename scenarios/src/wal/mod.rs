@@ -45,6 +45,7 @@ impl Scenario for Wal {
         )
         .invariants(&Self::INVARIANTS)
         .faults(FaultKind::NODE_AND_DISK)
+        .faults(&[FaultKind::Stall])
         .probes(local::PROBES)
         .probes(region::PROBES)
         .probes(region::DIRECTORY_PROBES)
@@ -84,7 +85,8 @@ impl Scenario for Wal {
 }
 
 /// Nothing of a shared provider is on a node's disk.
-const SHARED_NODE_FAULTS: &[FaultKind] = &[FaultKind::Kill, FaultKind::Pause, FaultKind::Partition];
+const SHARED_NODE_FAULTS: &[FaultKind] =
+    &[FaultKind::Kill, FaultKind::Pause, FaultKind::Stall, FaultKind::Partition];
 
 pub(crate) struct WalShared;
 

@@ -45,77 +45,79 @@ macro_rules! fault_kinds {
 // Damage ends the useful part of a run, so it is rare.
 fault_kinds! {
     /// The process dies. The page cache survives, still dirty.
-    Kill = "kill", 50, true;
+    Kill = "kill", 75, true;
     /// The machine loses power, and with it any part of what was not synced.
-    PowerLoss = "power-loss", 75, true;
+    PowerLoss = "power-loss", 90, true;
     /// The next sync fails, with Linux's consequences.
-    SyncError = "sync-error", 35, false;
+    SyncError = "sync-error", 60, false;
     /// The next write fails.
-    WriteError = "write-error", 25, false;
+    WriteError = "write-error", 50, false;
     /// The next write takes only a prefix.
-    ShortWrite = "short-write", 25, false;
+    ShortWrite = "short-write", 50, false;
     /// The next read fails.
-    ReadError = "read-error", 20, false;
+    ReadError = "read-error", 45, false;
     /// The disk runs out of space for a time.
-    DiskFull = "disk-full", 25, true;
+    DiskFull = "disk-full", 50, true;
     /// Disk calls stall for a time.
-    SlowDisk = "slow-disk", 30, true;
+    SlowDisk = "slow-disk", 55, true;
     /// A block becomes unreadable.
     BadBlock = "bad-block", 6, false;
     /// Synced data changes silently.
     BitRot = "bit-rot", 14, false;
     /// The machine dies, and comes back with an empty disk.
-    DiskLoss = "disk-loss", 30, true;
+    DiskLoss = "disk-loss", 55, true;
     /// The process stands still for a time, and then goes on.
-    Pause = "pause", 40, true;
+    Pause = "pause", 65, true;
+    /// One task of the process stands still for a time, while the others run.
+    Stall = "stall", 85, true;
     /// The object store fails every call for a time.
-    StoreOutage = "store-outage", 35, true;
+    StoreOutage = "store-outage", 60, true;
     /// The object store turns half of its calls away for a time.
-    StoreThrottle = "store-throttle", 25, true;
+    StoreThrottle = "store-throttle", 50, true;
     /// The object store is slow for a time.
-    StoreSlow = "store-slow", 25, true;
+    StoreSlow = "store-slow", 50, true;
     /// The next object store call fails before its effect.
-    StoreError = "store-error", 35, false;
+    StoreError = "store-error", 60, false;
     /// The next object store call never returns.
-    StoreHang = "store-hang", 30, false;
+    StoreHang = "store-hang", 55, false;
     /// The next put or delete takes effect, and its reply is lost.
-    StoreLostReply = "store-lost-reply", 40, false;
+    StoreLostReply = "store-lost-reply", 65, false;
     /// The next put or delete fails, and takes effect some time later.
-    StoreLateWrite = "store-late-write", 40, true;
+    StoreLateWrite = "store-late-write", 65, true;
     /// For a time the node cannot reach, or cannot hear, some of the others.
-    Partition = "partition", 50, true;
+    Partition = "partition", 75, true;
     /// The node's links clog one after another, and clear in another order.
-    Clog = "clog", 30, true;
+    Clog = "clog", 55, true;
     /// The node's connections are reset.
-    ConnectionReset = "connection-reset", 35, false;
+    ConnectionReset = "connection-reset", 60, false;
     /// The process's clocks run up to a quarter fast or slow from now on.
-    ClockDrift = "clock-drift", 15, false;
+    ClockDrift = "clock-drift", 40, false;
     /// The node's calendar jumps, either way.
-    ClockJump = "clock-jump", 15, false;
+    ClockJump = "clock-jump", 40, false;
     /// The meta store fails every call for a time.
-    MetaOutage = "meta-outage", 30, true;
+    MetaOutage = "meta-outage", 55, true;
     /// The meta store is slow for a time.
-    MetaSlow = "meta-slow", 25, true;
+    MetaSlow = "meta-slow", 50, true;
     /// The next meta store call never returns.
-    MetaHang = "meta-hang", 30, false;
+    MetaHang = "meta-hang", 55, false;
     /// The next meta store write takes effect, and its reply is lost.
-    MetaLostReply = "meta-lost-reply", 40, false;
+    MetaLostReply = "meta-lost-reply", 65, false;
     /// The next meta store write fails, and takes effect some time later.
-    MetaLateWrite = "meta-late-write", 40, true;
+    MetaLateWrite = "meta-late-write", 65, true;
     /// The meta store forgets its history, which cancels the watches that are behind.
-    MetaCompaction = "meta-compaction", 30, false;
+    MetaCompaction = "meta-compaction", 55, false;
     /// For a time, some watches of the meta store are held back.
-    WatchLag = "watch-lag", 40, true;
+    WatchLag = "watch-lag", 65, true;
     /// The shared log fails every call for a time.
-    LogOutage = "log-outage", 35, true;
+    LogOutage = "log-outage", 60, true;
     /// The shared log is slow for a time.
-    LogSlow = "log-slow", 25, true;
+    LogSlow = "log-slow", 50, true;
     /// The next shared log call never returns.
-    LogHang = "log-hang", 30, false;
+    LogHang = "log-hang", 55, false;
     /// The next produce or deletion takes effect, and its reply is lost.
-    LogLostReply = "log-lost-reply", 50, false;
+    LogLostReply = "log-lost-reply", 75, false;
     /// The next produce or deletion fails, and takes effect some time later.
-    LogLateWrite = "log-late-write", 50, true;
+    LogLateWrite = "log-late-write", 75, true;
 }
 
 impl FaultKind {
@@ -137,7 +139,7 @@ impl FaultKind {
     pub const NETWORK: &[Self] = &[Self::Partition, Self::Clog, Self::ConnectionReset];
 
     /// Everything that can go wrong with a process's sense of time.
-    pub const TIME: &[Self] = &[Self::Pause, Self::ClockJump, Self::ClockDrift];
+    pub const TIME: &[Self] = &[Self::Pause, Self::Stall, Self::ClockJump, Self::ClockDrift];
 
     /// Every failure of an object store.
     pub const OBJECT_STORE: &[Self] = &[
@@ -164,6 +166,11 @@ impl FaultKind {
     /// Every failure of a shared log.
     pub const SHARED_LOG: &[Self] =
         &[Self::LogOutage, Self::LogSlow, Self::LogHang, Self::LogLostReply, Self::LogLateWrite];
+
+    /// Whether it can end the useful part of a run.
+    pub(super) fn damages(self) -> bool {
+        matches!(self, Self::BadBlock | Self::BitRot)
+    }
 
     pub(super) fn preys_on_unsynced(self) -> bool {
         matches!(self, Self::Kill | Self::PowerLoss | Self::SyncError | Self::SlowDisk)

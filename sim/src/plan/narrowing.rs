@@ -21,6 +21,8 @@ pub(crate) enum Tactic {
     Unsynced,
     /// Faults come in bursts
     Bursts,
+    /// Some seeds stall many tasks, to open races
+    Stalls,
     /// Promises are tested against supposed power losses
     Oracle,
 }

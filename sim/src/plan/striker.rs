@@ -67,18 +67,54 @@ impl<'a> Striker<'a> {
     }
 
     fn aimed(&mut self, menu: &Menu<'_>) -> Vec<Fault> {
-        let spacing = self.dice.one_of([3, 8, 20]);
-        let spacing = if self.narrowing.uses(Tactic::Swarm) { spacing } else { 8 };
+        let spacing = self.dice.one_of([2, 3, 5, 12]);
+        let spacing = if self.narrowing.uses(Tactic::Swarm) { spacing } else { 4 };
+        let wanted = 3 + self.dice.below(2 + self.operations / spacing);
         let mut faults: Vec<Fault> = Vec::new();
-        for _ in 0..=self.dice.below(2 + self.operations / spacing) {
-            let follows = self.dice.chance(30, 100) && self.narrowing.uses(Tactic::Bursts);
+        for _ in 0..wanted {
+            let bursts = self.narrowing.uses(Tactic::Bursts);
+            let follows = self.dice.chance(25, 100) && bursts;
             let fault = match faults.last().filter(|_| follows) {
                 Some(previous) => self.sequel(menu, previous),
                 None => self.opener(menu),
             };
-            faults.extend(fault);
+            let is_excess =
+                |fault: &Fault| fault.kind.damages() && faults.iter().any(|f| f.kind.damages());
+            let Some(fault) = fault.filter(|fault| !is_excess(fault)) else { continue };
+            if self.dice.chance(15, 100) && bursts {
+                faults.extend(self.echoes(menu, &fault));
+            }
+            faults.push(fault);
+        }
+        if self.dice.chance(1, 2) && self.narrowing.uses(Tactic::Stalls) {
+            faults.extend(self.stalls(menu));
         }
         faults
+    }
+
+    /// Stalls cost a run little and open every race that they fall in, so they can come by the dozen.
+    fn stalls(&mut self, menu: &Menu<'_>) -> Vec<Fault> {
+        let targets = menu.iter().find(|(kind, _)| *kind == FaultKind::Stall).map(|(_, all)| all);
+        let operations = self.operations;
+        let stall = |_| {
+            let target = *self.dice.pick(targets?)?;
+            let when = match self.dice.chance(1, 2) {
+                true => When::AT_ONCE,
+                false => self.when(FaultKind::Stall, target, 4),
+            };
+            let (after, lasts) = (self.any_operation(), span(&mut self.dice, self.about));
+            Some(Fault { lasts, ..self.fault(FaultKind::Stall, target, (after, when)) })
+        };
+        (0..operations / 2).filter_map(stall).collect()
+    }
+
+    /// The same fault on the other targets that take it. Nobody knows which node will reach a probe.
+    fn echoes(&mut self, menu: &Menu<'_>, fault: &Fault) -> Vec<Fault> {
+        let takers = menu.iter().filter(|(kind, _)| *kind == fault.kind).flat_map(|(_, all)| all);
+        let others = takers.filter(|target| target.name != fault.target && !fault.kind.damages());
+        others
+            .map(|target| self.fault(fault.kind, target, (fault.after, fault.when.clone())))
+            .collect()
     }
 
     pub(super) fn opener(&mut self, menu: &Menu<'_>) -> Option<Fault> {
@@ -142,7 +178,7 @@ impl<'a> Striker<'a> {
 
     fn duration(&mut self, kind: FaultKind) -> Micros {
         // A pause does harm only if the others give the process up for dead.
-        let percent = if kind == FaultKind::Pause { 60 } else { 12 };
+        let percent = if kind == FaultKind::Pause { 60 } else { 8 };
         match self.about.timeout {
             _ if !kind.lasts() => Micros(0),
             Some(timeout) if self.dice.chance(percent, 100) => {

@@ -188,6 +188,12 @@ impl World {
                 true
             }
             FaultKind::Pause => self.pause(state, lane, lasts),
+            FaultKind::Stall => {
+                // A call or a probe is the running task's own. A time is nobody's.
+                let is_own = !matches!(fault.when, When::Time(_));
+                self.arm_stall(state, lane, lasts, is_own);
+                false
+            }
             FaultKind::Partition => {
                 self.partition(state, lane, fault);
                 true

@@ -105,6 +105,7 @@ where
         state: Mutex::new(State { recorder, ..State::default() }),
         polls,
         current: Default::default(),
+        stall_armed: Default::default(),
         over: Default::default(),
         changed: Default::default(),
     }));

@@ -69,6 +69,8 @@ struct Shared {
     polls: Arc<AtomicU64>,
     /// The lane of the task being polled.
     current: AtomicUsize,
+    /// Whether a stall is waiting for a task, so that a poll need not take the lock to ask.
+    stall_armed: AtomicBool,
     /// Set with the verdict. No task is polled after that.
     over: AtomicBool,
     /// Wakes the supervisor when the run is over or has healed.

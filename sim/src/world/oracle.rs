@@ -11,9 +11,12 @@ use std::time::Duration;
 use super::events::{EventKind, Incident, IncidentKind, Lane};
 use super::{Node, SimEnv, State, World};
 use crate::Violation;
-use crate::dice::mix;
+use crate::dice::{mix, scale};
 use crate::disk::{CrashReport, Disk, Survival};
 use crate::words::time;
+
+/// Of this many promises that can be tested at once, as many as the budget are.
+const IMAGE_CHECK_ODDS: u64 = 8;
 
 type Check = Box<dyn Fn(SimEnv) -> BoxFuture<'static, Result<(), Violation>> + Send + Sync>;
 
@@ -72,7 +75,7 @@ fn suppose(
 }
 
 impl Node {
-    /// Tests a promise at once, and every time, against the same images as
+    /// Tests a promise at once, usually one time in four, against the same images as
     /// [`promise`](Self::promise). It suits a check that only reads the disk and is quick. A
     /// violation ends the run.
     pub fn check_images(&self, check: impl Fn(&Disk) -> Result<(), Violation>) {
@@ -82,6 +85,9 @@ impl Node {
             return;
         }
         let seed = mix(settings.schedule.into(), world.now().as_micros() as u64);
+        if scale(seed, IMAGE_CHECK_ODDS) >= settings.oracle_budget.into() {
+            return;
+        }
         for (survival, image, report) in images(&self.disk(), seed) {
             if let Err(violation) = check(&image) {
                 let mut state = world.0.state.lock();

@@ -11,9 +11,10 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use super::env::Process;
-use super::events::Lane;
-use crate::Invariant;
+use super::events::{EventKind, Lane};
+use super::{State, World};
 use crate::disk::{Site, site_text};
+use crate::{FaultKind, Invariant};
 
 /// Livelock is judged over this many polls.
 const WINDOW: u64 = 1 << 19;
@@ -59,19 +60,57 @@ fn catching<T>(body: impl FnOnce() -> T) -> Result<T, String> {
 pub(super) struct Census {
     pub(super) live: BTreeMap<(Lane, Site), usize>,
     window_start: Duration,
+    stalls: Vec<Stall>,
+}
+
+/// It holds the first task of its lane to wait, from a certain poll on.
+struct Stall {
+    lane: Lane,
+    from_poll: u64,
+    lasts: Duration,
+}
+
+impl World {
+    /// Stalls the running task, or else the next to run on `lane`.
+    pub(super) fn arm_stall(&self, state: &mut State, lane: Lane, lasts: Duration, running: bool) {
+        let from_poll = self.0.polls.load(Ordering::Relaxed) + u64::from(!running);
+        state.tasks.stalls.push(Stall { lane, from_poll, lasts });
+        self.0.stall_armed.store(true, Ordering::Relaxed);
+    }
+
+    /// Until when the task that has just been polled is held, if it is.
+    #[cold]
+    fn take_stall(&self, lane: Lane, poll: u64) -> Option<Duration> {
+        let state = &mut *self.0.state.lock();
+        let stalls = &mut state.tasks.stalls;
+        let due = stalls.iter().position(|stall| stall.lane == lane && stall.from_poll <= poll)?;
+        let Stall { lasts, .. } = stalls.remove(due);
+        self.0.stall_armed.store(!stalls.is_empty(), Ordering::Relaxed);
+        state.healed_at.is_none().then(|| {
+            state.injector.count(FaultKind::Stall);
+            self.record_text(
+                state,
+                lane,
+                EventKind::Fault,
+                format_args!("a task stalls for {lasts:?}"),
+            );
+            self.now() + lasts
+        })
+    }
 }
 
 pub(super) struct Watched<F> {
     future: Option<Pin<Box<F>>>,
     process: Arc<Process>,
     key: (Lane, Site),
+    stalled_until: Option<Duration>,
 }
 
 impl<F> Watched<F> {
     pub(super) fn new(process: Arc<Process>, site: Site, future: F) -> Self {
         let key = (process.lane, site);
         *process.world.0.state.lock().tasks.live.entry(key).or_default() += 1;
-        Self { future: Some(Box::pin(future)), process, key }
+        Self { future: Some(Box::pin(future)), process, key, stalled_until: None }
     }
 
     #[cold]
@@ -95,26 +134,32 @@ impl<F: Future<Output = ()>> Future for Watched<F> {
     type Output = ();
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
-        let shared = &self.process.world.0;
+        let this = &mut *self;
+        let (world, lane) = (&this.process.world, this.key.0);
+        let shared = &world.0;
         let polls = shared.polls.load(Ordering::Relaxed) + 1;
         shared.polls.store(polls, Ordering::Relaxed);
-        shared.current.store(self.key.0.0, Ordering::Relaxed);
+        shared.current.store(lane.0, Ordering::Relaxed);
         if polls.is_multiple_of(WINDOW) {
-            self.check_progress(polls);
+            this.check_progress(polls);
         }
-        if let Some(end) = self.process.pause_end() {
+        this.stalled_until.take_if(|end| *end <= world.now());
+        if let Some(end) = this.process.pause_end().or(this.stalled_until) {
             // The timer outlives this sleep, and wakes the task when the pause ends.
             _ = std::pin::pin!(shared.engine.sleep_until(end)).poll(cx);
             return Poll::Pending;
         }
-        let this = &mut *self;
-        let Some(future) = this.future.as_mut().filter(|_| !this.process.world.is_over()) else {
+        let Some(future) = this.future.as_mut().filter(|_| !world.is_over()) else {
             return Poll::Pending;
         };
-        catching(|| future.as_mut().poll(cx)).unwrap_or_else(|panic| {
-            this.process.world.fail(Invariant::NO_PANIC.broken(panic));
+        let polled = catching(|| future.as_mut().poll(cx)).unwrap_or_else(|panic| {
+            world.fail(Invariant::NO_PANIC.broken(panic));
             Poll::Ready(())
-        })
+        });
+        if polled.is_pending() && shared.stall_armed.load(Ordering::Relaxed) {
+            this.stalled_until = world.take_stall(lane, polls);
+        }
+        polled
     }
 }
 
