@@ -2,6 +2,7 @@
 // Usage: node report.js CRASHLAB_PROGRAM UNRULY_EXAMPLE
 const assert = require("node:assert/strict");
 const { execSync, spawnSync } = require("node:child_process");
+const { existsSync } = require("node:fs");
 const { pathToFileURL } = require("node:url");
 const { chromium } = require("playwright-core");
 
@@ -83,6 +84,14 @@ async function hostile(page) {
   assert.match(await page.textContent("#rows"), /77777\.\.77778/);
 }
 
+async function campaign(page) {
+  await page.screenshot({ path: `${OUT}/campaign.png`, fullPage: true });
+  assert.equal(await page.locator("img").count(), 0);
+  assert.match(await page.textContent(".group"), /<img src=x onerror=/);
+  assert.match(await page.textContent("#faults"), /power-loss/);
+  assert.ok(existsSync(`${OUT}/${await page.getAttribute(".group a", "href")}`));
+}
+
 (async () => {
   const executablePath = execSync("command -v chromium", { encoding: "utf8" }).trim();
   const browser = await chromium.launch({ executablePath, args: ["--disable-background-networking"] });
@@ -93,6 +102,7 @@ async function hostile(page) {
     }
     await visit(browser, failure(crashlab, "run", "--bug", "redo-sink-ahead-of-meta").report, "light", pipeline);
     await visit(browser, failure(unruly, "run", "markup").report, "light", hostile);
+    await visit(browser, `${OUT}/index.html`, "light", campaign);
     await visit(browser, "reports/sample/index.html", "light", page => page.screenshot({ path: `${OUT}/sample.png` }));
   } finally {
     await browser.close();

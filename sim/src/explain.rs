@@ -35,12 +35,23 @@ pub(crate) fn explain(
     text: &PlanText,
     outcome: &Outcome,
 ) -> Result<Cause, Error> {
-    let suspects = losses(outcome);
     let sparing =
         |keys: &[LossKey]| subject.run(plan, Watch { spared: keys.to_vec(), ..Watch::default() });
+    match by_losses(outcome, sparing)? {
+        Some(cause) => Ok(cause),
+        None => Ok(Cause { text: without_loss(subject, plan, text, outcome)?, losses: Vec::new() }),
+    }
+}
+
+/// The losses that `outcome` needs, if any. `sparing` runs it again with some changes kept.
+pub(crate) fn by_losses(
+    outcome: &Outcome,
+    sparing: impl Fn(&[LossKey]) -> Result<Outcome, Error>,
+) -> Result<Option<Cause>, Error> {
+    let suspects = losses(outcome);
     let (needed, together) = needed_losses(&suspects, sparing, |run| mends(outcome, run))?;
     if needed.is_empty() {
-        return Ok(Cause { text: without_loss(subject, plan, text, outcome)?, losses: needed });
+        return Ok(None);
     }
     let shown = needed.iter().take(LOSSES_SHOWN).map(|key| describe(suspects[key], outcome));
     let mut lines: Vec<String> = shown.collect();
@@ -52,7 +63,7 @@ pub(crate) fn explain(
         _ if together => lines.push("The failure goes only if all of these survive.".to_owned()),
         _ => lines.push("The failure goes if any one of these survives.".to_owned()),
     }
-    Ok(Cause { text: lines.join("\n"), losses: needed })
+    Ok(Some(Cause { text: lines.join("\n"), losses: needed }))
 }
 
 /// Stands for the invariant with the lines whose work was lost, or else with the symptom.
@@ -130,7 +141,7 @@ fn needed_losses(
 }
 
 fn describe((incident, change): (&Incident, &Change), outcome: &Outcome) -> String {
-    let (site, at) = (site_text(change.site), time(incident.at));
+    let (site, at) = (site_text(change.site), outcome.moment(incident.at));
     let node = outcome.lanes.get(incident.lane.0).map_or("", String::as_str);
     let verb = match change.kind {
         ChangeKind::Write(_) => "written",

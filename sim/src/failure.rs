@@ -46,6 +46,9 @@ pub(crate) struct Failure {
     pub(crate) steps_before: usize,
     /// The same for failures with the same cause, on one build.
     pub(crate) fingerprint: Option<String>,
+    /// It is an explorer's, so its ID has a name and no seed.
+    #[serde(skip)]
+    pub(crate) seedless: bool,
 }
 
 /// How failures are followed up.
@@ -74,6 +77,7 @@ impl Inquiry<'_> {
             shrunk_steps: None,
             steps_before: found.steps,
             fingerprint: None,
+            seedless: false,
         }
     }
 
@@ -190,7 +194,7 @@ impl Inquiry<'_> {
 }
 
 /// A file that cannot be written must not hide the failure that it was for.
-fn kept(written: Result<(), Error>, path: PathBuf) -> Option<PathBuf> {
+pub(crate) fn kept(written: Result<(), Error>, path: PathBuf) -> Option<PathBuf> {
     written.map_err(|error| warn(format_args!("warning: {error}"))).ok().map(|()| path)
 }
 
@@ -210,11 +214,15 @@ fn directory_name(specimen: &Specimen) -> String {
 }
 
 impl Failure {
+    pub(crate) fn name(&self) -> String {
+        if self.seedless { self.id.scenario.clone() } else { self.id.to_string() }
+    }
+
     pub(crate) fn text(&self, colour: bool) -> impl Display {
         fmt::from_fn(move |f| {
             let word = if voids_the_run(&self.invariant) { "UNTRUSTED" } else { "FAILED" };
             let (on, off) = if colour { ("\x1b[1;31m", "\x1b[0m") } else { ("", "") };
-            writeln!(f, "{on}{word}{off} {}   {}", self.id, self.invariant)?;
+            writeln!(f, "{on}{word}{off} {}   {}", self.name(), self.invariant)?;
             paragraph(f, "  ", &self.message)?;
             if let Some(steps) = &self.shrunk_steps {
                 writeln!(
@@ -234,11 +242,11 @@ impl Failure {
                 writeln!(f)?;
                 paragraph(f, "  cause   ", cause)?;
             }
-            writeln!(f, "\n  replay  {}", self.replay)?;
+            write!(f, "\n  replay  {}", self.replay)?;
             for (label, path) in [("case  ", &self.case), ("report", &self.report)] {
-                path.iter().try_for_each(|path| writeln!(f, "  {label}  {}", path.display()))?;
+                path.iter().try_for_each(|path| write!(f, "\n  {label}  {}", path.display()))?;
             }
-            write!(f, "  build   {}", self.build)
+            if self.seedless { Ok(()) } else { write!(f, "\n  build   {}", self.build) }
         })
     }
 }

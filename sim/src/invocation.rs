@@ -42,6 +42,12 @@ impl Invocation {
         self.replay(&format!("{guard}{}", path.display()))
     }
 
+    /// The command that runs this test with `variable` set to a path.
+    pub(crate) fn with_variable(&self, variable: &str, path: &Path) -> String {
+        let (Self::Program(command) | Self::Test(command)) = self;
+        format!("{variable}={} {command}", quoted(&path.to_string_lossy()))
+    }
+
     fn replay(&self, what: &str) -> String {
         match self {
             Self::Program(program) => format!("{program} replay {}", quoted(what)),

@@ -6,8 +6,10 @@
 //! scenarios gets the whole command line and its `cargo test` entries. A [`Script`] runs one
 //! story by hand.
 //!
+//! Blocking code needs none of that: the [`explorer`] crashes it at every disk call.
+//!
 //! Running a simulation needs `--cfg madsim --cfg tokio_unstable`. Without them this crate still
-//! builds, [`disk`] works, and a run fails at once with the line to set.
+//! builds, [`disk`] and [`explorer`] work, and a simulation fails at once with the line to set.
 
 mod campaign;
 mod case;
@@ -19,6 +21,7 @@ pub mod disk;
 mod engine;
 mod error;
 mod explain;
+pub mod explorer;
 mod failure;
 mod id;
 mod invocation;

@@ -4,7 +4,7 @@ const data = JSON.parse($("data").textContent);
 const events = data.events.map(([number, at, lane, kind, text, site], index) =>
   ({ index, number, at, lane, kind, text, site }));
 const colour = name => getComputedStyle(document.documentElement).getPropertyValue("--" + name);
-const millis = at => (at / 1000).toFixed(3) + " ms";
+const millis = at => data.counts_calls ? "call " + Math.round(at) : (at / 1000).toFixed(3) + " ms";
 const line = e => [
   (e.number === null ? "" : "#" + e.number).padStart(7), millis(e.at).padStart(13),
   data.lanes[e.lane].padEnd(9), e.kind.padEnd(6), e.text.replaceAll("\n", " "), e.site ? `(${e.site})` : "",

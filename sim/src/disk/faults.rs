@@ -12,7 +12,7 @@ use crate::dice::{Dice, mix};
 const EIO: i32 = 5;
 const ENOSPC: i32 = 28;
 
-pub(super) fn eio() -> io::Error {
+pub(crate) fn eio() -> io::Error {
     io::Error::from_raw_os_error(EIO)
 }
 

@@ -26,7 +26,9 @@ mod file;
 mod handle;
 mod names;
 mod state;
+mod stream;
 mod sync;
+mod tap;
 
 use std::fmt;
 use std::path::Path;
@@ -39,12 +41,13 @@ use serde::{Deserialize, Serialize};
 pub use change::{Change, ChangeId, ChangeKind, CrashReport, Fate, FileAtCrash};
 pub(crate) use change::{Site, site_text};
 pub use crash::Survival;
-pub(crate) use faults::Notice;
+pub(crate) use faults::{Notice, eio};
 pub use faults::{DiskFault, FileView, is_injected};
 pub use handle::{DiskFile, DiskLock, Mount};
 use state::State;
+pub(crate) use tap::{CallKind, Tap};
 
-/// The unit that a disk writes atomically.
+/// The unit that a disk writes atomically, unless it [tears sectors](Disk::tear_sectors).
 pub const SECTOR: u64 = 512;
 /// The unit of the page cache and of allocation.
 pub const BLOCK: u64 = 4096;
@@ -85,6 +88,12 @@ impl Disk {
 
     fn holding(state: State) -> Self {
         Self(Arc::new(Mutex::new(state)))
+    }
+
+    /// Lets a power loss cut a write at any byte, keeping its start or its end within a sector.
+    /// Bytes that the write does not cover stay as they were.
+    pub fn tear_sectors(&self, tears: bool) {
+        self.0.lock().tears_sectors = tears;
     }
 
     /// The running process's access to the disk. It, and every file opened through it, goes dead
@@ -178,6 +187,11 @@ impl Disk {
     /// needs their loss.
     pub(crate) fn spare(&self, changes: impl IntoIterator<Item = ChangeId>) {
         self.0.lock().spared.extend(changes);
+    }
+
+    /// A hash of every name and byte that reads see.
+    pub(crate) fn fingerprint(&self) -> u64 {
+        crash::fingerprint(&self.0.lock())
     }
 
     /// What faults have done since the last call.

@@ -22,6 +22,7 @@ const NAME_MAX: usize = 255;
 #[derive(Clone, Debug)]
 pub(super) struct State {
     pub(super) profile: Profile,
+    pub(super) tears_sectors: bool,
     /// Advanced by each kill and power loss. Handles from an earlier epoch are dead.
     pub(super) epoch: u64,
     pub(super) names: Names,
@@ -69,6 +70,7 @@ impl State {
     pub(super) fn new(profile: Profile) -> Self {
         Self {
             profile,
+            tears_sectors: false,
             epoch: 0,
             names: Names::new(),
             files: BTreeMap::new(),
@@ -87,6 +89,7 @@ impl State {
     /// An empty disk in this one's place, under the same faults.
     pub(super) fn successor(&self) -> Self {
         Self {
+            tears_sectors: self.tears_sectors,
             epoch: self.epoch + 1,
             last_change: self.last_change,
             space: self.space,

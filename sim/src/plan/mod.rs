@@ -19,7 +19,7 @@ pub(crate) use draw::draw;
 pub use fault::FaultKind;
 pub(crate) use fault::{Anchor, Fault, When};
 pub(crate) use narrowing::{Narrowing, Tactic};
-pub(crate) use text::PlanText;
+pub(crate) use text::{PlanText, StepText};
 pub(crate) use twist::Twist;
 
 use crate::disk::Profile;

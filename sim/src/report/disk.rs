@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use crate::disk::{Change, ChangeKind, Fate, FileAtCrash, site_text};
 use crate::explain::Cause;
-use crate::words::time;
 use crate::world::{Incident, IncidentKind, Outcome};
 
 /// The most crashes, and the most changes of each, that are shown; the latest are chosen.
@@ -41,7 +40,7 @@ pub(super) struct ChangeRow {
 
 pub(super) fn views(outcome: &Outcome, cause: &Cause) -> Vec<DiskView> {
     let view = |incident: &Incident| {
-        let (node, at) = (&outcome.lanes[incident.lane.0], time(incident.at));
+        let (node, at) = (&outcome.lanes[incident.lane.0], outcome.moment(incident.at));
         let changes = &incident.report.changes;
         let row = |(index, change): (usize, &Change)| {
             let needed = cause.losses.contains(&(incident.lane, change.id));

@@ -81,6 +81,7 @@ fn data(outcome: &Outcome) -> Value {
     let numbered =
         outcome.record.events.iter().filter(|event| event.kind != EventKind::Log).count();
     json!({
+        "counts_calls": outcome.counts_calls,
         "lanes": outcome.lanes,
         "events": events.collect::<Value>(),
         "unrecorded": outcome.record.count - numbered as u64,

@@ -17,9 +17,9 @@ thread_local! {
 }
 
 /// While this lives, an abort on this thread reports the run.
-pub(super) struct Named(());
+pub(crate) struct Named(());
 
-pub(super) fn name_this_run(label: &str) -> Named {
+pub(crate) fn name_this_run(label: &str) -> Named {
     static INSTALL: Once = Once::new();
     INSTALL.call_once(|| {
         let handler: extern "C" fn(libc::c_int) = on_abort;

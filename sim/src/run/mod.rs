@@ -1,6 +1,6 @@
 //! One run on a fresh thread, with a watchdog outside the simulation.
 
-mod abort;
+pub(crate) mod abort;
 mod determinism;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};

@@ -134,7 +134,7 @@ pub(crate) struct Recorder {
 
 impl Recorder {
     /// `detail` is a hash of whatever distinguishes the event.
-    pub(super) fn record(
+    pub(crate) fn record(
         &mut self,
         (at, lane, kind): (Duration, Lane, EventKind),
         detail: u64,

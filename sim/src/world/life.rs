@@ -70,12 +70,18 @@ pub(crate) struct Outcome {
     pub(crate) record: Recorder,
     pub(crate) crash_points: Vec<CrashPoint>,
     pub(crate) snapshot: Option<String>,
+    /// It had no clock, and each microsecond stands for one disk call.
+    pub(crate) counts_calls: bool,
 }
 
 impl Outcome {
     /// A run that gave no result of its own.
     pub(crate) fn void(reason: impl Into<String>) -> Self {
         Self { violation: Some(Invariant::SIMULATED.broken(reason)), ..Self::default() }
+    }
+
+    pub(crate) fn moment(&self, at: Duration) -> String {
+        if self.counts_calls { format!("call {}", at.as_micros()) } else { time(at) }
     }
 
     pub(crate) fn invariant(&self) -> Option<&'static str> {
@@ -193,6 +199,7 @@ impl World {
             record: state.recorder,
             crash_points: state.crash_points,
             snapshot: state.snapshot,
+            counts_calls: false,
         }
     }
 

@@ -40,7 +40,7 @@ pub use net::{SimConnection, SimListener, SimNet};
 pub use node::{Crashed, Node};
 pub use object_store::{Objects, SimStore};
 pub use shared_log::SimLog;
-pub(crate) use task::install_panic_hook;
+pub(crate) use task::{catching, install_panic_hook};
 pub use workload::{Reply, Workload};
 
 use crate::Violation;

@@ -48,7 +48,7 @@ pub(crate) fn install_panic_hook() {
     });
 }
 
-fn catching<T>(body: impl FnOnce() -> T) -> Result<T, String> {
+pub(crate) fn catching<T>(body: impl FnOnce() -> T) -> Result<T, String> {
     let outer = CAUGHT.replace(Some(String::new()));
     let result = catch_unwind(AssertUnwindSafe(body));
     let caught = CAUGHT.replace(outer);

@@ -1,6 +1,7 @@
 //! The choices that a power loss makes, and the ways of making them.
 
 use std::fmt;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
@@ -44,17 +45,32 @@ pub(super) enum Aspect {
     Progress,
     /// Zeros or garbage where the length ran ahead of the data.
     Fill,
+    /// Whether a sector's last write is whole, or has only its start or its end.
+    Tear,
 }
 
 pub(super) struct Chooser<'a> {
     pub(super) survival: &'a Survival,
+    pub(super) tears_sectors: bool,
     /// The number of options at each choice made so far, under `Survival::Chosen`.
     pub(super) arities: Vec<u32>,
 }
 
 impl<'a> Chooser<'a> {
-    pub(super) fn new(survival: &'a Survival) -> Self {
-        Self { survival, arities: Vec::new() }
+    pub(super) fn new(survival: &'a Survival, tears_sectors: bool) -> Self {
+        Self { survival, tears_sectors, arities: Vec::new() }
+    }
+
+    /// What is left of the last write to reach a sector, which covered `piece` of it.
+    pub(super) fn tear(&mut self, key: u64, piece: Range<u64>) -> Range<u64> {
+        let places = (piece.end - piece.start).saturating_sub(1) as usize;
+        let side = if self.tears_sectors && places > 0 { self.pick(Aspect::Tear, key, 3) } else { 2 };
+        let mut cut = || piece.start + 1 + self.pick(Aspect::Progress, key, places) as u64;
+        match side {
+            0 => piece.start..cut(),
+            1 => cut()..piece.end,
+            _ => piece,
+        }
     }
 
     /// How many neighbouring sectors share their luck: some crashes tear only between blocks.
@@ -88,7 +104,7 @@ impl<'a> Chooser<'a> {
                 match (aspect, lean % 8) {
                     (Aspect::Progress | Aspect::Fill, _) => fair,
                     (_, 0) => 0,
-                    (Aspect::Name | Aspect::Length, 1 | 2) => most,
+                    (Aspect::Name | Aspect::Length | Aspect::Tear, 1 | 2) => most,
                     (_, 1..=4) if !word.is_multiple_of(3) => most,
                     _ => fair,
                 }

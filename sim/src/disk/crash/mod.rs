@@ -20,7 +20,7 @@ use super::{BLOCK, Profile};
 use crate::dice::{derive, mix};
 
 pub(super) fn crash(state: &State, survival: &Survival) -> (State, CrashReport) {
-    let (after, changes) = settle(state, &mut Chooser::new(survival));
+    let (after, changes) = settle(state, &mut Chooser::new(survival, state.tears_sectors));
     let mut files: BTreeMap<String, FileAtCrash> = BTreeMap::new();
     for (path, _, file) in state.named_files() {
         let entry = files.entry(path).or_default();
@@ -39,7 +39,7 @@ pub(super) fn enumerate(state: &State, limit: usize) -> Option<Vec<Survival>> {
     let (mut script, mut seen, mut found) = (Vec::new(), BTreeSet::new(), Vec::new());
     for _ in 0..limit {
         let survival = Survival::Chosen(script.clone());
-        let mut chooser = Chooser::new(&survival);
+        let mut chooser = Chooser::new(&survival, state.tears_sectors);
         let (after, _) = settle(state, &mut chooser);
         let arities = chooser.arities;
         if seen.insert(fingerprint(&after)) {
@@ -56,7 +56,7 @@ pub(super) fn enumerate(state: &State, limit: usize) -> Option<Vec<Survival>> {
     None
 }
 
-fn fingerprint(state: &State) -> u64 {
+pub(super) fn fingerprint(state: &State) -> u64 {
     state.names.walk(|dir| &dir.cache).into_iter().fold(0, |hash, (path, ino)| {
         let contents = state.files.get(&ino).map(|file| xxh3_64(&file.cache.read(0..u64::MAX)));
         mix(derive(hash, &path), contents.unwrap_or_default())
@@ -143,7 +143,13 @@ fn cut_file(
             edit.apply(&mut data);
         } else if edit.id == first_lost {
             let mut blocks: Vec<_> = pieces(edit.range(), BLOCK).map(|(_, piece)| piece).collect();
-            blocks.truncate(chooser.pick(Aspect::Progress, 0, blocks.len()));
+            let whole = chooser.pick(Aspect::Progress, 0, blocks.len());
+            let begun = blocks.get(whole).filter(|_| chooser.tears_sectors).map(|block| {
+                let bytes = chooser.pick(Aspect::Progress, 1, (block.end - block.start) as usize);
+                block.start..block.start + bytes as u64
+            });
+            blocks.truncate(whole);
+            blocks.extend(begun);
             blocks.iter().for_each(|piece| edit.write_piece(piece, &mut data));
             fate = Fate::of_write(&edit.range(), blocks);
         }
