@@ -101,7 +101,7 @@ def viable(mutants):
 def killer(number, scenarios):
     """The first violation with this mutant on, if there is one."""
     limit = lambda: resource.setrlimit(resource.RLIMIT_AS, (6 << 30, 6 << 30))
-    environment = {**os.environ, "MUTANT": str(number)}
+    environment = {**os.environ, "MUTANT": str(number), "CRASHLAB_WATCHDOG": "3s"}
     for divisor in (20, 1):
         for scenario, seeds in scenarios.items():
             options = ["--seeds", str(seeds // divisor), "--jobs", "1", "--no-shrink", "--out", WORK / "out"]

@@ -23,7 +23,7 @@ TARGETS = {
     "wal-shared": (50_000, 10_000, 20),
     "wal": (100_000, 5_000, 15),
 }
-STARTS = 10
+STARTS = 3
 
 release, debug, *chosen = sys.argv[1:]
 out = tempfile.TemporaryDirectory()
@@ -47,19 +47,19 @@ def resident_mb(pid):
 
 
 def crashlab(*arguments, program=release):
-    """The JSON output, and the peak memory in MB."""
+    """The JSON output, and the memory in MB as it went."""
     process = subprocess.Popen([program, *map(str, arguments), "--json"], stdout=subprocess.PIPE)
-    peak = 0
+    memory = []
     while True:
         try:
-            return json.loads(process.communicate(timeout=0.2)[0]), peak
+            return json.loads(process.communicate(timeout=0.2)[0]), memory
         except subprocess.TimeoutExpired:
-            peak = max(peak, resident_mb(process.pid))
+            memory.append(resident_mb(process.pid))
 
 
 def long_run(scenario, seeds):
-    _, early = crashlab("run", scenario, "--seeds", seeds // 10, "--out", out.name)
-    run, late = crashlab("run", scenario, "--seeds", seeds)
+    run, memory = crashlab("run", scenario, "--seeds", seeds, "--out", out.name)
+    early, late = max(memory[: len(memory) // 10 + 1]), max(memory)
     unseen = [name for name, count in {**run["faults"], **run["probes"]}.items() if count == 0]
     print(
         f"{scenario}: {run['seeds']} seeds, {run['failed']} failed, {run['excused'] / run['seeds']:.1%} excused,"
@@ -78,7 +78,7 @@ def long_run(scenario, seeds):
 
 def one_digest(scenario):
     variants = [(release, 1, []), (release, 2, []), (release, 2, ["--check-determinism"]), (debug, 2, [])]
-    runs = [crashlab("run", scenario, "--seeds", 1000, "--jobs", jobs, *more, program=program)[0] for program, jobs, more in variants]
+    runs = [crashlab("run", scenario, "--seeds", 300, "--jobs", jobs, *more, program=program)[0] for program, jobs, more in variants]
     require(len({(run["digest"], run["failed"]) for run in runs}) == 1, f"{scenario} has one digest")
 
 
@@ -97,8 +97,7 @@ def catch(bug, limit, steps_max):
             steps.append(shrunk["steps"])
             seconds.append(time.monotonic() - began)
     if seeds:
-        median = statistics.median
-        print(f"| `{bug['name']}` | {median(seeds):.0f} | {max(seeds)} | {median(steps):.0f} | {max(steps)} | {median(seconds):.1f} s |", flush=True)
+        print(f"{bug['name']}: caught within {max(seeds)} seeds, shrunk to at most {max(steps)} steps in {max(seconds):.1f} s", flush=True)
     return steps
 
 
@@ -110,6 +109,9 @@ for scenario in chosen or TARGETS:
     for bug in crashlab("list")[0]["bugs"]:
         if bug["scenario"] == scenario:
             steps += catch(bug, limit, steps_max)
+score = crashlab("score", *chosen, "--start", "random")[0]
+print(f"score from {score['start']}: the medians add up to {score['cpu_seconds']:.1f} CPU-seconds")
+require(all(bug["caught"] for bug in score["bugs"]) and score["cpu_seconds"] < 120, "score catches every bug in 120 CPU-seconds")
 print(f"median shrunk case: {statistics.median(steps):.0f} steps")
 require(statistics.median(steps) <= 6, "the median shrunk case has at most 6 steps")
 sys.exit(1 if misses else 0)

@@ -22,3 +22,13 @@ jobs:
         with:
           name: reports
           path: reports/
+
+  outside:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0
+      - run: rustup default 1.95 && rustup component add clippy rustfmt
+      - run: .ci/outside

@@ -7,6 +7,7 @@ pub mod change;
 mod codec;
 mod files;
 mod ids;
+pub mod meta;
 pub mod pipeline;
 pub mod redo;
 pub mod region;

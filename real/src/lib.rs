@@ -1,9 +1,16 @@
 //! The seam, for real: [`crashlab_env::Env`] on tokio and the kernel's files and TCP (Unix).
 //!
-//! The three hooks keep their constant defaults here, so they compile away.
+//! The three hooks keep their constant defaults here, so they compile away. The features `etcd`, `s3`
+//! and `kafka` add a client for each service.
 
+#[cfg(feature = "etcd")]
+pub mod etcd;
 mod fs;
+#[cfg(feature = "kafka")]
+pub mod kafka;
 mod net;
+#[cfg(feature = "s3")]
+pub mod s3;
 
 use std::io;
 use std::sync::Arc;
@@ -16,7 +23,7 @@ use rand_chacha::rand_core::{Rng, SeedableRng};
 use tokio::runtime::Handle;
 
 pub use fs::{RealFile, RealFs, RealLock};
-pub use net::{RealConnection, RealListener, RealNet};
+pub use net::{RealConnection, RealListener, RealNet, TOKEN_SIZE_MAX};
 
 /// Further than any process lives, and near enough for the system clock's arithmetic.
 const FOREVER: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
@@ -26,6 +33,7 @@ const FOREVER: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
 pub struct RealEnv {
     runtime: Handle,
     fs: RealFs,
+    net: RealNet,
     origin: tokio::time::Instant,
     random: Arc<Mutex<ChaCha20Rng>>,
 }
@@ -39,10 +47,21 @@ impl RealEnv {
         getrandom::fill(&mut seed).map_err(|error| io::Error::other(error.to_string()))?;
         Ok(Self {
             fs: RealFs::new(runtime.clone()),
+            net: RealNet::default(),
             runtime,
             origin: tokio::time::Instant::now(),
             random: Arc::new(Mutex::new(ChaCha20Rng::from_seed(seed))),
         })
+    }
+
+    /// Makes its listeners take only peers with this token, and lets them use any address. The token
+    /// is sent in the clear. It has from 1 to [`TOKEN_SIZE_MAX`] bytes.
+    pub fn with_token(self, token: &str) -> io::Result<Self> {
+        if !(1..=TOKEN_SIZE_MAX).contains(&token.len()) {
+            let reason = format!("a token has from 1 to {TOKEN_SIZE_MAX} bytes");
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, reason));
+        }
+        Ok(Self { net: RealNet { token: token.into() }, ..self })
     }
 }
 
@@ -51,7 +70,7 @@ impl Env for RealEnv {
     type Net = RealNet;
 
     fn net(&self) -> &RealNet {
-        &RealNet
+        &self.net
     }
 
     fn fs(&self) -> &RealFs {

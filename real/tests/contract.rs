@@ -24,3 +24,26 @@ async fn a_frame_above_the_limit_is_refused_from_its_length_alone() {
     let error = listener.accept().await.unwrap().receive().await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::InvalidData);
 }
+
+#[tokio::test]
+async fn a_token_is_needed_beyond_loopback_and_is_checked() {
+    use crashlab_env::{Connection, Env, Listener, Net};
+
+    let plain = RealEnv::new().unwrap();
+    let refusal = plain.net().listen("0.0.0.0:0").await.unwrap_err();
+    assert!(refusal.to_string().contains("needs a shared token"));
+
+    let guarded = plain.clone().with_token("secret").unwrap();
+    assert!(!format!("{guarded:?}").contains("secret"));
+    let mut listener = guarded.net().listen("127.0.0.1:0").await.unwrap();
+    for (env, admitted) in [(&plain, false), (&guarded, true)] {
+        let client = env.net().connect(listener.address()).await.unwrap();
+        client.send("request".into()).await.unwrap();
+        let server = listener.accept().await.unwrap();
+        assert_eq!(server.receive().await.is_ok(), admitted);
+        if !admitted {
+            assert_eq!(server.receive().await.unwrap(), None);
+            assert!(client.receive().await.unwrap_err().to_string().contains("its token"));
+        }
+    }
+}

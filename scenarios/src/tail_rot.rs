@@ -65,3 +65,11 @@ pub(crate) fn rotten_tail(disk: &Disk) -> Option<Vec<(RegionId, EntryId)>> {
     }
     Some(tail.iter().flat_map(|frame| entries(frame.body)).collect())
 }
+
+/// Where a frame ends that its segment should have had no room for. Only a segment's first commit
+/// may pass the limit, and a frame that records a sync of an earlier one is not of that.
+pub(crate) fn overflow(segment: &[u8], limit: u64) -> Option<u64> {
+    let frames = frames(segment)?;
+    let first = frames.first()?.range.start;
+    frames.iter().find(|frame| frame.synced > first && frame.range.end > limit).map(|f| f.range.end)
+}

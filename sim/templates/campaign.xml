@@ -21,5 +21,10 @@
     {%- endfor %}
   </testsuite>
 {%- endfor %}
+{%- for caveat in view.caveats() %}
+  <testsuite name="campaign" tests="1" failures="0" errors="1">
+    <testcase classname="campaign" name="every shard finishes"><error message="{{ caveat }}"/></testcase>
+  </testsuite>
+{%- endfor %}
 </testsuites>
 

@@ -54,13 +54,20 @@ fn check(disk: &Mount, history: &History<u8>, mistake: Mistake) -> Verdict {
 }
 
 fn explorer(mistake: Mistake) -> Explorer<'static, u8> {
-    Explorer::new("log", 1..6, move |d, ops| append(d, ops, mistake), move |d, h| check(d, h, mistake))
-        .setup(|disk| Ok(disk.open("log", OpenMode::Create)?.set_len(4096)?))
+    Explorer::new(
+        "log",
+        1..6,
+        move |d, ops| append(d, ops, mistake),
+        move |d, h| check(d, h, mistake),
+    )
+    .setup(|disk| Ok(disk.open("log", OpenMode::Create)?.set_len(4096)?))
 }
 
 fn finding(explorer: Explorer<'_, u8>) -> Finding {
     let out = tempfile::tempdir().unwrap();
-    let Err(ExploreError::Failed(finding)) = explorer.out(out.path()).run() else { panic!("it passed") };
+    let Err(ExploreError::Failed(finding)) = explorer.out(out.path()).run() else {
+        panic!("it passed")
+    };
     assert!(finding.case.as_ref().unwrap().exists() && finding.report.as_ref().unwrap().exists());
     assert!(!finding.cause.contains("may not replay"), "{finding}");
     *finding
@@ -94,7 +101,10 @@ fn mistakes_in_handling_errors_need_failed_calls() {
         explorer(mistake).run().unwrap();
         let found = finding(explorer(mistake).fail_calls(true));
         assert_eq!(found.violation.invariant.name(), invariant);
-        assert!(found.to_string().split_whitespace().collect::<Vec<_>>().join(" ").contains(words), "{found}");
+        assert!(
+            found.to_string().split_whitespace().collect::<Vec<_>>().join(" ").contains(words),
+            "{found}"
+        );
     }
 }
 
@@ -117,6 +127,12 @@ fn sectors_tear_only_if_asked_to() {
 fn a_workload_that_cannot_be_explored_is_refused() {
     let idle = Explorer::new("idle", [1], |_, _| Ok(()), |_, _| Ok(())).run();
     assert!(idle.unwrap_err().to_string().contains("no call to the disk"));
+    let list = |disk: &Mount| Ok(disk.list("/").map(drop)?);
+    let blind =
+        Explorer::new("blind", [1], |disk, ops| ops.perform(|_| list(disk)), |_, _| Ok(())).run();
+    assert!(blind.unwrap_err().to_string().contains("the check made no call"));
+    let lazy = Explorer::new("lazy", [1], |disk, _| list(disk), |disk, _| list(disk)).run();
+    assert!(lazy.unwrap_err().to_string().contains("none of its operations"));
     let endless = Explorer::new("endless", 0.., |_, _| Ok(()), |_, _| Ok(())).run();
     assert!(endless.unwrap_err().to_string().contains("more than 10000"));
 }

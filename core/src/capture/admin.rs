@@ -1,5 +1,6 @@
 //! The operator's side: creating, pausing, resuming and removing changefeeds.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,8 +9,22 @@ use crashlab_env::Env;
 use crashlab_env::meta_store::{Compare, MetaError, MetaStore, Txn, Write};
 
 use super::keys::{Key, decode, encode, prefix};
+use super::mirror::Snapshot;
 use super::{CaptureError, CaptureOptions, FeedName};
-use crate::scheduler::{FeedInfo, Phase};
+use crate::CaptureId;
+use crate::scheduler::{FeedInfo, FeedState, Phase};
+
+/// A cluster at one moment.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Status {
+    /// The live captures, each with the address that it has published.
+    pub captures: BTreeMap<CaptureId, String>,
+    /// The one that schedules.
+    pub owner: Option<CaptureId>,
+    /// The changefeeds.
+    pub feeds: BTreeMap<FeedName, FeedState>,
+}
 
 /// Changes what is wanted of changefeeds; the owner then acts on it. After a timeout, or with the
 /// store unavailable, a change may still take effect.
@@ -30,6 +45,25 @@ impl<E: Env> Admin<E> {
     /// An operator of the cluster whose captures have these options.
     pub fn new(env: E, store: Arc<dyn MetaStore>, options: &CaptureOptions) -> Self {
         Self { env, store, prefix: prefix(&options.cluster), deadline: options.lease_ttl }
+    }
+
+    /// Reads the cluster's captures and changefeeds.
+    pub async fn status(&self) -> Result<Status, CaptureError> {
+        let listed = self.env.timeout(self.deadline, self.store.list(&self.prefix)).await;
+        let (listed, mut snapshot) =
+            (listed.map_err(|_| CaptureError::TimedOut)??, Snapshot::default());
+        snapshot.absorb(&self.prefix, &listed)?;
+        let mut captures = BTreeMap::new();
+        for (key, stored) in &listed.keys {
+            if let (Some(Key::Capture(id)), Some(stored)) = (Key::parse(key, &self.prefix), stored)
+            {
+                let info: serde_json::Value = decode(key, &stored.value)?;
+                captures.insert(id, info["address"].as_str().unwrap_or_default().to_owned());
+            }
+        }
+        let feeds =
+            snapshot.feeds().map(|(name, _)| (name.clone(), snapshot.feed(&name))).collect();
+        Ok(Status { captures, owner: snapshot.owner(), feeds })
     }
 
     /// Creates a changefeed for a driver of your own. Its name must be free. One for the real driver

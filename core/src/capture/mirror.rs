@@ -55,7 +55,7 @@ impl Snapshot {
         FeedState { captures, ..self.feeds.get(name).cloned().unwrap_or_default() }
     }
 
-    fn absorb(&mut self, prefix: &str, changes: &Changes) -> Result<(), CaptureError> {
+    pub(super) fn absorb(&mut self, prefix: &str, changes: &Changes) -> Result<(), CaptureError> {
         self.revision = changes.revision;
         for (text, stored) in &changes.keys {
             let Some(key) = Key::parse(text, prefix) else { continue };

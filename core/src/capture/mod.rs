@@ -19,7 +19,7 @@ use crashlab_env::meta_store::{LEASE_TTL_MIN, MetaError, MetaStore};
 use crashlab_env::{Env, Probe, Task};
 use tokio::sync::{mpsc, oneshot};
 
-pub use admin::Admin;
+pub use admin::{Admin, Status};
 pub use driver::{Catalog, Driver, DriverError, Duties, Secured, TablePipeline, Tables};
 pub use keys::FeedName;
 pub use owner::SINK_AHEAD_OF_META;

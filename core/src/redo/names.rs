@@ -56,9 +56,21 @@ impl Changefeed {
         format!("{capture}_{}_{}_meta_{uuid}.meta", self.namespace, self.name)
     }
 
+    /// The changefeed that a meta file of this name belongs to.
+    pub fn of_meta(file: &str) -> Option<Self> {
+        match file.strip_suffix(".meta")?.split('_').collect::<Vec<_>>()[..] {
+            [_, namespace, name, "meta", _] => Self::new(namespace, name).ok(),
+            _ => None,
+        }
+    }
+
+    /// Its name within its namespace.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
     pub(super) fn owns_meta(&self, name: &str) -> bool {
-        let fields = name.strip_suffix(".meta").map(|stem| stem.split('_').collect::<Vec<_>>());
-        matches!(fields.as_deref(), Some([_, namespace, name, "meta", _]) if *namespace == self.namespace && *name == self.name)
+        Self::of_meta(name).as_ref() == Some(self)
     }
 }
 

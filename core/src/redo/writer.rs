@@ -102,12 +102,18 @@ impl<E: Env> Writer<E> {
             open: None,
             _lock,
         };
+        // A former life's would keep its reserved space until this one came to that slot.
+        remove_if_present(writer.env.fs(), &writer.spare_path(1)).await?;
         writer.spare = writer.store.is_some().then(|| writer.reserve(0));
         Ok(writer)
     }
 
+    fn spare_path(&self, slot: u8) -> PathBuf {
+        self.dir.join(format!("{}_{slot}.tmp", self.kind))
+    }
+
     fn reserve(&self, slot: u8) -> Spare<E> {
-        let path = self.dir.join(format!("{}_{slot}.tmp", self.kind));
+        let path = self.spare_path(slot);
         let (env, at, size) = (self.env.clone(), path.clone(), self.options.max_log_size);
         let file = self.env.spawn(async move {
             let file = create_fresh(env.fs(), &at).await?;

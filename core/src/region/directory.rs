@@ -1,9 +1,11 @@
 //! One region's files on disk: its manifest and its immutable data files.
 
 use std::io::ErrorKind;
+use std::ops::Range;
 use std::path::PathBuf;
 
-use crashlab_env::{Bug, Env, File, Fs, Probe};
+use bytes::Bytes;
+use crashlab_env::{Bug, Env, File, Fs, OpenMode, Probe};
 
 use super::manifest::Manifest;
 use super::rows::Table;
@@ -89,10 +91,16 @@ impl<E: Env> RegionDir<E> {
         self.sync().await
     }
 
-    pub(super) async fn read_data(&self, number: u64) -> Result<Table, FileError> {
+    /// Part of a data file, and its path.
+    pub(super) async fn read_data(
+        &self,
+        number: u64,
+        range: Range<u64>,
+    ) -> Result<(Bytes, PathBuf), FileError> {
         let path = self.data_path(number);
-        let bytes = read_whole(self.env.fs(), &path).await?;
-        Table::decode(&bytes, self.region, number).map_err(|bad| bad.at(&path, 0))
+        let file = self.env.fs().open(&path, OpenMode::Read).await.doing("open", &path)?;
+        let len = usize::try_from(range.end - range.start).unwrap_or(usize::MAX);
+        Ok((file.read_at(range.start, len).await.doing("read", &path)?, path))
     }
 
     /// Removes everything, the manifest last: while it remains, an open knows to go on.

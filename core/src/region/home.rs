@@ -3,9 +3,11 @@
 use std::any::Any;
 use std::fmt;
 use std::io::ErrorKind;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use crashlab_env::{Env, Fs, ObjectKey, ObjectStore};
 
 use super::RegionError;
@@ -14,6 +16,7 @@ use super::manifest::Manifest;
 use super::objects::{self, RegionObjects};
 use super::rows::Table;
 use crate::RegionId;
+use crate::codec::Malformed;
 use crate::files::{Doing, ensure_dir, names_in, unless};
 use crate::store::{Patience, Patient};
 
@@ -154,11 +157,18 @@ impl<E: Env> Files<E> {
         }
     }
 
-    pub(super) async fn read_data(&self, number: u64) -> Result<Table, RegionError> {
-        match &self.place {
-            Place::Directory(dir) => Ok(dir.read_data(number).await?),
-            Place::Objects(objects) => objects.read_data(number).await,
-        }
+    /// Decodes part of a data file.
+    pub(super) async fn read_data<T>(
+        &self,
+        number: u64,
+        range: Range<u64>,
+        decode: impl FnOnce(Bytes) -> Result<T, Malformed>,
+    ) -> Result<T, RegionError> {
+        let (bytes, path) = match &self.place {
+            Place::Directory(dir) => dir.read_data(number, range).await?,
+            Place::Objects(objects) => objects.read_data(number, range).await?,
+        };
+        Ok(decode(bytes).map_err(|bad| bad.at(&path, 0))?)
     }
 
     pub(super) async fn erase(&self) -> Result<(), RegionError> {

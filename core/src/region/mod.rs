@@ -26,6 +26,7 @@ mod manifest;
 mod objects;
 mod open_region;
 mod rows;
+mod summary;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;

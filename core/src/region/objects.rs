@@ -4,6 +4,8 @@
 //! that, nor can a put of one land late. Data files are numbered within their generation, so no name
 //! is used twice, and the manifest of a dropped region stays so that generations never start again.
 
+use std::ops::Range;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::{BufMut, Bytes};
@@ -127,11 +129,16 @@ impl<E: Env> RegionObjects<E> {
         Ok(number)
     }
 
-    pub(super) async fn read_data(&self, number: u64) -> Result<Table, RegionError> {
+    /// Part of a data file, which is fetched whole, and its key.
+    pub(super) async fn read_data(
+        &self,
+        number: u64,
+        range: Range<u64>,
+    ) -> Result<(Bytes, PathBuf), RegionError> {
         let key = self.data_key(number)?;
         let object = Objects(&self.store).read(&key).await?;
-        Ok(Table::decode(&object, self.region, number)
-            .map_err(|bad| bad.at(key.as_str().as_ref(), 0))?)
+        let within = |offset: u64| offset.min(object.len() as u64) as usize;
+        Ok((object.slice(within(range.start)..within(range.end)), key.as_str().into()))
     }
 
     pub(super) async fn erase(&self) -> Result<(), RegionError> {

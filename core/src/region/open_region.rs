@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,6 +16,7 @@ use super::RegionError;
 use super::home::Files;
 use super::manifest::Manifest;
 use super::rows::{Mutation, Table, Transaction};
+use super::summary::Summary;
 use crate::codec::Malformed;
 use crate::task::uninterrupted;
 use crate::wal::{Durable, ENTRY_SIZE_MAX, Entries, Entry, RegionLog, ScanFrom, Wal, WalError};
@@ -35,6 +37,8 @@ pub(super) const FROZEN_DURING_WRITE: Probe = Probe::new("region-frozen-during-w
 pub(super) const DATA_WRITTEN: Probe = Probe::new("region-data-file-written");
 pub(super) const COMMITTED: Probe = Probe::new("region-flush-committed");
 pub(super) const IN_DOUBT: Probe = Probe::new("region-in-doubt");
+
+const WHOLE: Range<u64> = 0..u64::MAX;
 
 /// A region's rows at one point of its log.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -68,6 +72,8 @@ pub struct Region<E> {
     /// Held from an entry's id to its application, which makes the region a single writer.
     writing: Turn<()>,
     flushing: Turn<()>,
+    /// Of the data files that have been read.
+    summaries: Mutex<BTreeMap<u64, Arc<Summary>>>,
 }
 
 impl<E> fmt::Debug for Region<E> {
@@ -145,6 +151,7 @@ impl<E: Env> Region<E> {
             state: Mutex::new(state),
             writing: Turn::default(),
             flushing: Turn::default(),
+            summaries: Mutex::default(),
         })
     }
 
@@ -272,7 +279,7 @@ impl<E: Env> Region<E> {
         Ok(last)
     }
 
-    /// One row's value. It reads the data files, newest first, until one has the key.
+    /// One row's value. The first call after an open reads the data files whole, and later ones a block.
     pub async fn get(&self, key: &[u8]) -> Result<Option<Bytes>, RegionError> {
         let manifest = {
             let state = self.readable()?;
@@ -284,8 +291,12 @@ impl<E: Env> Region<E> {
             state.manifest.clone()
         };
         for file in manifest.files.iter().rev() {
-            if let Some(value) = self.read_data(*file).await?.get(key) {
-                return Ok(value);
+            let summary = self.summary(*file).await?;
+            let Some(block) = summary.block_of(key) else { continue };
+            let find = |bytes| block.find(bytes, key);
+            if let Some(version) = self.read_data(*file, block.range.clone(), find).await? {
+                // Copied, or it would keep the whole block alive.
+                return Ok(version.value.as_deref().map(Bytes::copy_from_slice));
             }
         }
         Ok(None)
@@ -296,7 +307,8 @@ impl<E: Env> Region<E> {
         let State { manifest, frozen, memtable: mut table, applied, .. } = self.readable()?.clone();
         frozen.iter().for_each(|memtable| table.merge(memtable));
         for file in &manifest.files {
-            table.merge(&self.read_data(*file).await?);
+            let decode = |bytes| Table::decode(&bytes, self.id(), *file);
+            table.merge(&self.read_data(*file, WHOLE, decode).await?);
         }
         Ok(Snapshot {
             entry: applied,
@@ -325,11 +337,25 @@ impl<E: Env> Region<E> {
         }
     }
 
-    async fn read_data(&self, file: u64) -> Result<Table, RegionError> {
-        let table = self.files.read_data(file).await;
+    async fn summary(&self, file: u64) -> Result<Arc<Summary>, RegionError> {
+        if let Some(known) = self.summaries.lock().get(&file) {
+            return Ok(known.clone());
+        }
+        let summary =
+            self.read_data(file, WHOLE, |bytes| Summary::of(&bytes, self.id(), file)).await?;
+        Ok(self.summaries.lock().entry(file).or_insert(summary.into()).clone())
+    }
+
+    async fn read_data<T>(
+        &self,
+        file: u64,
+        range: Range<u64>,
+        decode: impl FnOnce(Bytes) -> Result<T, Malformed>,
+    ) -> Result<T, RegionError> {
+        let decoded = self.files.read_data(file, range, decode).await;
         // Once the region is closed, the file may be gone or belong to a successor.
         drop(self.readable()?);
-        table
+        decoded
     }
 
     /// Waits for the write and the flush in progress, and refuses all later ones.

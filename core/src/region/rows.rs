@@ -138,13 +138,29 @@ impl Table {
         })
     }
 
-    pub(super) fn decode(file: &Bytes, region: RegionId, number: u64) -> Result<Self, Malformed> {
-        let (mut body, _) = DATA_FILE.open(file)?;
+    /// Checks a data file, and gives its versions and the offset of the first.
+    pub(super) fn versions_in(
+        file: &Bytes,
+        region: RegionId,
+        number: u64,
+    ) -> Result<(Reader, usize), Malformed> {
+        let (mut body, len) = DATA_FILE.open(file)?;
         if (body.u64()?, body.u64()?) != (region.0, number) {
             return Err(Malformed::Damaged("it is another data file"));
         }
+        let offset = len - size_of::<u32>() - body.0.len();
+        Ok((body, offset))
+    }
+
+    pub(super) fn next_version(versions: &mut Reader) -> Result<(u64, Mutation), Malformed> {
+        Ok((versions.u64()?, Mutation::decode(versions)?))
+    }
+
+    pub(super) fn decode(file: &Bytes, region: RegionId, number: u64) -> Result<Self, Malformed> {
         let mut table = Self::default();
-        for (sequence, mutation) in body.rest(|body| Ok((body.u64()?, Mutation::decode(body)?)))? {
+        for (sequence, mutation) in
+            Self::versions_in(file, region, number)?.0.rest(Self::next_version)?
+        {
             table.insert(sequence, mutation);
         }
         Ok(table)

@@ -12,7 +12,7 @@ use std::path::Path;
 
 pub use meta_store::meta_store;
 pub use object_store::object_store;
-pub use shared_log::shared_log;
+pub use shared_log::{shared_log, shared_log_appends};
 
 use crate::Env;
 

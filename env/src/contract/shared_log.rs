@@ -4,6 +4,12 @@ use crate::shared_log::{LogError, Offset, PRODUCE_SIZE_MAX, SharedLog};
 
 /// Checks a [`SharedLog`] that has never had a record.
 pub async fn shared_log(log: &dyn SharedLog) {
+    shared_log_appends(log).await;
+    deletions(log).await;
+}
+
+/// The part of [`shared_log`] that deletes nothing, for a test server that cannot.
+pub async fn shared_log_appends(log: &dyn SharedLog) {
     assert_eq!(log.bounds().await, Ok(Offset(0)..Offset(0)));
     assert_eq!(log.fetch(Offset(0), 100).await, Ok(vec![]));
     let records = ["a", "", "a", "a longer one"].map(Bytes::from);
@@ -22,7 +28,9 @@ pub async fn shared_log(log: &dyn SharedLog) {
         assert_eq!(read, Vec::from_iter((0..).map(Offset).zip(records.clone())));
     }
     assert_eq!(log.fetch(Offset(5), 100).await, Err(LogError::OutOfRange(Offset(5))));
+}
 
+async fn deletions(log: &dyn SharedLog) {
     for offset in [2, 1, 2] {
         log.delete_before(Offset(offset)).await.unwrap();
     }

@@ -31,6 +31,30 @@ impl Write {
 }
 
 impl MetaState {
+    /// A store that has restarted with these keys, and with no history. Its leases have ended, in
+    /// one more revision, and no later one gets a number up to `leases_granted`.
+    pub fn restored(all: Changes, leases_granted: u64) -> Self {
+        let keys = all.keys.into_iter().filter_map(|(key, stored)| Some((key, stored?)));
+        let (changes, keys) = (all.revision.0.saturating_sub(1), keys.collect());
+        let mut state = Self { changes, keys, leases_granted, ..Self::default() };
+        let leased = state.keys.iter().filter(|(_, stored)| stored.lease.is_some());
+        state.apply(leased.map(|(key, _)| Write::Delete(key.clone())).collect());
+        state
+    }
+
+    /// How many leases there have ever been.
+    pub fn leases_granted(&self) -> u64 {
+        self.leases_granted
+    }
+
+    /// Ends the leases that are due.
+    pub fn expire(&mut self, now: Instant) {
+        let due = self.leases.iter().filter(|(_, (_, due))| *due <= now);
+        for lease in due.map(|(lease, _)| *lease).collect::<Vec<_>>() {
+            _ = self.revoke(lease);
+        }
+    }
+
     /// The newest revision.
     pub fn revision(&self) -> Revision {
         Revision(self.changes + 1)

@@ -8,7 +8,9 @@ use std::process::ExitCode;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use crashlab_sim::{About, FaultKind, Invariant, Reply, Scenario, Suite, Target, Violation, Workload, World};
+use crashlab_sim::{
+    About, FaultKind, Invariant, Reply, Scenario, Suite, Target, Violation, Workload, World,
+};
 use proptest::prelude::*;
 use serde::{Deserialize, Serialize};
 
@@ -61,13 +63,22 @@ impl Scenario for Tickets {
         settings.nodes().map(|node| Target::new(node, FAULTS)).collect()
     }
 
-    async fn run(world: World, settings: Settings, workload: Workload<String>) -> Result<(), Violation> {
+    async fn run(
+        world: World,
+        settings: Settings,
+        workload: Workload<String>,
+    ) -> Result<(), Violation> {
         let keepers: Arc<[String]> = settings.nodes().map(|node| format!("{node}:1")).collect();
         for (node, address) in settings.nodes().zip(keepers.to_vec()) {
             let node = world.node(&node);
             let restart_for_ever = async move {
                 loop {
-                    _ = node.run(|env| { let address = address.clone(); async move { tickets::keep(env, &address).await } }).await;
+                    _ = node
+                        .run(|env| {
+                            let address = address.clone();
+                            async move { tickets::keep(env, &address).await }
+                        })
+                        .await;
                 }
             };
             world.spawn(restart_for_ever).detach();

@@ -12,7 +12,8 @@ use crashlab_env::{Bug, Connection, Env, File, Fs, Listener, Net, OpenMode, Prob
 use futures_util::future::join_all;
 use futures_util::lock::Mutex;
 
-pub const GRANT_UNSYNCED: Bug = Bug::new("grant-unsynced", "A keeper answers before its file is durable");
+pub const GRANT_UNSYNCED: Bug =
+    Bug::new("grant-unsynced", "A keeper answers before its file is durable");
 pub const ONE_GRANT: Bug = Bug::new("one-grant", "A client is content with one keeper's grant");
 pub const GRANTING: Probe = Probe::new("granting");
 pub const OUTBID: Probe = Probe::new("outbid");
@@ -36,9 +37,15 @@ pub async fn keep<E: Env>(env: E, address: &str) -> io::Result<()> {
     };
     let (highest, mut listener) = (Arc::new(Mutex::new(highest)), env.net().listen(address).await?);
     loop {
-        let (connection, keeper, highest) = (listener.accept().await?, env.clone(), highest.clone());
+        let (connection, keeper, highest) =
+            (listener.accept().await?, env.clone(), highest.clone());
         let answer = async move {
-            let bid = number(keeper.timeout(DEADLINE, connection.receive()).await.map_err(io::Error::other)??)?;
+            let bid = number(
+                keeper
+                    .timeout(DEADLINE, connection.receive())
+                    .await
+                    .map_err(io::Error::other)??,
+            )?;
             let mut highest = highest.lock().await;
             let before = *highest;
             if bid > before {
@@ -71,7 +78,8 @@ pub async fn take(env: &impl Env, keepers: &[String]) -> Option<u64> {
             connection.send(frame(bid)).await?;
             number(connection.receive().await?)
         };
-        let answers = join_all(keepers.iter().map(|keeper| env.timeout(DEADLINE, ask(keeper)))).await;
+        let answers =
+            join_all(keepers.iter().map(|keeper| env.timeout(DEADLINE, ask(keeper)))).await;
         let before: Vec<u64> = answers.into_iter().flatten().flatten().collect();
         if before.iter().filter(|before| **before < bid).count() >= needed {
             return Some(bid);

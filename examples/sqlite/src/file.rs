@@ -75,7 +75,8 @@ unsafe extern "C" fn read(slot: Slot, out: *mut c_void, len: c_int, offset: i64)
 
 unsafe extern "C" fn write(slot: Slot, data: *const c_void, len: c_int, offset: i64) -> c_int {
     // SAFETY: `data` has `len` bytes.
-    let (open, data) = unsafe { (opened(slot), std::slice::from_raw_parts(data.cast(), len as usize)) };
+    let (open, data) =
+        unsafe { (opened(slot), std::slice::from_raw_parts(data.cast(), len as usize)) };
     code(open.file.write_all_at(offset as u64, data), ffi::SQLITE_IOERR_WRITE)
 }
 
@@ -91,7 +92,9 @@ unsafe extern "C" fn sync(slot: Slot, _: c_int) -> c_int {
 
 unsafe extern "C" fn size(slot: Slot, out: *mut i64) -> c_int {
     // SAFETY: `out` is writable.
-    unsafe { code(opened(slot).file.size().map(|size| *out = size as i64), ffi::SQLITE_IOERR_FSTAT) }
+    unsafe {
+        code(opened(slot).file.size().map(|size| *out = size as i64), ffi::SQLITE_IOERR_FSTAT)
+    }
 }
 
 unsafe extern "C" fn lock(_: Slot, _: c_int) -> c_int {

@@ -78,7 +78,8 @@ unsafe extern "C" fn open(
         let Some((disk, path)) = locate(name) else { return ffi::SQLITE_CANTOPEN };
         let mode = if creates { OpenMode::Create } else { OpenMode::Write };
         let Ok(opened) = disk.open(path, mode) else { return ffi::SQLITE_CANTOPEN };
-        slot.cast::<file::File>().write(file::File::new(opened, (creates && is_journal).then_some(disk)));
+        slot.cast::<file::File>()
+            .write(file::File::new(opened, (creates && is_journal).then_some(disk)));
         flags_out.as_mut().into_iter().for_each(|out| *out = flags);
     }
     ffi::SQLITE_OK

@@ -12,9 +12,10 @@ const DURABLE: Invariant = Invariant::new("durable", "Acknowledged commits are t
 /// Each commit adds a row of this many bytes, and counts it in a second table.
 const SIZES: [i64; 6] = [10, 700, 3_000, 40, 1_500, 200];
 
-fn rows(database: &Connection) -> Result<Vec<i64>, Box<dyn std::error::Error>> {
+fn rows(database: &Connection) -> Result<Vec<i64>, Box<dyn std::error::Error + Send + Sync>> {
     let integrity: String = database.query_row("PRAGMA integrity_check", [], |row| row.get(0))?;
-    let mut query = database.prepare("SELECT size FROM rows WHERE body = printf('%.*c', size, 'x') ORDER BY id")?;
+    let mut query = database
+        .prepare("SELECT size FROM rows WHERE body = printf('%.*c', size, 'x') ORDER BY id")?;
     let sizes = query.query_map([], |row| row.get(0))?.collect::<Result<Vec<i64>, _>>()?;
     let total: i64 = database.query_row("SELECT total FROM totals", [], |row| row.get(0))?;
     match integrity.as_str() {
@@ -62,7 +63,9 @@ fn explore(journal: &str, synchronous: &str, may_lose: usize) -> Result<Explored
             Ok(())
         },
     )
-    .setup(|disk| with_database(disk, |database| Ok(database.execute_batch(&(pragmas.clone() + schema))?)))
+    .setup(|disk| {
+        with_database(disk, |database| Ok(database.execute_batch(&(pragmas.clone() + schema))?))
+    })
     .tear_sectors(true)
     .run()
     .inspect(|explored| println!("{journal}, {synchronous}: {explored:?}"))

@@ -10,7 +10,7 @@ use crashlab_core::store::DirStore;
 use crashlab_core::{TableId, Ts};
 use crashlab_env::{Env, ObjectStore, StoreError};
 use crashlab_sim::disk::Survival;
-use crashlab_sim::{Node, SimEnv, SimStore, World};
+use crashlab_sim::{Invariant, Node, SimEnv, SimStore, World};
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 
@@ -146,7 +146,13 @@ impl Capture {
             result = self.own(env.world(), &mut meta, &marks) => match result? {},
             () = self.board.until(|state| (state.restarts != restarts).then_some(())) => {}
         }
-        rows.close().await.and(ddls.close().await)
+        rows.close().await.and(ddls.close().await)?;
+        // What a clean close leaves unsealed is nobody's to upload or collect.
+        if let Some((path, _)) = env.disk().files().iter().find(|(path, _)| path.ends_with(".tmp"))
+        {
+            env.world().fail(Invariant::CONVERGES.broken(format!("a clean close left {path}")));
+        }
+        Ok(())
     }
 
     async fn run_table(

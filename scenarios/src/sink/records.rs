@@ -4,7 +4,7 @@
 use crashlab_core::Ts;
 use crashlab_core::change::TableName;
 use crashlab_core::sink::{Protocol, SinkOptions};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 pub(crate) struct Parsed {
     pub(crate) name: TableName,
@@ -17,6 +17,16 @@ pub(crate) struct Parsed {
 /// What a sink's `metadata` says.
 pub(crate) fn checkpoint(metadata: &[u8]) -> Option<Ts> {
     serde_json::from_slice::<Value>(metadata).ok()?["checkpoint-ts"].as_u64().map(Ts)
+}
+
+/// Whether a canal-json message says of itself, and of `id` and `v`, what its readers rely on.
+fn is_described(message: &Value, commit_ts: Ts) -> bool {
+    let types = |group: &str| json!([message[group]["id"], message[group]["v"]]);
+    message["es"] == commit_ts.millis()
+        && message["isDdl"] == false
+        && message["old"].is_null() != (message["type"] == "UPDATE")
+        && types("sqlType") == json!([-5, 12])
+        && types("mysqlType") == json!(["bigint", "varchar"])
 }
 
 pub(crate) fn parse(options: &SinkOptions, file: &[u8]) -> Option<Vec<Parsed>> {
@@ -32,7 +42,9 @@ pub(crate) fn parse(options: &SinkOptions, file: &[u8]) -> Option<Vec<Parsed>> {
                 &message["data"][0],
             );
             let text = Some(row["v"].as_str()?).filter(|_| message["type"] != "DELETE");
-            record(name, message["_tidb"]["commitTs"].as_u64()?, row["id"].as_str()?, text)
+            let commit_ts = message["_tidb"]["commitTs"].as_u64()?;
+            is_described(&message, Ts(commit_ts)).then_some(())?;
+            record(name, commit_ts, row["id"].as_str()?, text)
         };
         return messages.map(|message| parse(message.ok()?)).collect();
     }

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
-use crashlab_core::sink::SinkOptions;
+use crashlab_core::sink::{Atomicity, SinkOptions};
 use crashlab_core::{TableId, Ts};
 use crashlab_env::ObjectKey;
 use crashlab_sim::{Objects, Violation};
@@ -121,6 +121,10 @@ impl Stored {
                 table,
             ));
         }
+        if self.options.atomicity == Atomicity::Table {
+            check_whole(source, table, key, &records)
+                .map_err(|violation| about(violation, table))?;
+        }
         let files = self.files.entry(table).or_default();
         files.insert((version.parse().map_err(|_| unreadable())?, key.clone()), records);
         self.complete.insert(
@@ -156,6 +160,24 @@ impl Stored {
         };
         records::parse(&self.options, file)?.into_iter().map(record).collect()
     }
+}
+
+/// Checks that a file has all of each transaction that it has a row of.
+fn check_whole(
+    source: &Source,
+    table: TableId,
+    file: &ObjectKey,
+    records: &[Record],
+) -> Result<(), Violation> {
+    for rows in records.chunk_by(|one, other| one.commit_ts == other.commit_ts) {
+        let (ts, has) = (rows[0].commit_ts, |key: &i64| rows.iter().any(|row| row.key == *key));
+        if source.commits(table, ts.previous(), ts).any(|commit| !commit.changed.iter().all(has)) {
+            return Err(
+                NO_PHANTOM.broken(format!("{file} has only part of the commit at {}", at(ts)))
+            );
+        }
+    }
+    Ok(())
 }
 
 /// Reads a table as the contract says, and gives its newest commit that is there whole.

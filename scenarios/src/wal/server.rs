@@ -1,33 +1,26 @@
 //! One life of the node's process: recover, serve the workload, and once faults stop, converge.
 
+mod convergence;
 mod handover;
 mod operations;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::Duration;
 
 use crashlab_core::RegionId;
 use crashlab_core::region::{Region, RegionError, Regions};
 use crashlab_core::wal::{LogStore, Provider, Wal};
-use crashlab_env::Env;
 use crashlab_sim::{Invariant, Node, SimEnv, Violation, Workload, World};
 use parking_lot::Mutex;
 use tokio::sync::{Mutex as Turn, Notify, OwnedMutexGuard};
 
 use super::checks::recovery::{check_absent, check_present};
 use super::model::{Existence, Model};
-use super::plan::{Op, Row, Settings};
+use super::plan::{Op, Settings};
 use super::trouble::{self, Trouble};
 use crate::damage::watching_for_rot;
 use crate::storage::Storage;
 use crate::tail_rot::rotten_tail;
-
-/// Far longer than one sync on a healthy disk of any latency that a plan may set.
-const SYNC_SLACK: Duration = Duration::from_secs(2);
-
-/// A shared log keeps its newest object, and whatever has landed late since it was pruned.
-const SHARED_LENGTH_MAX: u64 = 2;
 
 pub(super) enum Exit {
     Finished,
@@ -314,57 +307,6 @@ impl Server {
                 .publish(format_args!("region {id} durable"), model.region(id).promised.0);
         }
         self.judge.promise();
-    }
-
-    /// Every region takes a write and a flush, and then the log needs only its active segment.
-    async fn converge(&self) -> Result<(), Trouble> {
-        let world = self.env.world();
-        world.waiting_for("each region to take a write and a flush");
-        let (mut sound, mut ids) = (Vec::new(), self.known_regions());
-        let settings = &self.judge.settings;
-        if settings.is_shared() && ids.iter().all(|id| settings.provider(*id) == Provider::Noop) {
-            // A shared log is pruned by a flush, so there must be one.
-            ids.push(RegionId(ids.last().map_or(0, |id| id.0) + 100));
-        }
-        for id in ids {
-            match self.write(&[id], &[Row { key: 0, size: 8, delete: false }], false).await {
-                Ok(_) => sound.push(id),
-                Err(Trouble::Damaged(_)) => {}
-                Err(trouble) => return Err(trouble),
-            }
-        }
-        if self.judge.settings.acks_early() {
-            // The background sync is a promise too.
-            self.env.sleep(self.judge.settings.sync_interval() + SYNC_SLACK).await;
-            for id in sound.iter().filter(|id| self.judge.settings.provider(**id) != Provider::Noop)
-            {
-                let mut model = self.judge.model.lock();
-                let last = model.region(*id).last();
-                model.region(*id).promise(last);
-            }
-            self.judge.promise();
-        }
-        for id in &sound {
-            self.flush(*id, false).await?;
-        }
-        if self.judge.settings.is_shared() {
-            self.env.sleep(SYNC_SLACK).await;
-            let length = self.judge.storage.log_length();
-            if length > SHARED_LENGTH_MAX {
-                return Err(Trouble::Fault(format!(
-                    "every region is flushed, and the log still has {length} parts"
-                )));
-            }
-        }
-        self.close_log().await?;
-        let files = self.env.disk().files();
-        let segments = files.iter().filter(|(path, _)| path.ends_with(".log")).count();
-        if segments > 1 && sound == self.known_regions() {
-            let message =
-                format!("every region is flushed, and the log still has {segments} segments");
-            return Err(Invariant::CONVERGES.broken(message).into());
-        }
-        Ok(())
     }
 
     /// A clean close makes every acknowledged write durable.

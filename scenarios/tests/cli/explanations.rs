@@ -40,7 +40,7 @@ fn without_a_loss_the_cause_gives_the_events_that_touched_the_region() {
     let cause = text(&failure["cause"]);
     assert!(cause.starts_with("no lost write explains it"), "{cause}");
     assert!(
-        cause.contains("events that touched region ") && cause.contains("acknowledged, entry "),
+        cause.contains("events that touched region ") && cause.contains("flush region "),
         "{cause}"
     );
 }

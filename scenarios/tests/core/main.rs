@@ -5,6 +5,7 @@ mod barrier;
 mod capture;
 mod formats;
 mod local_log;
+mod local_meta;
 mod log_store;
 mod object_stores;
 mod redo;

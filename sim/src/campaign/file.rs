@@ -46,6 +46,15 @@ impl Campaign {
         Ok(campaign)
     }
 
+    /// Keeps the failures of the campaign that a new one in `dir` is about to replace.
+    pub(crate) fn set_aside(dir: &Path) -> Result<(), Error> {
+        if Self::load(dir).is_ok_and(|earlier| earlier.total().failed > 0) {
+            let kept = dir.join("campaign.previous.json");
+            std::fs::rename(dir.join(NAME), &kept).map_err(Error::io("write", &kept))?;
+        }
+        Ok(())
+    }
+
     /// Writes it and its pages. Each file is replaced whole.
     pub(crate) fn save(&self, inquiry: &Inquiry<'_>) -> Result<(), Error> {
         stored::save(&inquiry.out.join(NAME), self)?;

@@ -80,7 +80,7 @@ fn check(shards: &[(&Path, Campaign)]) -> Result<(), Error> {
 
 impl Campaign {
     /// What must agree between shards, in words.
-    fn facts(&self) -> [(&'static str, String); 9] {
+    fn facts(&self) -> [(&'static str, String); 10] {
         let or_none = |value: Option<String>| value.unwrap_or_else(|| "none".to_owned());
         let each = |text: fn(&Part) -> String| self.parts.iter().map(text).collect::<Vec<_>>();
         let terms = &self.terms;
@@ -92,6 +92,7 @@ impl Campaign {
             ("values of --seeds", or_none(terms.seeds.map(|seeds| seeds.to_string()))),
             ("values of --bug", or_none(terms.bug.clone())),
             ("searches", if terms.guided { "guided" } else { "unguided" }.to_owned()),
+            ("values of --keep-going", terms.keep_going.to_string()),
             ("scenarios", format!("{:?}", each(|part| part.scenario.clone()))),
             ("options", format!("{:?}", each(|part| part.narrowing.arguments()))),
         ]

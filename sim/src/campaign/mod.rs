@@ -41,6 +41,7 @@ pub(crate) struct Terms {
     pub(crate) shards: NonZeroU64,
     pub(crate) bug: Option<String>,
     pub(crate) guided: bool,
+    pub(crate) keep_going: bool,
 }
 
 /// How one shard fared.
@@ -141,6 +142,21 @@ impl Campaign {
             }
         }
         Ok(false)
+    }
+
+    /// Saves the case of each guided find that has none, since nothing else can stand for it.
+    pub(crate) fn keep_guided_finds(&mut self, inquiry: &Inquiry<'_>) -> Result<(), Error> {
+        for part in &mut self.parts {
+            for (symptom, Alike { smallest, .. }) in &part.summary.symptoms {
+                if !smallest.attempt.twists.is_empty() && !part.examined.contains_key(symptom) {
+                    // Under a place that no run has, so that it is still shrunk in the end.
+                    let kept =
+                        (!smallest.attempt.place, inquiry.unexamined(smallest, &part.narrowing)?);
+                    part.examined.insert(symptom.clone(), kept);
+                }
+            }
+        }
+        Ok(())
     }
 
     pub(crate) fn total(&self) -> Summary {

@@ -45,6 +45,7 @@ impl Session<'_> {
             shards: shard.of,
             bug: searches.first().and_then(|seeds| seeds.start.bug.clone()),
             guided: args.narrow.is_guided(),
+            keep_going: args.keeps_going(),
         };
         let mut runner = Runner {
             inquiry: self.inquiry(args.follow_up.out.dir()?, !args.follow_up.no_shrink),
@@ -57,6 +58,9 @@ impl Session<'_> {
             saves: args.is_campaign() || args.follow_up.out.is_given(),
         };
         catch_interrupts();
+        if runner.saves {
+            Campaign::set_aside(&runner.inquiry.out)?;
+        }
         if args.is_campaign() {
             // Better now than after a night's work.
             runner.campaign.save(&runner.inquiry)?;
@@ -145,6 +149,7 @@ impl Runner<'_> {
                 let summary = search.run_on(&mut self.crew, &progress)?;
                 let stop = summary.failed > 0 && !self.keep_going;
                 self.campaign.parts[*index].summary.merge(summary);
+                self.campaign.keep_guided_finds(&self.inquiry)?;
                 self.save();
                 if stop || interrupted() {
                     return Ok(());

@@ -19,7 +19,7 @@ use super::change::{ChangeId, Site};
 use super::faults::eio;
 use super::names::Ino;
 use super::state::State;
-use super::tap::{CallKind, Tap};
+use super::tap::{CallKind, Tap, Turn};
 
 /// One process's access to a [`Disk`](super::Disk). Relative paths start at its root.
 ///
@@ -48,9 +48,15 @@ impl Mount {
     }
 
     #[track_caller]
-    fn announce(&self, kind: CallKind, verb: &str, path: impl AsRef<Path>) -> io::Result<()> {
-        let Some(tap) = &self.tap else { return Ok(()) };
+    fn announce(
+        &self,
+        kind: CallKind,
+        verb: &str,
+        path: impl AsRef<Path>,
+    ) -> io::Result<Option<Turn<'_>>> {
+        let Some(tap) = &self.tap else { return Ok(None) };
         tap.before(kind, Location::caller(), format_args!("{verb} {}", path.as_ref().display()))
+            .map(Some)
     }
 
     fn state(&self) -> io::Result<MutexGuard<'_, State>> {
@@ -71,7 +77,8 @@ impl Mount {
     #[track_caller]
     pub fn open(&self, path: impl AsRef<Path>, mode: OpenMode) -> io::Result<DiskFile> {
         let changes = !matches!(mode, OpenMode::Read | OpenMode::Write);
-        self.announce(if changes { CallKind::Change } else { CallKind::Look }, "open", &path)?;
+        let _turn =
+            self.announce(if changes { CallKind::Change } else { CallKind::Look }, "open", &path)?;
         self.open_from(Location::caller(), path.as_ref(), mode)
     }
 
@@ -84,7 +91,13 @@ impl Mount {
         let mut state = self.state()?;
         let ino = state.open(site, path, mode)?;
         let failures_heard = AtomicU32::new(state.file(ino)?.sync_failures);
-        Ok(DiskFile { mount: self.clone(), ino, writable: mode != OpenMode::Read, failures_heard, position: Mutex::new(0) })
+        Ok(DiskFile {
+            mount: self.clone(),
+            ino,
+            writable: mode != OpenMode::Read,
+            failures_heard,
+            position: Mutex::new(0),
+        })
     }
 
     /// Reads a whole file.
@@ -96,7 +109,7 @@ impl Mount {
     /// Creates one directory.
     #[track_caller]
     pub fn create_dir(&self, path: impl AsRef<Path>) -> io::Result<()> {
-        self.announce(CallKind::Change, "create_dir", &path)?;
+        let _turn = self.announce(CallKind::Change, "create_dir", &path)?;
         self.create_dir_from(Location::caller(), path.as_ref())
     }
 
@@ -107,14 +120,14 @@ impl Mount {
     /// Removes a file's name.
     #[track_caller]
     pub fn remove_file(&self, path: impl AsRef<Path>) -> io::Result<()> {
-        self.announce(CallKind::Change, "remove_file", &path)?;
+        let _turn = self.announce(CallKind::Change, "remove_file", &path)?;
         self.remove_from(Location::caller(), path.as_ref(), false)
     }
 
     /// Removes an empty directory.
     #[track_caller]
     pub fn remove_dir(&self, path: impl AsRef<Path>) -> io::Result<()> {
-        self.announce(CallKind::Change, "remove_dir", &path)?;
+        let _turn = self.announce(CallKind::Change, "remove_dir", &path)?;
         self.remove_from(Location::caller(), path.as_ref(), true)
     }
 
@@ -125,7 +138,11 @@ impl Mount {
     /// Moves a name, replacing `to`.
     #[track_caller]
     pub fn rename(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> io::Result<()> {
-        self.announce(CallKind::Change, &format!("rename {} to", from.as_ref().display()), &to)?;
+        let _turn = self.announce(
+            CallKind::Change,
+            &format!("rename {} to", from.as_ref().display()),
+            &to,
+        )?;
         self.rename_from(Location::caller(), from.as_ref(), to.as_ref())
     }
 
@@ -136,14 +153,14 @@ impl Mount {
     /// A directory's entries, sorted by name.
     #[track_caller]
     pub fn list(&self, path: impl AsRef<Path>) -> io::Result<Vec<DirEntry>> {
-        self.announce(CallKind::Look, "list", &path)?;
+        let _turn = self.announce(CallKind::Look, "list", &path)?;
         self.state()?.list(path.as_ref())
     }
 
     /// Makes a directory's entries durable.
     #[track_caller]
     pub fn sync_dir(&self, path: impl AsRef<Path>) -> io::Result<()> {
-        self.announce(CallKind::Sync, "sync_dir", &path)?;
+        let _turn = self.announce(CallKind::Sync, "sync_dir", &path)?;
         self.sync_dir_through(path.as_ref(), ChangeId::MAX)
     }
 
@@ -154,7 +171,7 @@ impl Mount {
     /// Takes an exclusive lock on a file, creating it if need be.
     #[track_caller]
     pub fn lock(&self, path: impl AsRef<Path>) -> io::Result<DiskLock> {
-        self.announce(CallKind::Change, "lock", &path)?;
+        let _turn = self.announce(CallKind::Change, "lock", &path)?;
         self.lock_from(Location::caller(), path.as_ref())
     }
 
@@ -178,13 +195,19 @@ pub struct DiskFile {
 
 impl DiskFile {
     #[track_caller]
-    fn announce(&self, kind: CallKind, verb: &str, range: Option<Range<u64>>) -> io::Result<()> {
-        let Some(tap) = &self.mount.tap else { return Ok(()) };
+    fn announce(
+        &self,
+        kind: CallKind,
+        verb: &str,
+        range: Option<Range<u64>>,
+    ) -> io::Result<Option<Turn<'_>>> {
+        let Some(tap) = &self.mount.tap else { return Ok(None) };
         let range = match range {
             Some(range) if range.end < u64::MAX => format!(" {range:?}"),
             _ => String::new(),
         };
         tap.before(kind, Location::caller(), format_args!("{verb} {}{range}", self.name()))
+            .map(Some)
     }
 
     fn for_writing(&self) -> io::Result<MutexGuard<'_, State>> {
@@ -209,21 +232,26 @@ impl DiskFile {
     /// The file's length.
     #[track_caller]
     pub fn size(&self) -> io::Result<u64> {
-        self.announce(CallKind::Look, "size of", None)?;
+        let _turn = self.announce(CallKind::Look, "size of", None)?;
         Ok(self.mount.state()?.file(self.ino)?.cache.len())
     }
 
     /// Reads `len` bytes, or fewer only where the file ends.
     #[track_caller]
     pub fn read_at(&self, offset: u64, len: usize) -> io::Result<Vec<u8>> {
-        self.announce(CallKind::Read, "read", Some(offset..offset.saturating_add(len as u64)))?;
+        let _turn =
+            self.announce(CallKind::Read, "read", Some(offset..offset.saturating_add(len as u64)))?;
         self.mount.state()?.read(self.ino, offset, len)
     }
 
     /// Writes a prefix of `data` and returns its length.
     #[track_caller]
     pub fn write_at(&self, offset: u64, data: &[u8]) -> io::Result<usize> {
-        self.announce(CallKind::Write, "write", Some(offset..offset.saturating_add(data.len() as u64)))?;
+        let _turn = self.announce(
+            CallKind::Write,
+            "write",
+            Some(offset..offset.saturating_add(data.len() as u64)),
+        )?;
         self.write_from(Location::caller(), offset, Bytes::copy_from_slice(data))
     }
 
@@ -244,7 +272,7 @@ impl DiskFile {
     /// Makes the data and length durable.
     #[track_caller]
     pub fn sync(&self) -> io::Result<()> {
-        self.announce(CallKind::Sync, "sync", None)?;
+        let _turn = self.announce(CallKind::Sync, "sync", None)?;
         self.sync_through(ChangeId::MAX)
     }
 
@@ -259,7 +287,7 @@ impl DiskFile {
     /// Truncates the file, or extends it with zeros.
     #[track_caller]
     pub fn set_len(&self, len: u64) -> io::Result<()> {
-        self.announce(CallKind::Change, "set_len", Some(0..len))?;
+        let _turn = self.announce(CallKind::Change, "set_len", Some(0..len))?;
         self.set_len_from(Location::caller(), len)
     }
 
@@ -270,7 +298,7 @@ impl DiskFile {
     /// Reserves space for the first `len` bytes.
     #[track_caller]
     pub fn allocate(&self, len: u64) -> io::Result<()> {
-        self.announce(CallKind::Change, "allocate", Some(0..len))?;
+        let _turn = self.announce(CallKind::Change, "allocate", Some(0..len))?;
         self.allocate_from(Location::caller(), len)
     }
 

@@ -41,11 +41,11 @@ use serde::{Deserialize, Serialize};
 pub use change::{Change, ChangeId, ChangeKind, CrashReport, Fate, FileAtCrash};
 pub(crate) use change::{Site, site_text};
 pub use crash::Survival;
-pub(crate) use faults::{Notice, eio};
 pub use faults::{DiskFault, FileView, is_injected};
+pub(crate) use faults::{Notice, eio};
 pub use handle::{DiskFile, DiskLock, Mount};
 use state::State;
-pub(crate) use tap::{CallKind, Tap};
+pub(crate) use tap::{CallKind, Tap, Turn};
 
 /// The unit that a disk writes atomically, unless it [tears sectors](Disk::tear_sectors).
 pub const SECTOR: u64 = 512;

@@ -2,6 +2,8 @@
 
 use std::{fmt, io};
 
+use parking_lot::MutexGuard;
+
 use super::Site;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,7 +17,10 @@ pub(crate) enum CallKind {
     Look,
 }
 
+/// Held until a call has had its effect, so that the calls of threads do not overlap.
+pub(crate) type Turn<'a> = MutexGuard<'a, ()>;
+
 pub(crate) trait Tap: Send + Sync {
     /// An error fails the call, with no effect.
-    fn before(&self, kind: CallKind, site: Site, text: fmt::Arguments<'_>) -> io::Result<()>;
+    fn before(&self, kind: CallKind, site: Site, text: fmt::Arguments<'_>) -> io::Result<Turn<'_>>;
 }

@@ -7,7 +7,6 @@ use std::rc::Rc;
 use serde::{Deserialize, Serialize};
 
 use super::Explorer;
-use super::history::describe;
 use super::search::{Explored, Found};
 use super::story::{Story, Telling};
 use crate::corpus::workspace_root;
@@ -64,24 +63,20 @@ impl Display for Finding {
 }
 
 #[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Case {
+pub(super) struct Case {
     format: u64,
     explorer: String,
     invariant: String,
     message: String,
-    /// The story's operations in words, to tell if the list has changed since.
-    operations: Vec<String>,
+    /// In words, to tell if the story still means the same.
+    settings: Vec<String>,
+    steps: Vec<String>,
     story: Story,
 }
 
 impl<Op: Clone + Debug> Explorer<'_, Op> {
-    fn words_for(&self, story: &Story) -> Vec<String> {
-        self.ops_of(story).iter().map(describe).collect()
-    }
-
-    /// The story of the case that the user has asked for, if that is one of this explorer's.
-    pub(super) fn chosen_case(&self) -> Result<Option<Story>, ExploreError> {
+    /// The case that the user has asked for, if that is one of this explorer's.
+    pub(super) fn chosen_case(&self) -> Result<Option<Case>, ExploreError> {
         let text = std::env::var(VARIABLE).unwrap_or_default();
         let path = Path::new(unwrap_pasted(&text));
         if path.as_os_str().is_empty() {
@@ -91,19 +86,26 @@ impl<Op: Clone + Debug> Explorer<'_, Op> {
         let path = if path.is_dir() { path.join("case.json") } else { path };
         let bad = |reason: String| ExploreError::Usage(format!("{VARIABLE}: {reason}"));
         let case: Case = stored::load(&path, "case", FORMAT).map_err(|e| bad(e.to_string()))?;
-        match case.explorer == self.name {
-            true if case.operations != self.words_for(&case.story) => {
-                Err(bad(format!("the operations have changed since {} was saved", path.display())))
-            }
-            ours => Ok(ours.then_some(case.story)),
-        }
+        Ok(Some(case).filter(|case| case.explorer == self.name))
     }
 
-    pub(super) fn replay(&self, story: Story) -> Result<Explored, ExploreError> {
+    pub(super) fn replay(
+        &self,
+        Case { story, settings, steps, .. }: Case,
+    ) -> Result<Explored, ExploreError> {
         let life = Rc::new(self.work(&self.ops_of(&story), story.bad_call, &[]));
-        match self.tell(&story, &life, &[]).outcome.violation {
+        let telling = self.tell(&story, &life, &[]);
+        let now = self.plan(&telling);
+        if now.settings != settings || !now.steps.iter().map(|step| &step.text).eq(&steps) {
+            return Err(ExploreError::Usage(format!(
+                "the operations, disk calls or settings have changed since the case was saved; explore without {VARIABLE}"
+            )));
+        }
+        match telling.outcome.violation {
             Some(violation) => Err(self.report(story.steps(), Found { story, life, violation })),
-            None => Ok(Explored { calls: life.calls.len() as u64, images: 1, ..Explored::default() }),
+            None => {
+                Ok(Explored { calls: life.calls.len() as u64, images: 1, ..Explored::default() })
+            }
         }
     }
 
@@ -136,17 +138,19 @@ impl<Op: Clone + Debug> Explorer<'_, Op> {
         let cause = self.explain(&found, &telling);
         let out = self.out.clone().unwrap_or_else(|| workspace_root().join("reports"));
         let dir = out.join(directory_name(&self.name));
-        let (invariant, message) = (violation.invariant.name().to_owned(), violation.message.clone());
+        let (invariant, message) =
+            (violation.invariant.name().to_owned(), violation.message.clone());
+        let steps: Vec<String> = telling.steps.iter().map(|(text, _)| text.clone()).collect();
         let case = Case {
             format: FORMAT,
             explorer: self.name.clone(),
             invariant: invariant.clone(),
             message: message.clone(),
-            operations: self.words_for(story),
+            settings: self.plan(&telling).settings,
+            steps: steps.clone(),
             story: story.clone(),
         };
         let path = dir.join("case.json");
-        let steps: Vec<String> = telling.steps.iter().map(|(text, _)| text.clone()).collect();
         let mut failure = Failure {
             id: SeedId { scenario: self.name.clone(), seed: 0, bug: None },
             invariant,
@@ -168,12 +172,21 @@ impl<Op: Clone + Debug> Explorer<'_, Op> {
         failure.report = kept(page.and_then(|page| stored::write_file(&path, &page)), path);
         let text = failure.text(false).to_string();
         let (violation, Failure { case, report, .. }) = (found.violation, failure);
-        ExploreError::Failed(Box::new(Finding { violation, steps, cause: cause.text, case, report, text }))
+        ExploreError::Failed(Box::new(Finding {
+            violation,
+            steps,
+            cause: cause.text,
+            case,
+            report,
+            text,
+        }))
     }
 
     fn plan(&self, telling: &Telling) -> PlanText {
-        let step = |(id, (text, is_fault)): (u32, &(String, bool))| {
-            StepText { id: StepId(id), is_fault: *is_fault, text: text.clone() }
+        let step = |(id, (text, is_fault)): (u32, &(String, bool))| StepText {
+            id: StepId(id),
+            is_fault: *is_fault,
+            text: text.clone(),
         };
         let profile = format!("profile={:?}", self.profile).to_lowercase();
         let settings = vec![profile, format!("tear_sectors={}", self.tears_sectors)];

@@ -34,7 +34,7 @@ impl<Op: Debug> Ops<'_, Op> {
     }
 }
 
-pub(super) fn describe(op: &impl Debug) -> String {
+fn describe(op: &impl Debug) -> String {
     const SHOWN: usize = 200;
     let text = format!("{op:?}");
     text.char_indices().nth(SHOWN).map(|(cut, _)| format!("{}…", &text[..cut])).unwrap_or(text)

@@ -10,7 +10,9 @@ use super::history::{Ops, Standing};
 use super::search::POINTS_MAX;
 use super::story::BadCall;
 use super::{Explorer, RECOVERABLE, Verdict, WORKS};
-use crate::disk::{CallKind, Change, ChangeId, Disk, DiskFault, Mount, Notice, Site, Tap, eio};
+use crate::disk::{
+    CallKind, Change, ChangeId, Disk, DiskFault, Mount, Notice, Site, Tap, Turn, eio,
+};
 use crate::world::{EventKind, catching};
 use crate::{Invariant, Violation};
 
@@ -69,11 +71,13 @@ impl Life {
 pub(super) struct Witness {
     disk: Disk,
     bad_call: Option<BadCall>,
+    turn: Mutex<()>,
     life: Mutex<Life>,
 }
 
 impl Witness {
     pub(super) fn begin(&self, op: &str) {
+        let _turn = self.turn.lock();
         let life = &mut *self.life.lock();
         // The stricter moment: what has been acknowledged, with nothing else in flight.
         life.keep_moment(&self.disk);
@@ -92,24 +96,28 @@ impl Witness {
 }
 
 impl Tap for Witness {
-    fn before(&self, kind: CallKind, site: Site, text: fmt::Arguments<'_>) -> io::Result<()> {
-        let life = &mut *self.life.lock();
+    fn before(&self, kind: CallKind, site: Site, text: fmt::Arguments<'_>) -> io::Result<Turn<'_>> {
+        let (turn, life) = (self.turn.lock(), &mut *self.life.lock());
+        // A write of one byte cannot be short, and must not leave that to the next.
+        self.disk.heal();
         life.keep_moment(&self.disk);
         let bad = self.bad_call.filter(|bad| bad.call == life.next_call());
         match bad {
-            Some(bad) => life.note(EventKind::Fault, format!("{text} {}", bad.how(kind)), Some(site)),
+            Some(bad) => {
+                life.note(EventKind::Fault, format!("{text} {}", bad.how(kind)), Some(site))
+            }
             None => life.note(EventKind::Disk, text.to_string(), Some(site)),
         }
         life.calls.push(kind);
         life.changed = !matches!(kind, CallKind::Read | CallKind::Look);
-        let Some(bad) = bad else { return Ok(()) };
+        let Some(bad) = bad else { return Ok(turn) };
         let fault = match kind {
             CallKind::Sync => DiskFault::SyncError,
             CallKind::Write if bad.is_short() => DiskFault::ShortWrite,
             _ => return Err(eio()),
         };
         self.disk.inject(fault, u64::from(bad.call) << 8 | u64::from(bad.variant));
-        Ok(())
+        Ok(turn)
     }
 }
 
@@ -150,8 +158,10 @@ impl<Op: Clone + Debug> Explorer<'_, Op> {
         body: impl FnOnce(&Mount, &Witness) -> Verdict,
     ) -> Life {
         let life = Mutex::new(Life { changed: true, ..Life::default() });
-        let witness = Arc::new(Witness { disk: disk.clone(), bad_call, life });
-        let violation = self.judge(invariant, || body(&disk.mount().tapped(witness.clone()), &witness));
+        let witness =
+            Arc::new(Witness { disk: disk.clone(), bad_call, turn: Mutex::new(()), life });
+        let violation =
+            self.judge(invariant, || body(&disk.mount().tapped(witness.clone()), &witness));
         let mut life = std::mem::take(&mut *witness.life.lock());
         life.keep_moment(&disk);
         // Threads that it has left behind reach nothing from here on.

@@ -46,7 +46,7 @@ use crate::disk::{Mount, Profile};
 
 /// What a workload or a check returns. An error that is a [`Violation`](crate::Violation) keeps
 /// its invariant.
-pub type Verdict = Result<(), Box<dyn std::error::Error>>;
+pub type Verdict = Result<(), Box<dyn std::error::Error + Send + Sync>>;
 
 const RECOVERABLE: Invariant = Invariant::new("recoverable", "After any crash, the check passes");
 const WORKS: Invariant = Invariant::new("works", "The workload succeeds while nothing fails");
@@ -143,8 +143,8 @@ impl<'a, Op: Clone + Debug> Explorer<'a, Op> {
     pub fn run(&self) -> Result<Explored, ExploreError> {
         crate::world::install_panic_hook();
         let _named = crate::run::abort::name_this_run(&self.name);
-        if let Some(story) = self.chosen_case()? {
-            return self.replay(story);
+        if let Some(case) = self.chosen_case()? {
+            return self.replay(case);
         }
         let mut search = search::Search::new(self);
         match search.run((0..self.operations.len()).collect(), None)? {

@@ -76,9 +76,8 @@ impl<'e, 'a, Op: Clone + Debug> Search<'e, 'a, Op> {
             return Err(ExploreError::Usage(format!(
                 "the workload has more than {POINTS_MAX} operations or crash points; make it shorter"
             )));
-        } else if life.calls.is_empty() && life.violation.is_none() && like.is_none() {
-            let reason = "the workload made no call to the disk that it was given";
-            return Err(ExploreError::Usage(reason.to_owned()));
+        } else if let Some(flaw) = like.is_none().then(|| self.flaw(&life)).flatten() {
+            return Err(ExploreError::Usage(flaw.to_owned()));
         }
         self.tally.calls += life.calls.len() as u64;
         self.tally.crash_points += life.moments.len() as u64;
@@ -87,7 +86,8 @@ impl<'e, 'a, Op: Clone + Debug> Search<'e, 'a, Op> {
             Ok(Some(Found { story, life: life.clone(), violation }))
         };
 
-        let (twice, images) = (like.is_none_or(|like| like.crashes.len() > 1), self.explorer.images);
+        let (twice, images) =
+            (like.is_none_or(|like| like.crashes.len() > 1), self.explorer.images);
         let hit = (life.violation.clone().map(|violation| (Vec::new(), violation)))
             .or_else(|| life.moments.iter().find_map(|at| self.crash(at, &at.standing, images)))
             .or_else(|| life.moments.iter().filter(|_| twice).find_map(|at| self.crash_twice(at)));
@@ -105,6 +105,19 @@ impl<'e, 'a, Op: Clone + Debug> Search<'e, 'a, Op> {
             }
         }
         Ok(None)
+    }
+
+    /// Why an exploration of this life could not fail.
+    fn flaw(&self, life: &Life) -> Option<&'static str> {
+        let end = life.moments.last().filter(|_| life.violation.is_none())?;
+        if life.calls.is_empty() {
+            return Some("the workload made no call to the disk that it was given");
+        } else if end.standing.started == 0 && !self.ops.is_empty() {
+            return Some("the workload performed none of its operations");
+        }
+        let check = self.explorer.recover(end.disk.fork(), &end.standing, &self.ops);
+        (check.calls.is_empty() && check.violation.is_none())
+            .then_some("the check made no call to the disk that it was given")
     }
 
     /// A kill, and up to `limit` power losses.
@@ -153,22 +166,23 @@ impl<'e, 'a, Op: Clone + Debug> Search<'e, 'a, Op> {
     /// Deletes operations for as long as some story still breaks the same invariant.
     pub(super) fn shrink(&mut self, mut best: Found) -> Found {
         let budget = self.tally.images + self.tally.failed_calls + SHRINK_CHECKS_MAX;
-        best.drop_unstarted();
+        let mut attempt = |best: &mut Found, gone: &[usize]| {
+            let mut rest = best.story.operations.clone();
+            rest.retain(|index| !gone.contains(index));
+            if rest != best.story.operations
+                && self.tally.images + self.tally.failed_calls < budget
+                && let Ok(Some(found)) = self.run(rest, Some(&best.story))
+                && found.violation.invariant == best.violation.invariant
+                && found.story.crashes.is_empty() == best.story.crashes.is_empty()
+            {
+                *best = found;
+            }
+        };
+        let unstarted = best.unstarted();
+        attempt(&mut best, &unstarted);
         let mut size = best.story.operations.len();
         while size > 0 {
-            for chunk in best.story.operations.clone().rchunks(size) {
-                let mut rest = best.story.operations.clone();
-                rest.retain(|index| !chunk.contains(index));
-                if rest != best.story.operations
-                    && self.tally.images + self.tally.failed_calls < budget
-                    && let Ok(Some(found)) = self.run(rest, Some(&best.story))
-                    && found.violation.invariant == best.violation.invariant
-                    && found.story.crashes.is_empty() == best.story.crashes.is_empty()
-                {
-                    best = found;
-                    best.drop_unstarted();
-                }
-            }
+            best.story.operations.clone().rchunks(size).for_each(|chunk| attempt(&mut best, chunk));
             size = if size == 1 { 0 } else { size.div_ceil(2) };
         }
         (0..best.story.crashes.len()).for_each(|index| self.simplify(&mut best, index));
@@ -182,11 +196,14 @@ impl<'e, 'a, Op: Clone + Debug> Search<'e, 'a, Op> {
             Some(Survival::Chosen(_)) => 0..200,
             Some(_) => 0..0,
         };
-        for survival in [Survival::Nothing, Survival::NamesOnly].into_iter().chain(random.map(Survival::Random)) {
+        for survival in
+            [Survival::Nothing, Survival::NamesOnly].into_iter().chain(random.map(Survival::Random))
+        {
             let mut story = found.story.clone();
             story.crashes[index].survival = Some(survival);
             let violation = self.explorer.tell(&story, &found.life, &[]).outcome.violation;
-            if let Some(violation) = violation.filter(|v| v.invariant == found.violation.invariant) {
+            if let Some(violation) = violation.filter(|v| v.invariant == found.violation.invariant)
+            {
                 (found.story, found.violation) = (story, violation);
                 return;
             }
@@ -195,9 +212,9 @@ impl<'e, 'a, Op: Clone + Debug> Search<'e, 'a, Op> {
 }
 
 impl Found {
-    fn drop_unstarted(&mut self) {
-        if let Some(moment) = self.story.crashes.first().and_then(|at| self.life.moment(at.call)) {
-            self.story.operations.truncate(moment.standing.started);
-        }
+    fn unstarted(&self) -> Vec<usize> {
+        let moment = self.story.crashes.first().and_then(|crash| self.life.moment(crash.call));
+        let started = moment.map_or(usize::MAX, |moment| moment.standing.started);
+        self.story.operations.iter().copied().skip(started).collect()
     }
 }

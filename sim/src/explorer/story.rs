@@ -103,7 +103,7 @@ impl Telling {
     /// Adds what happened in a life before its call `end`, and gives that call in words.
     fn follow(&mut self, life: &Life, end: u32, mut started: usize) -> Option<String> {
         for note in &life.notes {
-            let is_start = note.kind == EventKind::Op && self.outcome.operations % 2 == 0;
+            let is_start = note.kind == EventKind::Op && self.outcome.operations.is_multiple_of(2);
             if note.call > end || (note.call == end && note.kind != EventKind::Op) {
                 return Some(note.text.clone());
             } else if is_start && started == 0 {
@@ -173,7 +173,11 @@ impl<Op: Clone + Debug> Explorer<'_, Op> {
         let life = recovery.as_ref().unwrap_or(workload);
         telling.follow(life, u32::MAX, started);
         if let Some(violation) = &life.violation {
-            telling.event(life.calls.len() as u32 + 1, EventKind::Violation, &violation.to_string());
+            telling.event(
+                life.calls.len() as u32 + 1,
+                EventKind::Violation,
+                &violation.to_string(),
+            );
         }
         telling.outcome.violation.clone_from(&life.violation);
         telling

@@ -18,6 +18,9 @@ use crate::{Violation, World, engine};
 const STACK_SIZE: usize = 8 << 20;
 const WATCHDOG_TICK: Duration = Duration::from_millis(100);
 
+/// A whole run may take this many times as long as one poll.
+const RUN_LIMITS: u32 = 12;
+
 /// How long one poll may take, from `CRASHLAB_WATCHDOG`.
 pub(crate) static WATCHDOG: LazyLock<Result<Duration, String>> =
     LazyLock::new(|| match std::env::var("CRASHLAB_WATCHDOG") {
@@ -72,23 +75,25 @@ where
         return Outcome::void(format!("cannot start a thread: {error}"));
     }
     // Counting ticks and not wall time keeps a stopped process from looking hung.
-    let (mut seen, mut idle) = (0, Duration::ZERO);
-    while idle < limit {
+    let (mut seen, mut idle, mut spent) = (0, Duration::ZERO, Duration::ZERO);
+    while idle < limit && spent / RUN_LIMITS < limit {
         match receiver.recv_timeout(WATCHDOG_TICK) {
             Ok(outcome) => return outcome,
             Err(RecvTimeoutError::Disconnected) => return Outcome::void("the simulator panicked"),
             Err(RecvTimeoutError::Timeout) => {
                 let now = polls.load(Ordering::Relaxed);
                 idle = if now == seen { idle + WATCHDOG_TICK } else { Duration::ZERO };
-                seen = now;
+                (seen, spent) = (now, spent + WATCHDOG_TICK);
             }
         }
     }
     HUNG.store(true, Ordering::Relaxed);
-    Outcome::void(format!(
-        "the run hung: one task ran for {} without yielding, in a loop or a blocking call",
-        humantime::format_duration(limit)
-    ))
+    Outcome::void(match (idle < limit, humantime::format_duration(limit)) {
+        (true, _) => format!("the run was still busy after {}", humantime::format_duration(spent)),
+        (_, limit) => format!(
+            "the run hung: one task ran for {limit} without yielding, in a loop or a blocking call"
+        ),
+    })
 }
 
 const STRAY_TASK: &str =

@@ -52,7 +52,12 @@ pub(crate) fn catching<T>(body: impl FnOnce() -> T) -> Result<T, String> {
     let outer = CAUGHT.replace(Some(String::new()));
     let result = catch_unwind(AssertUnwindSafe(body));
     let caught = CAUGHT.replace(outer);
-    result.map_err(|_| caught.unwrap_or_default())
+    // A panic of another thread, passed on by `resume_unwind`, never reaches this thread's hook.
+    result.map_err(|payload| {
+        let text = payload.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
+        caught.filter(|own| !own.is_empty()).unwrap_or_else(|| format!("panicked: {text}"))
+    })
 }
 
 /// The live tasks, by where they run and where they were spawned.

@@ -64,7 +64,8 @@ impl<'a> Chooser<'a> {
     /// What is left of the last write to reach a sector, which covered `piece` of it.
     pub(super) fn tear(&mut self, key: u64, piece: Range<u64>) -> Range<u64> {
         let places = (piece.end - piece.start).saturating_sub(1) as usize;
-        let side = if self.tears_sectors && places > 0 { self.pick(Aspect::Tear, key, 3) } else { 2 };
+        let side =
+            if self.tears_sectors && places > 0 { self.pick(Aspect::Tear, key, 3) } else { 2 };
         let mut cut = || piece.start + 1 + self.pick(Aspect::Progress, key, places) as u64;
         match side {
             0 => piece.start..cut(),

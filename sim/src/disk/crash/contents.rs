@@ -47,7 +47,8 @@ impl Contents<'_, '_> {
             for (sector, piece) in pieces(edit.range().start..edit.range().end.min(end), SECTOR) {
                 if newest.get(&sector).is_none_or(|newest| *newest >= Some(index)) {
                     let is_sure = self.spared.contains(&edit.id)
-                        || length.is_some_and(|length| length.backed && piece.end > edit.len_before);
+                        || length
+                            .is_some_and(|length| length.backed && piece.end > edit.len_before);
                     let piece = match newest.get(&sector) == Some(&Some(index)) && !is_sure {
                         true => self.chooser.tear(mix(self.key, sector), piece),
                         false => piece,

@@ -1,0 +1,119 @@
+//! `consume` and `redo apply`: tables rebuilt in memory from what a changefeed has stored.
+
+use std::collections::BTreeSet;
+use std::io::{BufWriter, Write};
+use std::time::Duration;
+
+use crashlab_core::Ts;
+use crashlab_core::change::Replica;
+use crashlab_core::redo::{self, Changefeed};
+use crashlab_core::sink::Consumer;
+use crashlab_env::Env;
+use crashlab_real::RealEnv;
+use serde_json::{Map, Value, json};
+
+use crate::args::Output;
+use crate::client::Client;
+use crate::stores::{Stores, sink_options};
+use crate::{Error, local, remark, tolerate_closed_pipe, values};
+
+const POLL: Duration = Duration::from_millis(100);
+
+pub(crate) async fn consume(
+    env: RealEnv,
+    output: &Output,
+    until: Option<u64>,
+    timeout: Duration,
+) -> Result<(), Error> {
+    let mut until = until.map(Ts);
+    if let (None, Some(dir)) = (until, &output.dir)
+        && local::running(env.clone(), dir).await.is_some()
+    {
+        until = Some(Client::of_local(env.clone(), dir.clone()).await?.source.timestamp().await?);
+    }
+    let (options, location) = sink_options(output.sink.as_deref().unwrap_or(local::SINK))?;
+    let stores = Stores { env: env.clone(), dir: output.dir.clone() };
+    let (store, mut consumer) =
+        (stores.open(&location, until.is_some()).await?, Consumer::new(options)?);
+    let deadline = env.now() + timeout;
+    let checkpoint = loop {
+        match (consumer.catch_up(&*store).await?, until) {
+            (Some(checkpoint), _) if Some(checkpoint) >= until => break checkpoint,
+            (_, None) => return Err(Error::Failed(format!("{location} has no checkpoint yet"))),
+            (reached, Some(until)) if env.now() >= deadline => {
+                let (reached, waited) =
+                    (reached.unwrap_or_default(), humantime::format_duration(timeout));
+                return Err(Error::Failed(format!(
+                    "after {waited} the checkpoint is {reached}, short of {until}"
+                )));
+            }
+            _ => env.sleep(POLL).await,
+        }
+    };
+    print(consumer.replica(), checkpoint)
+}
+
+pub(crate) async fn apply(
+    env: RealEnv,
+    output: &Output,
+    redo: Option<String>,
+    feed: Option<String>,
+) -> Result<(), Error> {
+    let (options, location) = sink_options(output.sink.as_deref().unwrap_or(local::SINK))?;
+    let (stores, mut consumer) = (Stores { env, dir: output.dir.clone() }, Consumer::new(options)?);
+    let logs = stores.open(redo.as_deref().unwrap_or(local::REDO), false).await?;
+    let sink = stores.open(&location, false).await?;
+    let files = logs.list_all("").await?;
+    let feeds = files.iter().filter_map(|key| Changefeed::of_meta(key.as_str()));
+    let feeds: BTreeSet<_> =
+        feeds.filter(|found| feed.as_ref().is_none_or(|feed| found.name() == feed)).collect();
+    let changefeed = match Vec::from_iter(feeds).as_slice() {
+        [only] => only.clone(),
+        [] => return Err(Error::Usage("there is no such redo log there".to_owned())),
+        many => {
+            let names = many.iter().map(Changefeed::name).collect::<Vec<_>>().join(", ");
+            return Err(Error::Usage(format!(
+                "several changefeeds log there ({names}); choose with --feed"
+            )));
+        }
+    };
+    let reached = consumer.catch_up(&*sink).await?;
+    let mut replica = consumer.replica().clone();
+    let meta = redo::apply(&*logs, &changefeed, &mut replica).await?;
+    // The log starts at its own checkpoint, so anything between the two would be missing.
+    match reached {
+        Some(reached) if (meta.checkpoint..=meta.resolved).contains(&reached) => {
+            print(&replica, meta.resolved)
+        }
+        _ => Err(Error::Failed(format!(
+            "the sink is at ts {}, and the redo log covers {} to {}; is it this changefeed's, and has that stopped?",
+            reached.unwrap_or_default(),
+            meta.checkpoint,
+            meta.resolved
+        ))),
+    }
+}
+
+fn print(replica: &Replica, ts: Ts) -> Result<(), Error> {
+    let mut out = BufWriter::new(std::io::stdout().lock());
+    let mut rows = replica
+        .tables()
+        .iter()
+        .flat_map(|(name, table)| table.rows.values().map(move |row| (name, table, row)));
+    let written = rows.try_for_each(|(name, table, row)| {
+        let fields = table
+            .columns
+            .iter()
+            .zip(row)
+            .map(|(column, value)| (column.name.clone(), values::to_json(column, value)));
+        writeln!(
+            out,
+            "{}",
+            json!({ "table": name.to_string(), "row": fields.collect::<Map<String, Value>>() })
+        )
+    });
+    tolerate_closed_pipe(written.and_then(|()| out.flush()))?;
+    let count: usize = replica.tables().values().map(|table| table.rows.len()).sum();
+    remark(format_args!("{count} rows at ts {ts}"));
+    Ok(())
+}

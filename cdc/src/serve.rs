@@ -1,0 +1,154 @@
+//! The processes that serve: a data node and a capture.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use crashlab_core::NodeId;
+use crashlab_core::binlog::{DataNode, NodeOptions, SourceError};
+use crashlab_core::capture::Capture;
+use crashlab_core::pipeline::{Pipeline, PipelineOptions};
+use crashlab_core::wal::LogStore;
+use crashlab_core::wal::local::{LocalLog, LocalOptions};
+use crashlab_env::meta_store::LEASE_TTL_MIN;
+use crashlab_env::{Env, Fs, Listener, Net};
+use crashlab_real::{RealEnv, RealListener, RealLock};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::args::Member;
+use crate::client::Client;
+use crate::stores::Stores;
+use crate::{Error, control, metrics};
+
+const LEASE_MAX: Duration = Duration::from_secs(3600);
+
+/// Completes at SIGTERM or SIGINT, from this call on.
+pub(crate) fn told_to_stop() -> Result<impl Future<Output = ()>, Error> {
+    let listen = |kind| signal(kind).map_err(Error::cannot("catch signals"));
+    let (mut terminate, mut interrupt) =
+        (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
+}
+
+/// Makes `dir` durably exist, and keeps other processes out of it.
+pub(crate) async fn occupy(env: &RealEnv, dir: &Path) -> Result<RealLock, Error> {
+    let lock = async {
+        std::fs::create_dir_all(dir)?;
+        for parent in dir.canonicalize()?.ancestors().skip(1) {
+            match env.fs().sync_dir(parent).await {
+                // One that we cannot even open is not one that we made.
+                Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => break,
+                synced => synced?,
+            }
+        }
+        env.fs().lock(&dir.join("LOCK")).await
+    };
+    lock.await.map_err(|error| match error.kind() {
+        std::io::ErrorKind::WouldBlock => {
+            Error::Usage(format!("another process is using {}", dir.display()))
+        }
+        _ => Error::cannot(format_args!("use {}", dir.display()))(error),
+    })
+}
+
+/// A data node in `dir`, and its log.
+pub(crate) async fn open_node(
+    client: &Client,
+    id: NodeId,
+    dir: &Path,
+    mut options: NodeOptions,
+) -> Result<(DataNode<RealEnv>, Arc<dyn LogStore>), Error> {
+    let mut of_log = LocalOptions::default();
+    of_log.segment_size = 16 << 20;
+    (options.memtable_size, options.upkeep_interval) = (8 << 20, Duration::from_millis(200));
+    let log: Arc<dyn LogStore> =
+        Arc::new(LocalLog::open(client.env.clone(), dir.join("wal"), of_log).await?);
+    let report = |error: &SourceError| {
+        ::metrics::counter!("source_errors_total").increment(1);
+        tracing::warn!(%error);
+    };
+    let node = DataNode::open(
+        client.source.clone(),
+        id,
+        log.clone(),
+        dir.join("regions"),
+        options,
+        report,
+    );
+    Ok((node.await?, log))
+}
+
+pub(crate) async fn listen(env: &RealEnv, address: &str) -> Result<RealListener, Error> {
+    env.net()
+        .listen(address)
+        .await
+        .map_err(|error| Error::Usage(format!("cannot listen on {address}: {error}")))
+}
+
+pub(crate) fn start_capture(
+    client: &Client,
+    staging: PathBuf,
+    address: &str,
+    lease: Duration,
+) -> Capture {
+    let (mut of_pipeline, mut options) = (PipelineOptions::default(), client.options.clone());
+    (of_pipeline.staging, of_pipeline.poll_interval) = (staging, Duration::from_millis(200));
+    (of_pipeline.reader.idle_sleep, of_pipeline.reader.queue_depth) =
+        (Duration::from_millis(20), 2);
+    (options.address, options.lease_ttl, options.rejoin_interval) =
+        (address.to_owned(), lease, lease);
+    let host = Arc::new(Stores { env: client.env.clone(), dir: client.dir.clone() });
+    let driver = Arc::new(Pipeline::new(client.source.clone(), host, of_pipeline));
+    Capture::start(client.env.clone(), client.meta.clone(), driver, options)
+}
+
+pub(crate) async fn source(
+    env: RealEnv,
+    id: u64,
+    dir: &Path,
+    member: &Member,
+) -> Result<(), Error> {
+    let (stop, client) = (told_to_stop()?, Client::of_cluster(env.clone(), &member.cluster).await?);
+    let (_lock, _metrics) =
+        (occupy(&env, dir).await?, metrics::serve(&env, &member.serving, None).await?);
+    let mut options = NodeOptions::default();
+    (options.address, options.advertised) = (member.listen.clone(), member.advertise.clone());
+    let (node, log) = open_node(&client, NodeId(id), dir, options).await?;
+    tracing::info!("ready: {node:?}");
+    tokio::select! {
+        error = node.serve() => Err(error.into()),
+        () = stop => Ok(log.close().await?),
+    }
+}
+
+pub(crate) async fn capture(
+    env: RealEnv,
+    staging: PathBuf,
+    lease: Duration,
+    member: &Member,
+) -> Result<(), Error> {
+    if !(LEASE_TTL_MIN..=LEASE_MAX).contains(&lease) {
+        return Err(Error::Usage("--lease must be from 2s to 1h".to_owned()));
+    }
+    let (stop, client) = (told_to_stop()?, Client::of_cluster(env.clone(), &member.cluster).await?);
+    let (_lock, listener) = (occupy(&env, &staging).await?, listen(&env, &member.listen).await?);
+    let address = member.advertise.as_deref().unwrap_or(listener.address()).to_owned();
+    if address.parse::<std::net::SocketAddr>().is_ok_and(|address| address.ip().is_unspecified()) {
+        return Err(Error::Usage(format!("nobody can reach {address}; give --advertise")));
+    }
+    client.admin.status().await?;
+    let _metrics = metrics::serve(&env, &member.serving, Some(&client)).await?;
+    let capture = start_capture(&client, staging, &address, lease);
+    tracing::info!("ready: a capture at {address}");
+    tokio::select! {
+        never = control::serve(&env, listener, &capture, None) => match never {},
+        () = stop => {}
+    }
+    capture.stop().await;
+    Ok(())
+}

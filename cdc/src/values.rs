@@ -1,0 +1,132 @@
+//! Names, types and values, as JSON spells them.
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use crashlab_core::change::{Column, ColumnType, Double, TableName, Value};
+use serde_json::Value as Json;
+
+/// At most this much of a user's text is repeated in an error.
+pub(crate) fn brief(text: &str) -> String {
+    format!("{:?}", text.chars().take(80).collect::<String>())
+}
+
+pub(crate) fn table_name(text: &str) -> Result<TableName, String> {
+    let parts =
+        text.split_once('.').ok_or_else(|| format!("{} is not DATABASE.TABLE", brief(text)))?;
+    Ok(TableName::new(parts.0, parts.1))
+}
+
+/// An SQL type, such as `varchar(20)`, in any letter case.
+pub(crate) fn column_type(text: &str) -> Result<ColumnType, String> {
+    let plain = text.split_whitespace().collect::<Vec<_>>().join(" ").to_ascii_lowercase();
+    let parse = || {
+        let (name, sizes) = match plain.split_once('(') {
+            Some((name, rest)) => (name.trim(), rest.strip_suffix(')')?.split(',').collect()),
+            None => (&*plain, Vec::new()),
+        };
+        let sizes: Vec<u32> =
+            sizes.iter().map(|size| size.trim().parse().ok()).collect::<Option<_>>()?;
+        Some(match (name, &*sizes) {
+            ("int", []) => ColumnType::Int,
+            ("int unsigned", []) => ColumnType::IntUnsigned,
+            ("bigint", []) => ColumnType::BigInt,
+            ("bigint unsigned", []) => ColumnType::BigIntUnsigned,
+            ("double", []) => ColumnType::Double,
+            ("json", []) => ColumnType::Json,
+            ("varchar", [length]) => ColumnType::Varchar(*length),
+            ("varbinary", [length]) => ColumnType::Varbinary(*length),
+            ("datetime", []) => ColumnType::Datetime(0),
+            ("datetime", [digits @ 0..=6]) => ColumnType::Datetime(*digits as u8),
+            ("decimal", [digits @ 1..=65, scale]) if scale <= digits => {
+                ColumnType::Decimal(*digits as u8, *scale as u8)
+            }
+            _ => return None,
+        })
+    };
+    parse().ok_or_else(|| {
+        format!(
+            "{} is not a type; there are int, bigint (both also unsigned), double, decimal(P,S), \
+             varchar(N), varbinary(N), datetime(N) and json",
+            brief(text)
+        )
+    })
+}
+
+/// An integer may be in a string, binary data is in Base64, and a decimal must be a string or whole.
+pub(crate) fn from_json(column: &Column, json: &Json) -> Result<Value, String> {
+    use ColumnType::{
+        BigInt, BigIntUnsigned, Datetime, Decimal, Int, IntUnsigned, Varbinary, Varchar,
+    };
+    let text = || json.as_str().map_or_else(|| json.to_string(), str::to_owned);
+    let is_decimal = |text: &String| {
+        let digits = text.strip_prefix('-').unwrap_or(text).replacen('.', "", 1);
+        !json.is_f64() && !digits.is_empty() && digits.bytes().all(|byte| byte.is_ascii_digit())
+    };
+    let value = match (column.kind, json) {
+        (_, Json::Null) if column.nullable => Some(Value::Null),
+        (_, Json::Null) => return Err(format!("column {} needs a value", brief(&column.name))),
+        (Int | BigInt, _) => text().parse().ok().map(Value::Int),
+        (IntUnsigned | BigIntUnsigned, _) => text().parse().ok().map(Value::Unsigned),
+        (ColumnType::Double, _) => json.as_f64().map(|x| Value::Double(Double(x))),
+        (ColumnType::Json, _) => Some(Value::Text(json.to_string().into())),
+        (Decimal(..), _) => Some(text()).filter(is_decimal).map(|text| Value::Text(text.into())),
+        (Varchar(_) | Datetime(_), Json::String(text)) => Some(Value::Text((**text).into())),
+        (Varbinary(_), Json::String(text)) => {
+            STANDARD.decode(text).ok().map(|bytes| Value::Binary(bytes.into()))
+        }
+        _ => None,
+    };
+    let (name, kind) = (|| brief(&column.name), column.kind.name());
+    match (column.kind, value.filter(|value| column.kind.admits(value))) {
+        (Varchar(limit), Some(Value::Text(text))) if text.chars().count() > limit as usize => {
+            Err(format!("column {} takes at most {limit} characters", name()))
+        }
+        (Varbinary(limit), Some(Value::Binary(bytes))) if bytes.len() > limit as usize => {
+            Err(format!("column {} takes at most {limit} bytes", name()))
+        }
+        (Decimal(..), None) => {
+            Err(format!("column {} is {kind}, and takes digits in a string", name()))
+        }
+        (_, value) => value.ok_or_else(|| {
+            format!("column {} is {kind}, and {} does not fit", name(), brief(&text()))
+        }),
+    }
+}
+
+pub(crate) fn to_json(column: &Column, value: &Value) -> Json {
+    match value {
+        Value::Int(n) => (*n).into(),
+        Value::Unsigned(n) => (*n).into(),
+        Value::Double(Double(x)) => (*x).into(),
+        Value::Text(text) if column.kind == ColumnType::Json => {
+            serde_json::from_str(text).unwrap_or_else(|_| (**text).into())
+        }
+        Value::Text(text) => (**text).into(),
+        Value::Binary(bytes) => STANDARD.encode(bytes).into(),
+        _ => Json::Null,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn a_value_that_is_taken_prints_as_one_that_is_taken_the_same(
+            kind in "(INT|bigint)( unsigned)?|double|json|var(char|binary) ?\\([0-9]\\)|decimal\\(5, 2\\)|datetime",
+            json in r#"-?[1-9][0-9]{0,20}(\.[0-9])?|"[0-9a-c=.é]{0,8}"|null|\[true\]"#,
+        ) {
+            let column = Column::new("c", column_type(&kind).unwrap());
+            if let Ok(value) = from_json(&column, &serde_json::from_str(&json).unwrap()) {
+                prop_assert!(column.kind.admits(&value));
+                prop_assert_eq!(from_json(&column, &to_json(&column, &value)), Ok(value));
+            }
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! `local`, and the commands around it, as a user runs them.
+#![allow(clippy::unwrap_used)]
+
+mod harness;
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::path::Path;
+use std::time::Duration;
+
+use harness::{Ledger, Server, TABLES, creation, eventually, reached, rows, run, succeed};
+use serde_json::Value;
+
+fn start(dir: &Path, options: &str) -> Server {
+    let mut server = Server::start(dir, "local", &format!("local data {options}"));
+    server.logged("ready");
+    server
+}
+
+#[test]
+fn acknowledged_writes_survive_50_kills() {
+    let (scratch, mut ledger) = (tempfile::tempdir().unwrap(), Ledger::default());
+    let dir = scratch.path();
+    let mut server = Some(start(dir, ""));
+    succeed(dir, "write --dir data", TABLES.map(creation).concat());
+    ledger.write_during(dir, "--dir data", || {
+        for kill in 0..50_u64 {
+            // From inside recovery to well after the first upload.
+            std::thread::sleep(Duration::from_millis(if kill % 10 == 9 {
+                1_500
+            } else {
+                kill * 37 % 300
+            }));
+            assert!(
+                server.take().unwrap().child.try_wait().unwrap().is_none(),
+                "it exited by itself"
+            );
+            server = Some(Server::start(dir, "local", "local data"));
+        }
+        server.as_mut().unwrap().logged("ready");
+    });
+    assert!(ledger.0.len() > 50);
+    assert_eq!(rows(&succeed(dir, "consume --dir data", "")), ledger.rows_at(u64::MAX));
+
+    ledger.write_during(dir, "--dir data", || std::thread::sleep(Duration::from_secs(2)));
+    drop(server);
+    ["meta", "node", "staging"]
+        .iter()
+        .for_each(|part| std::fs::remove_dir_all(dir.join("data").join(part)).unwrap());
+    let recovered = succeed(dir, "redo apply --dir data", "");
+    assert_eq!(rows(&recovered), ledger.rows_at(reached(&recovered)));
+}
+
+#[test]
+fn the_example_goes_through_and_a_bad_line_says_what_is_committed() {
+    let scratch = tempfile::tempdir().unwrap();
+    let (dir, mut server) = (scratch.path(), start(scratch.path(), ""));
+    succeed(dir, "changefeed create csv --dir data --sink local://csv?protocol=csv", "");
+    let example = std::fs::read_to_string("example.jsonl").unwrap();
+    succeed(dir, "write --dir data", format!("\u{feff}{}", example.replace('\n', "\r\n\r\n")));
+    let expected = std::fs::read_to_string("tests/fixtures/example-rows.jsonl").unwrap();
+
+    let good = r#"{"table":"shop.orders","delete":{"id":99}}"#;
+    let huge =
+        format!(r#"{{"table":"shop.orders","put":{{"id":9,"item":"{}"}}}}"#, "x".repeat(9 << 20));
+    for (bad, reason) in [
+        (r#"{"table":"shop.orders","put":[{"id":8},{"id":"x"}]}"#, r#"column "id" is BIGINT"#),
+        (r#"{"table":"shop.orders","put":{"id":8,"itme":1}}"#, r#"no column "itme""#),
+        (r#"{"table":"shop.none","put":{"id":8}}"#, "does not exist"),
+        (r#"{"table":"shop.orders","put":"#, "EOF while parsing"),
+        (r#"{"table":"shop.orders"}"#, "it needs `put`"),
+        (&huge, "longer than 8 MiB"),
+    ] {
+        let ran = run(dir, "write --dir data", format!("{good}\n\n{bad}\n{good}"));
+        assert!(ran.status == 2 && ran.errors.contains(reason), "{}", ran.errors);
+        assert!(ran.errors.contains("lines 1 to 2 are committed; line 3 is not"), "{}", ran.errors);
+    }
+    assert!(
+        succeed(dir, "write --dir data --from-line 2", format!("?\n{good}"))
+            .errors
+            .contains("line 2 is")
+    );
+    for sink in ["", "--sink local://csv?protocol=csv"] {
+        assert_eq!(succeed(dir, &format!("consume --dir data {sink}"), "").out, expected);
+    }
+
+    server.signal("TERM");
+    assert!(server.child.wait().unwrap().success());
+    assert_eq!(succeed(dir, "consume --dir data", "").out, expected);
+}
+
+#[test]
+fn strangers_and_mistakes_are_refused() {
+    let scratch = tempfile::tempdir().unwrap();
+    let (dir, mut server) = (scratch.path(), start(scratch.path(), "--metrics 127.0.0.1:0"));
+    let status = || {
+        serde_json::from_str::<Value>(&succeed(dir, "status --dir data --json", "").out).unwrap()
+    };
+    let address =
+        eventually("a capture", || Some(status()["captures"][0]["address"].as_str()?.to_owned()));
+    let ask = |address: &str, request: &[u8]| {
+        let (mut stream, mut reply) = (TcpStream::connect(address).unwrap(), Vec::new());
+        stream.write_all(request).unwrap();
+        _ = stream.read_to_end(&mut reply);
+        String::from_utf8_lossy(&reply).into_owned()
+    };
+    assert!(ask(&address, b"GET / HTTP/1.1\r\n\r\n").contains("does not speak"));
+    assert!(ask(&address, b"\0\0\0\x0bcrashlab 1 ").contains("its token"));
+
+    for (words, reason) in [
+        ("local data", "another process is using data"),
+        ("local other --metrics 0.0.0.0:0", "needs a shared token"),
+        ("changefeed create two --dir data --sink local://sink", "changefeed default writes there"),
+        ("changefeed create two --dir data --sink s3://key:hunter2@bucket", "credentials go in"),
+        ("changefeed pause none --dir data", "does not exist"),
+        ("move default shop.none 1 --dir data", "does not exist"),
+    ] {
+        let ran = run(dir, words, "");
+        assert!(
+            ran.status == 2 && ran.errors.contains(reason) && !ran.errors.contains("hunter2"),
+            "{}",
+            ran.errors
+        );
+    }
+
+    succeed(dir, "write --dir data", creation("a.b") + r#"{"table":"a.b","put":{"id":1,"v":"x"}}"#);
+    succeed(dir, "rebalance default --dir data", "");
+    assert_eq!(rows(&succeed(dir, "consume --dir data", "")).len(), 1);
+    let metrics = ask(&server.logged("metrics at "), b"GET /metrics HTTP/1.1\r\n\r\n");
+    assert!(metrics.contains("sink_written_rows_total 1\n"), "{metrics}");
+    assert!(
+        metrics.contains(r#"changefeed_checkpoint_seconds{changefeed="default"}"#),
+        "{metrics}"
+    );
+    succeed(dir, "changefeed pause default --dir data", "");
+    assert_eq!(status()["changefeeds"][0]["phase"], "paused");
+}
+
+#[test]
+fn a_directory_of_version_1_opens() {
+    let scratch = tempfile::tempdir().unwrap();
+    let (dir, mut copy) = (scratch.path(), std::process::Command::new("cp"));
+    assert!(
+        copy.args(["-R", "tests/fixtures/local-v1"])
+            .arg(dir.join("data"))
+            .status()
+            .unwrap()
+            .success()
+    );
+    let expected = std::fs::read_to_string("tests/fixtures/example-rows.jsonl").unwrap();
+    assert_eq!(succeed(dir, "redo apply --dir data", "").out, expected);
+
+    let _server = start(dir, "");
+    succeed(dir, "write --dir data", r#"{"table":"shop.orders","delete":{"id":1}}"#);
+    assert_eq!(succeed(dir, "consume --dir data", "").out, expected.split_once('\n').unwrap().1);
+}

@@ -1,0 +1,115 @@
+//! What is kept in memory of a data file, so that a point read takes one block of it or none.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+use xxhash_rust::xxh3::xxh3_128;
+
+use super::rows::{Mutation, Table};
+use crate::RegionId;
+use crate::codec::{Malformed, Reader};
+
+const BLOCK_SIZE: usize = 16 << 10;
+/// With these, about one absent key in 2,000 passes the filter.
+const FILTER_BITS_PER_KEY: usize = 16;
+const FILTER_PROBES: u64 = 8;
+
+pub(super) struct Block {
+    first_key: Box<[u8]>,
+    pub(super) range: Range<u64>,
+    /// Taken while the whole file's checksum vouched for it.
+    checksum: u32,
+}
+
+pub(super) struct Summary {
+    /// A Bloom filter.
+    filter: Vec<u64>,
+    blocks: Vec<Block>,
+}
+
+/// The word and the mask of each bit that stands for `key`.
+fn bits(key: &[u8], words: usize) -> impl Iterator<Item = (usize, u64)> + use<> {
+    let hash = xxh3_128(key);
+    (0..FILTER_PROBES).map(move |probe| {
+        let bit = (hash as u64).wrapping_add(probe.wrapping_mul((hash >> 64) as u64));
+        (((u128::from(bit) * words as u128) >> 64) as usize, 1 << (bit % 64))
+    })
+}
+
+impl Summary {
+    pub(super) fn of(file: &Bytes, region: RegionId, number: u64) -> Result<Self, Malformed> {
+        let (mut versions, start) = Table::versions_in(file, region, number)?;
+        let (end, mut keys, mut blocks) = (start + versions.0.len(), Vec::new(), Vec::new());
+        while !versions.is_empty() {
+            let (from, first) = (end - versions.0.len(), keys.len());
+            while !versions.is_empty() && end - versions.0.len() - from < BLOCK_SIZE {
+                keys.push(Table::next_version(&mut versions)?.1.key);
+            }
+            let to = end - versions.0.len();
+            let (first_key, checksum) = (keys[first][..].into(), crc32fast::hash(&file[from..to]));
+            blocks.push(Block { first_key, range: from as u64..to as u64, checksum });
+        }
+        let mut filter = vec![0; (keys.len() * FILTER_BITS_PER_KEY).div_ceil(64).max(1)];
+        for key in &keys {
+            bits(key, filter.len()).for_each(|(word, mask)| filter[word] |= mask);
+        }
+        Ok(Self { filter, blocks })
+    }
+
+    /// The only block that may have `key`.
+    pub(super) fn block_of(&self, key: &[u8]) -> Option<&Block> {
+        bits(key, self.filter.len())
+            .all(|(word, mask)| self.filter[word] & mask != 0)
+            .then_some(())?;
+        self.blocks[..self.blocks.partition_point(|block| *block.first_key <= *key)].last()
+    }
+}
+
+impl Block {
+    /// The version of `key` in this block's bytes.
+    pub(super) fn find(&self, bytes: Bytes, key: &[u8]) -> Result<Option<Mutation>, Malformed> {
+        if crc32fast::hash(&bytes) != self.checksum {
+            return Err(Malformed::Damaged("it has changed since it was first read"));
+        }
+        let mut versions = Reader(bytes);
+        while !versions.is_empty() {
+            let (_, mutation) = Table::next_version(&mut versions)?;
+            if mutation.key == key {
+                return Ok(Some(mutation));
+            }
+        }
+        Ok(None)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::region::Transaction;
+
+    proptest! {
+        #![proptest_config(crate::seeded_cases())]
+
+        #[test]
+        fn a_summary_finds_what_the_table_does(
+            rows in prop::collection::vec(("[a-d]{0,3}", prop::option::of(0..9_000_usize)), 0..40),
+            key in "[a-d]{0,3}",
+        ) {
+            let mutation = |(key, size): (String, Option<usize>)| {
+                Mutation { key: key.into(), value: size.map(|size| vec![7; size].into()) }
+            };
+            let mut table = Table::default();
+            table.apply(Transaction { first_sequence: 1, mutations: rows.into_iter().map(mutation).collect() });
+            let file = table.encode(RegionId(1), 2);
+            let summary = Summary::of(&file, RegionId(1), 2).unwrap();
+            let found = summary.block_of(key.as_bytes()).and_then(|block| {
+                let bytes = file.slice(block.range.start as usize..block.range.end as usize);
+                assert!(block.find(bytes.slice(1..), key.as_bytes()).is_err());
+                block.find(bytes, key.as_bytes()).unwrap()
+            });
+            prop_assert_eq!(found.map(|mutation| mutation.value), table.get(key.as_bytes()));
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! The meta store, on etcd 3.4 or later.
+
+use std::fmt;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use crashlab_env::meta_store::{
+    Changes, Compare, LEASE_TTL_MIN, LeaseId, MetaError, MetaStore, Revision, Stored, Txn, Watch,
+    Write,
+};
+use etcd_client::{
+    Client, CompareOp, ConnectOptions, EventType, GetOptions, KeyValue, PutOptions, ResponseHeader,
+    TxnOp, WatchOptions, WatchStream,
+};
+use tonic::Code;
+
+/// A client of an etcd cluster, without TLS. It does not compact the history, so the server should.
+#[derive(Clone)]
+pub struct Etcd(Client);
+
+impl fmt::Debug for Etcd {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Etcd").finish_non_exhaustive()
+    }
+}
+
+fn failure(error: etcd_client::Error) -> MetaError {
+    use etcd_client::Error::{GRpcStatus, InvalidArgs, InvalidUri, LeaseKeepAliveError};
+    match error {
+        GRpcStatus(status) => match (status.code(), status.message().to_owned()) {
+            (Code::NotFound, text) if text.contains("lease not found") => MetaError::LeaseEnded,
+            (Code::OutOfRange, text) if text.contains("compacted") => MetaError::Compacted,
+            (Code::InvalidArgument | Code::PermissionDenied, text) => MetaError::Refused(text),
+            // The other reasons for this code, a full store and too many requests, can pass.
+            (Code::ResourceExhausted, text) if text.contains("larger than max") => {
+                MetaError::Refused(text)
+            }
+            (_, text) => MetaError::Unavailable(text),
+        },
+        // The server's own answer is a success with a time to live of 0.
+        LeaseKeepAliveError(text) if text.contains("lease not found") => MetaError::LeaseEnded,
+        InvalidArgs(_) | InvalidUri(_) => MetaError::Refused(error.to_string()),
+        _ => MetaError::Unavailable(error.to_string()),
+    }
+}
+
+fn revision(header: Option<&ResponseHeader>) -> Result<Revision, MetaError> {
+    let missing = || MetaError::Unavailable("a reply has no header".to_owned());
+    Ok(Revision(header.ok_or_else(missing)?.revision() as u64))
+}
+
+/// A key that is not text cannot be one of ours.
+fn entry(pair: &KeyValue, exists: bool) -> Option<(String, Option<Stored>)> {
+    let stored = || Stored {
+        value: Bytes::copy_from_slice(pair.value()),
+        created: Revision(pair.create_revision() as u64),
+        modified: Revision(pair.mod_revision() as u64),
+        lease: (pair.lease() != 0).then_some(LeaseId(pair.lease() as u64)),
+    };
+    Some((pair.key_str().ok()?.to_owned(), exists.then(stored)))
+}
+
+impl Etcd {
+    /// A client of these endpoints, such as `http://127.0.0.1:2379`, with a user and a password if
+    /// the cluster wants them.
+    pub async fn connect(
+        endpoints: &[String],
+        login: Option<(String, String)>,
+    ) -> Result<Self, MetaError> {
+        // Without a leader, a member's watches would go silent.
+        let mut options = ConnectOptions::new()
+            .with_require_leader(true)
+            .with_connect_timeout(Duration::from_secs(5))
+            .with_keep_alive(Duration::from_secs(10), Duration::from_secs(10));
+        if let Some((user, password)) = login {
+            options = options.with_user(user, password).with_auto_token_refresh(true);
+        }
+        Client::connect(endpoints, Some(options)).await.map(Self).map_err(failure)
+    }
+}
+
+#[async_trait]
+impl MetaStore for Etcd {
+    async fn list(&self, prefix: &str) -> Result<Changes, MetaError> {
+        let mut client = self.0.kv_client().max_decoding_message_size(usize::MAX);
+        let found =
+            client.get(prefix, Some(GetOptions::new().with_prefix())).await.map_err(failure)?;
+        let keys = found.kvs().iter().filter_map(|pair| entry(pair, true)).collect();
+        Ok(Changes { revision: revision(found.header())?, keys })
+    }
+
+    async fn commit(&self, Txn { compares, writes }: Txn) -> Result<Revision, MetaError> {
+        let unknown = || MetaError::Refused("this client does not know the operation".to_owned());
+        let compares = compares.into_iter().map(|compare| match compare {
+            Compare::Modified(key, at) => {
+                Ok(etcd_client::Compare::mod_revision(key, CompareOp::Equal, at.0 as i64))
+            }
+            Compare::Exists(key) => {
+                Ok(etcd_client::Compare::create_revision(key, CompareOp::Greater, 0))
+            }
+            _ => Err(unknown()),
+        });
+        let writes = writes.into_iter().map(|write| match write {
+            Write::Put(key, value, lease) => Ok(TxnOp::put(
+                key,
+                value,
+                lease.map(|lease| PutOptions::new().with_lease(lease.0 as i64)),
+            )),
+            Write::Delete(key) => Ok(TxnOp::delete(key, None)),
+            _ => Err(unknown()),
+        });
+        let txn = etcd_client::Txn::new()
+            .when(compares.collect::<Result<Vec<_>, _>>()?)
+            .and_then(writes.collect::<Result<Vec<_>, _>>()?);
+        let done = self.0.kv_client().txn(txn).await.map_err(failure)?;
+        if done.succeeded() { revision(done.header()) } else { Err(MetaError::CompareFailed) }
+    }
+
+    async fn watch(&self, prefix: &str, after: Revision) -> Result<Box<dyn Watch>, MetaError> {
+        // From `after` itself: a watch that starts at the compacted revision misses its deletions,
+        // and this way that one is cancelled instead.
+        let options = WatchOptions::new().with_prefix().with_start_revision(after.0.max(1) as i64);
+        let mut client = self.0.watch_client().max_decoding_message_size(usize::MAX);
+        Ok(Box::new(Watcher {
+            stream: client.watch(prefix, Some(options)).await.map_err(failure)?,
+            after,
+        }))
+    }
+
+    async fn grant(&self, ttl: Duration) -> Result<LeaseId, MetaError> {
+        let seconds = ttl.max(LEASE_TTL_MIN).as_secs_f64().ceil() as i64;
+        Ok(LeaseId(self.0.lease_client().grant(seconds, None).await.map_err(failure)?.id() as u64))
+    }
+
+    async fn keep_alive(&self, lease: LeaseId) -> Result<(), MetaError> {
+        // Opening the stream renews the lease once.
+        self.0.lease_client().keep_alive(lease.0 as i64).await.map(drop).map_err(failure)
+    }
+
+    async fn revoke(&self, lease: LeaseId) -> Result<(), MetaError> {
+        self.0.lease_client().revoke(lease.0 as i64).await.map(drop).map_err(failure)
+    }
+}
+
+struct Watcher {
+    stream: WatchStream,
+    after: Revision,
+}
+
+#[async_trait]
+impl Watch for Watcher {
+    async fn next(&mut self) -> Result<Vec<Changes>, MetaError> {
+        let mut revisions: Vec<Changes> = Vec::new();
+        while revisions.is_empty() {
+            let message = self.stream.message().await.map_err(failure)?;
+            let message =
+                message.ok_or_else(|| MetaError::Unavailable("the watch has ended".to_owned()))?;
+            if message.compact_revision() > 0 {
+                return Err(MetaError::Compacted);
+            } else if message.canceled() {
+                return Err(MetaError::Unavailable(message.cancel_reason().to_owned()));
+            }
+            for event in message.events() {
+                let Some(pair) = event.kv() else { continue };
+                let revision = Revision(pair.mod_revision() as u64);
+                let change = entry(pair, event.event_type() == EventType::Put);
+                match (revisions.last_mut(), change.filter(|_| revision > self.after)) {
+                    (_, None) => {}
+                    (Some(last), Some(change)) if last.revision == revision => {
+                        last.keys.push(change)
+                    }
+                    (_, Some(change)) => revisions.push(Changes { revision, keys: vec![change] }),
+                }
+            }
+        }
+        Ok(revisions)
+    }
+}
