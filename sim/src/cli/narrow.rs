@@ -27,6 +27,9 @@ pub(super) struct Narrow {
     /// Pin a setting; `show` prints them all
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
+    /// Make each run this many times as long
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=20))]
+    length: Option<u8>,
     /// How to search: `uniform` is the baseline, and `guided` also mutates promising plans
     #[arg(long, value_name = "HOW", default_value = "swarm", ignore_case = true)]
     search: Method,
@@ -45,7 +48,7 @@ impl Narrow {
 
     pub(super) fn is_given(&self) -> bool {
         let lists = self.faults.is_some() || !self.set.is_empty() || !self.without.is_empty();
-        lists || self.search != Method::Swarm || self.rate.is_some()
+        lists || self.search != Method::Swarm || self.rate.is_some() || self.length.is_some()
     }
 
     /// Checks every name against `scenarios`, and gives the part that applies to each.
@@ -89,6 +92,7 @@ impl Narrow {
                 set,
                 uniform,
                 without: self.without.clone(),
+                length: self.length.filter(|length| *length > 1),
             }
         };
         Ok(scenarios.iter().map(narrowing).collect())

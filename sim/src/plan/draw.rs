@@ -26,7 +26,10 @@ pub(crate) fn draw<S: Scenario>(
     let settings = narrowing.pin(Source::new(seed, "settings").draw(S::settings())?)?;
     S::validate(&settings, &[]).map_err(Error::Plan)?;
 
-    let ops = Source::new(seed, "operations").draw(S::operations(&settings))?;
+    let (mut source, mut ops) = (Source::new(seed, "operations"), Vec::new());
+    for _ in 0..narrowing.length.unwrap_or(1) {
+        ops.extend(source.draw(S::operations(&settings))?);
+    }
     let (clients, pausing) = (dice.one_of([1, 2, 3, 4, 8]), dice.one_of([0, 10, 50]));
     let paced = (1..).map(StepId).zip(ops).map(|(id, op)| {
         let pause = if dice.chance(pausing, 100) { span(&mut dice, about) } else { Micros(0) };

@@ -40,6 +40,9 @@ pub(crate) struct Narrowing {
     pub(crate) uniform: Option<u8>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) without: Vec<Tactic>,
+    /// How many workloads a run joins end to end, if more than one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) length: Option<u8>,
 }
 
 impl Narrowing {
@@ -64,6 +67,9 @@ impl Narrowing {
         }
         if let Some(rate) = self.uniform {
             text += &format!(" --search uniform --rate {rate}");
+        }
+        if let Some(length) = self.length {
+            text += &format!(" --length {length}");
         }
         for tactic in self.without.iter().filter_map(Tactic::to_possible_value) {
             text += &format!(" --without {}", tactic.get_name());
