@@ -56,6 +56,7 @@ pub(crate) struct Tuning {
     /// Each 512 bytes stand for one object or record.
     pub(crate) size_limit: u64,
     pub(crate) spare_segments: usize,
+    pub(crate) preallocate: u64,
     /// Also the uploads at a time.
     pub(crate) queue_depth: usize,
     pub(crate) retries: u8,
@@ -70,6 +71,7 @@ impl Default for Tuning {
             segment_size: 1 << 20,
             size_limit: 1 << 20,
             spare_segments: 2,
+            preallocate: 0,
             queue_depth: 64,
             retries: 2,
         }
@@ -150,6 +152,7 @@ impl Storage {
                 (options.segment_size, options.size_limit) = (segment_size, size_limit);
                 (options.spare_segments, options.queue_depth) =
                     (tuning.spare_segments, queue_depth);
+                options.preallocate = tuning.preallocate;
                 Arc::new(LocalLog::open(env.clone(), LOG_DIR, options).await?)
             }
             Kind::Object => {

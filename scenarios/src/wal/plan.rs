@@ -30,6 +30,7 @@ pub(crate) struct Settings {
     segment_size: u64,
     size_limit: u64,
     spare_segments: u8,
+    preallocate: u16,
     queue_depth: u16,
     memtable_size: u32,
     retries: u8,
@@ -46,6 +47,7 @@ impl Default for Settings {
             segment_size: 1 << 20,
             size_limit: 1 << 20,
             spare_segments: 0,
+            preallocate: 0,
             queue_depth: 64,
             memtable_size: 1 << 20,
             retries: 0,
@@ -86,6 +88,7 @@ impl Settings {
             segment_size,
             size_limit,
             spare_segments,
+            preallocate: self.preallocate.into(),
             queue_depth,
             retries,
         }
@@ -200,9 +203,11 @@ pub(super) fn settings() -> impl Strategy<Value = Settings> {
         0..=2_u8,
         one_of(&[1, 2, 64]),
         one_of(&[1, 1_024, 1 << 20]),
+        one_of(&[0, 0, 1_024, 8_192]),
     );
     (shape, limits).prop_map(|((regions, noop_region, early_ack, sync_interval_ms), limits)| {
-        let (segment_size, size_limit, spare_segments, queue_depth, memtable_size) = limits;
+        let (segment_size, size_limit, spare_segments, queue_depth, memtable_size, preallocate) =
+            limits;
         Settings {
             regions,
             noop_region,
@@ -213,6 +218,7 @@ pub(super) fn settings() -> impl Strategy<Value = Settings> {
             spare_segments,
             queue_depth,
             memtable_size,
+            preallocate,
             ..Settings::default()
         }
     })

@@ -76,6 +76,21 @@ fn concurrent_appends_share_a_sync() {
 }
 
 #[test]
+fn small_commits_overwrite_zeros_which_a_close_removes() {
+    simulated(|env| async move {
+        let log = open(&env, LocalOptions::default()).await.unwrap();
+        let mut lengths = Vec::new();
+        for id in 1..=3 {
+            log.append_batch(vec![entry(ONE, id)]).await.unwrap();
+            lengths.push(env.disk().files()[0].1);
+        }
+        assert!(lengths[0] > 1 << 20 && lengths == [lengths[0]; 3], "{lengths:?}");
+        log.close().await.unwrap();
+        assert!(env.disk().files()[0].1 < 1_000);
+    });
+}
+
+#[test]
 fn a_batch_survives_whole_or_not_at_all() {
     let survivors = |seed| {
         Script::new(0).run(move |world| async move {

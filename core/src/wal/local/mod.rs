@@ -1,6 +1,7 @@
 //! The Local provider: every region's entries in one sequence of segment files.
 
 mod format;
+mod group;
 mod index;
 mod recovery;
 mod scan;
@@ -20,19 +21,21 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
 pub use format::NO_CHECKSUM;
+pub use group::ACK_BEFORE_SYNC;
 pub use recovery::APPEND_AFTER_TORN_TAIL;
 pub use segments::DIR_SYNC_MISSING;
-pub use writer::{ACK_BEFORE_SYNC, RETRY_AFTER_FAILED_SYNC};
+pub use writer::RETRY_AFTER_FAILED_SYNC;
 
 use super::{Entries, Entry, History, LogStore, Provider, ScanFrom, WalError};
 use crate::files::{Doing, ensure_dir, unless};
 use crate::{EntryId, RegionId, StoreId};
 use format::Record;
+use group::{Command, Request};
 use index::Index;
 use recovery::{Recovered, recover};
 use scan::Scan;
 use segments::Segments;
-use writer::{Command, Request, Writer};
+use writer::Writer;
 
 const BARRIER_QUEUED: Probe = Probe::new("wal-barrier-queued");
 const OVER_LIMIT: Probe = Probe::new("wal-over-size-limit");
@@ -41,17 +44,18 @@ const OVER_LIMIT: Probe = Probe::new("wal-over-size-limit");
 pub const PROBES: &[Probe] = &[
     BARRIER_QUEUED,
     OVER_LIMIT,
+    group::CUT_SHORT,
+    group::GROUPED,
     recovery::FRAME_BEHIND_TEAR,
     recovery::TAIL_CUT,
     recovery::TAIL_REWRITTEN,
+    segments::PREALLOCATED,
     segments::PURGED,
     segments::RECYCLED,
     segments::STAGED,
     writer::ACKED_UNSYNCED,
     writer::BACKGROUND_SYNC,
     writer::EARLY_ROTATION,
-    writer::GROUPED,
-    writer::GROUP_CUT_SHORT,
     writer::ROTATING,
     writer::STOPPED,
     writer::WRITE_UNDONE,
@@ -81,7 +85,8 @@ pub enum Acknowledge {
 pub enum Recovery {
     /// Takes it for a write torn by a crash, and cuts it off.
     TolerateTail,
-    /// Refuses to open. Files are then not recycled, since their leftovers would look the same.
+    /// Refuses to open. Files are then neither recycled nor preallocated, since what lies beyond
+    /// the last frame would look the same.
     Absolute,
 }
 
@@ -99,6 +104,9 @@ pub struct LocalOptions {
     pub size_limit: u64,
     /// How many purged files are kept for reuse. 2 by default.
     pub spare_segments: usize,
+    /// How many zeros are written ahead of small commits, which then sync faster because the
+    /// file's blocks and length stay as they are. 1 MiB by default, and at most 64 MiB.
+    pub preallocate: u64,
     /// How many requests may wait for the writer, from 1 to 1,048,576. 1,024 by default.
     pub queue_depth: usize,
 }
@@ -111,6 +119,7 @@ impl Default for LocalOptions {
             segment_size: 128 << 20,
             size_limit: 1 << 30,
             spare_segments: 2,
+            preallocate: 1 << 20,
             queue_depth: 1024,
         }
     }
@@ -141,11 +150,14 @@ impl<E: Env> LocalLog<E> {
     pub async fn open(
         env: E,
         dir: impl Into<PathBuf>,
-        options: LocalOptions,
+        mut options: LocalOptions,
     ) -> Result<Self, WalError> {
         let dir = dir.into();
         if !(1..=1 << 20).contains(&options.queue_depth) {
             return Err(WalError::Options("queue_depth must be from 1 to 1048576"));
+        }
+        if options.preallocate > 64 << 20 {
+            return Err(WalError::Options("preallocate must be at most 64 MiB"));
         }
         ensure_dir(env.fs(), &dir).await?;
         let lock_path = dir.join("LOCK");
@@ -155,8 +167,10 @@ impl<E: Env> LocalLog<E> {
         )?;
         let lock = lock.ok_or_else(|| WalError::Locked(dir.clone()))?;
 
-        let spares_max =
-            if options.recovery == Recovery::Absolute { 0 } else { options.spare_segments };
+        if options.recovery == Recovery::Absolute {
+            (options.spare_segments, options.preallocate) = (0, 0);
+        }
+        let spares_max = options.spare_segments;
         let mut segments =
             Segments { env: env.clone(), dir: dir.clone(), spares: Vec::new(), spares_max };
         let Recovered { store, index, active } = recover(&mut segments, options.recovery).await?;

@@ -172,5 +172,5 @@ async fn resume<E: Env>(
         env.probe(TAIL_REWRITTEN);
     }
     file.write_and_sync(newest.synced, tail).await.doing("write", &path)?;
-    Ok(Active { id, path, file, header_len: newest.header_len })
+    Ok(Active { id, path, file, header_len: newest.header_len, prepared: 0 })
 }

@@ -2,6 +2,7 @@
 //!
 //! A segment gets its name only once its header is durable, so a bad header is always damage.
 
+use std::ops::Range;
 use std::path::PathBuf;
 
 use crashlab_env::{Bug, Env, File, Fs, OpenMode, Probe};
@@ -16,6 +17,7 @@ pub const DIR_SYNC_MISSING: Bug =
 
 pub(super) const STAGED: Probe = Probe::new("wal-segment-staged");
 pub(super) const RECYCLED: Probe = Probe::new("wal-segment-recycled");
+pub(super) const PREALLOCATED: Probe = Probe::new("wal-segment-preallocated");
 pub(super) const PURGED: Probe = Probe::new("wal-segment-purged");
 
 pub(super) const LIVE: &str = "log";
@@ -29,13 +31,29 @@ pub(super) struct Active<E: Env> {
     pub(super) file: <E::Fs as Fs>::File,
     /// Where its frames start.
     pub(super) header_len: u64,
+    /// How far it has been filled with zeros, or by its former use.
+    pub(super) prepared: u64,
+}
+
+impl<E: Env> Active<E> {
+    /// Writes zeros over `range`, which lies beyond every frame. `fallocate` would not do: the
+    /// first write to each of its blocks still needs a journal commit.
+    pub(super) async fn preallocate(&mut self, env: &E, range: Range<u64>) {
+        env.probe(PREALLOCATED);
+        self.prepared = range.end;
+        let zeros = vec![0; (range.end - range.start) as usize];
+        if let Err(error) = self.file.write_all_at(range.start, zeros.into()).await {
+            // Only speed is lost, and the commit may still fit.
+            tracing::debug!(%error, "cannot preallocate");
+        }
+    }
 }
 
 pub(super) struct Segments<E> {
     pub(super) env: E,
     pub(super) dir: PathBuf,
-    /// Purged files kept for reuse: overwriting blocks syncs much faster than appending.
-    pub(super) spares: Vec<PathBuf>,
+    /// Purged files and their lengths, kept for reuse: overwriting syncs much faster than appending.
+    pub(super) spares: Vec<(PathBuf, u64)>,
     pub(super) spares_max: usize,
 }
 
@@ -47,8 +65,9 @@ impl<E: Env> Segments<E> {
     /// Until its name is in place a failure leaves the log as it was. After that it stops the log.
     pub(super) async fn create(&mut self, header: &Header) -> Result<Active<E>, WalError> {
         let (fs, id) = (self.env.fs(), header.segment);
+        let prepared = self.spares.last().map_or(0, |(_, len)| *len);
         let (file, staging) = match self.spares.pop() {
-            Some(spare) => {
+            Some((spare, _)) => {
                 self.env.probe(RECYCLED);
                 (fs.open(&spare, OpenMode::Write).await.doing("open", &spare)?, spare)
             }
@@ -67,12 +86,12 @@ impl<E: Env> Segments<E> {
         if !self.env.planted(DIR_SYNC_MISSING) {
             self.sync_dir().await?;
         }
-        Ok(Active { id, path, file, header_len })
+        Ok(Active { id, path, file, header_len, prepared })
     }
 
     /// Takes the oldest segment out of the log. Each removal is synced before the next, or a crash
     /// could leave a gap.
-    pub(super) async fn retire(&mut self, number: u64) -> Result<(), WalError> {
+    pub(super) async fn retire(&mut self, number: u64, len: u64) -> Result<(), WalError> {
         let (fs, path) = (self.env.fs(), self.path(number, LIVE));
         let spare = self.path(number, SPARE);
         // A full disk can refuse the new name, and then needs the space anyway.
@@ -82,7 +101,7 @@ impl<E: Env> Segments<E> {
         }
         self.env.probe(PURGED);
         self.sync_dir().await?;
-        self.spares.extend(kept.then_some(spare));
+        self.spares.extend(kept.then_some((spare, len)));
         Ok(())
     }
 

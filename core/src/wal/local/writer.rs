@@ -1,67 +1,36 @@
 //! The one task that changes the log. Whatever queued up during a commit forms the next, so many
 //! writers share one sync.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use crashlab_env::{Bug, CommitError, Env, File, Fs, Instant, Probe};
 use parking_lot::Mutex;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
 
 use super::format::{FRAME_HEAD, Header, Record, SegmentId};
+use super::group::{Command, Group, Request};
 use super::index::{Index, Position};
 use super::segments::{Active, Segments};
 use super::{Acknowledge, LocalOptions};
+use crate::StoreId;
 use crate::files::Doing;
 use crate::wal::WalError;
-use crate::{EntryId, RegionId, StoreId};
 
-/// Planted in the group commit.
-pub const ACK_BEFORE_SYNC: Bug =
-    Bug::new("wal-ack-before-sync", "A durable append is acknowledged before its fsync");
 /// Planted where a sync's result is judged.
 pub const RETRY_AFTER_FAILED_SYNC: Bug =
     Bug::new("wal-retry-after-failed-sync", "A failed fsync is repeated, and its success believed");
 
-pub(super) const GROUPED: Probe = Probe::new("wal-group-commit");
 pub(super) const ACKED_UNSYNCED: Probe = Probe::new("wal-acked-unsynced");
 pub(super) const BACKGROUND_SYNC: Probe = Probe::new("wal-background-sync");
 pub(super) const WRITE_UNDONE: Probe = Probe::new("wal-write-undone");
 pub(super) const STOPPED: Probe = Probe::new("wal-stopped");
 pub(super) const ROTATING: Probe = Probe::new("wal-rotating");
 pub(super) const EARLY_ROTATION: Probe = Probe::new("wal-early-rotation");
-pub(super) const GROUP_CUT_SHORT: Probe = Probe::new("wal-group-cut-short");
 
-/// A group stops growing at this size, which bounds the wait of its first member.
-const GROUP_SIZE_MAX: usize = 4 << 20;
-
-type Reply = oneshot::Sender<Result<(), WalError>>;
-
-pub(super) enum Command {
-    /// Entries, as one frame.
-    Append(Vec<Record>),
-    Sync,
-    /// A change of namespace.
-    Control(Record),
-    Obsolete(RegionId, EntryId),
-    Close,
-}
-
-pub(super) struct Request {
-    pub(super) command: Command,
-    pub(super) reply: Reply,
-}
-
-#[derive(Default)]
-struct Group {
-    members: Vec<(Vec<Record>, Reply)>,
-    size: usize,
-    sync: bool,
-    /// Each region's last id, counting this group.
-    last: BTreeMap<RegionId, EntryId>,
-}
+/// Zeros are written ahead only where at least this many such commits would fit in them.
+const COMMITS_PER_PREALLOCATION: u64 = 8;
 
 pub(super) struct Writer<E: Env> {
     pub(super) env: E,
@@ -80,7 +49,7 @@ impl<E: Env> Writer<E> {
         // A crash may have fallen between a rotation and its purge. A failure that stops the log
         // reaches every caller.
         _ = self.purge_if_possible().await;
-        let mut held = None;
+        let (mut held, mut group) = (None, Group::default());
         let closer = loop {
             let request = match held.take() {
                 Some(request) => Some(request),
@@ -95,9 +64,9 @@ impl<E: Env> Writer<E> {
                     self.purge().await
                 }
                 Command::Append(_) | Command::Sync => {
-                    let mut group = Group::default();
-                    held = self.gather(&mut group, Request { command, reply }, &mut requests);
-                    self.commit_group(group).await;
+                    held = self.gather(&mut group, Request { command, reply }, &mut requests).await;
+                    let result = self.commit(&group.frames(&self.env), group.sync).await;
+                    group.answer(&result);
                     continue;
                 }
             };
@@ -135,75 +104,6 @@ impl<E: Env> Writer<E> {
         requests.recv().await
     }
 
-    /// Fills `group` from the queue. Returns the first request that cannot join it.
-    fn gather(
-        &self,
-        group: &mut Group,
-        first: Request,
-        requests: &mut mpsc::Receiver<Request>,
-    ) -> Option<Request> {
-        let durable = self.options.acknowledge == Acknowledge::Durable;
-        let mut next = Some(first);
-        while let Some(Request { command, reply }) = next {
-            match command {
-                Command::Sync => {
-                    group.sync = true;
-                    group.members.push((Vec::new(), reply));
-                }
-                Command::Append(records) => match self.check_sequence(&records, &mut group.last) {
-                    Ok(()) => {
-                        group.sync |= durable && !self.env.planted(ACK_BEFORE_SYNC);
-                        group.size += records.iter().map(Record::size).sum::<usize>();
-                        group.members.push((records, reply));
-                    }
-                    Err(error) => _ = reply.send(Err(error)),
-                },
-                command => return Some(Request { command, reply }),
-            }
-            let full = group.size >= GROUP_SIZE_MAX || self.env.buggify(GROUP_CUT_SHORT);
-            next = if full { None } else { requests.try_recv().ok() };
-        }
-        None
-    }
-
-    /// Refuses gaps and overwrites. `last` advances only if every record is accepted.
-    fn check_sequence(
-        &self,
-        records: &[Record],
-        last: &mut BTreeMap<RegionId, EntryId>,
-    ) -> Result<(), WalError> {
-        let index = self.index.lock();
-        let mut advanced = BTreeMap::new();
-        for record in records {
-            let Record::Entry(entry) = record else { continue };
-            let region = entry.region;
-            let before = advanced.get(&region).or(last.get(&region)).copied();
-            let before = before.unwrap_or_else(|| index.last(region));
-            if before.0.checked_add(1) != Some(entry.id.0) {
-                return Err(WalError::OutOfSequence {
-                    region,
-                    proposed: entry.id,
-                    expected: before.next(),
-                });
-            }
-            advanced.insert(region, entry.id);
-        }
-        last.extend(advanced);
-        Ok(())
-    }
-
-    async fn commit_group(&mut self, group: Group) {
-        let frames = group.members.iter().map(|(records, _)| records.as_slice());
-        let frames: Vec<&[Record]> = frames.filter(|records| !records.is_empty()).collect();
-        if frames.len() > 1 {
-            self.env.probe(GROUPED);
-        }
-        let result = self.commit(&frames, group.sync).await;
-        for (_, reply) in group.members {
-            _ = reply.send(result.clone());
-        }
-    }
-
     async fn control(&mut self, record: Record) -> Result<(), WalError> {
         let forgets = matches!(record, Record::Forget(_));
         self.commit(&[&[record]], true).await?;
@@ -221,7 +121,13 @@ impl<E: Env> Writer<E> {
     /// tail.
     async fn seal(&mut self) -> Result<(), WalError> {
         self.commit(&[], true).await?;
-        self.commit(&[&[]], true).await
+        self.commit(&[&[]], true).await?;
+        let written = self.index.lock().written;
+        if self.active.prepared > written {
+            // A closed log has no unused tail, so it opens under either kind of recovery.
+            self.cut_and_sync(written).await?;
+        }
+        Ok(())
     }
 
     /// Writes `frames`, and syncs if asked to.
@@ -260,6 +166,12 @@ impl<E: Env> Writer<E> {
             positions.push(Position { segment, offset, len: start + buffer.len() as u64 - offset });
         }
         let end = start + buffer.len() as u64;
+        let LocalOptions { preallocate, segment_size, .. } = self.options;
+        let ahead = end..segment_size.min(end + preallocate);
+        let small = size as u64 * COMMITS_PER_PREALLOCATION <= preallocate;
+        if sync && size > 0 && small && end > self.active.prepared && !ahead.is_empty() {
+            self.active.preallocate(&self.env, ahead).await;
+        }
         let result = match sync {
             true => self.active.file.write_and_sync(start, buffer.into()).await,
             false => self
@@ -312,7 +224,7 @@ impl<E: Env> Writer<E> {
         let Active { file, path, .. } = &self.active;
         file.set_len(len).await.doing("truncate", path).map_err(WalError::Stopped)?;
         self.judge_sync(file.sync().await).await?;
-        (self.index.lock().synced, self.sync_due) = (len, None);
+        (self.index.lock().synced, self.sync_due, self.active.prepared) = (len, None, 0);
         Ok(())
     }
 
@@ -352,8 +264,8 @@ impl<E: Env> Writer<E> {
                 let index = self.index.lock();
                 index.sealed.front().copied().filter(|_| index.pinning_oldest().next().is_none())
             };
-            let Some((number, _)) = oldest else { return Ok(()) };
-            let result = self.segments.retire(number).await;
+            let Some((number, len)) = oldest else { return Ok(()) };
+            let result = self.segments.retire(number, len).await;
             self.stop_if_fatal(result)?;
             self.index.lock().sealed.pop_front();
         }
