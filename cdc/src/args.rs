@@ -98,7 +98,7 @@ pub(crate) enum Command {
         /// Wait until the checkpoint has reached this ts [default: now, if `local` is running]
         #[arg(long, value_name = "TS")]
         until: Option<u64>,
-        /// How long to wait for that
+        /// Give up once the checkpoint has stood still for this long
         #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = humantime::parse_duration)]
         timeout: Duration,
     },

@@ -50,7 +50,7 @@ impl Client {
     }
 
     pub(crate) async fn of_local(env: RealEnv, dir: PathBuf) -> Result<Self, Error> {
-        let (env, address) = local::find(env, &dir).await?;
+        let (env, address) = local::find(env, &dir, local::STARTUP).await?;
         Ok(Self::new(env.clone(), Arc::new(Remote::new(env, address)), local::CLUSTER, Some(dir)))
     }
 
@@ -76,7 +76,11 @@ impl Client {
 
 #[cfg(feature = "etcd")]
 async fn connect_to_etcd(endpoints: &[String]) -> Result<Arc<dyn MetaStore>, Error> {
-    let login = crate::variable("ETCD_USER").zip(crate::variable("ETCD_PASSWORD"));
+    let (user, password) = (crate::variable("ETCD_USER"), crate::variable("ETCD_PASSWORD"));
+    if user.is_some() != password.is_some() {
+        return Err(Error::Usage("set both ETCD_USER and ETCD_PASSWORD, or neither".to_owned()));
+    }
+    let login = user.zip(password);
     Ok(Arc::new(crashlab_real::etcd::Etcd::connect(endpoints, login).await?))
 }
 

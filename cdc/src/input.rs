@@ -42,7 +42,8 @@ impl<R: BufRead> Lines<R> {
         Ok(Some(join([first, second])))
     }
 
-    pub(crate) fn next_line(&mut self) -> io::Result<Option<String>> {
+    /// A line that is not `wanted` comes back empty, whatever it holds.
+    pub(crate) fn next_line(&mut self, wanted: bool) -> io::Result<Option<String>> {
         const FEED: u16 = b'\n' as u16;
         const RETURN: u16 = b'\r' as u16;
         let mut units = Vec::new();
@@ -52,6 +53,7 @@ impl<R: BufRead> Lines<R> {
                 (Some(FEED), true) => {}
                 (None, _) if units.is_empty() => return Ok(None),
                 (None | Some(FEED | RETURN), _) => break,
+                _ if !wanted => units.resize(1, b' '.into()),
                 _ if units.len() == LINE_SIZE_MAX => {
                     return Err(invalid(format!("it is longer than {} MiB", LINE_SIZE_MAX >> 20)));
                 }
@@ -94,7 +96,7 @@ mod tests {
                 _ => marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
             };
             let mut input = Lines::new(&*bytes);
-            prop_assert_eq!(Vec::from_iter(std::iter::from_fn(|| input.next_line().unwrap())), lines);
+            prop_assert_eq!(Vec::from_iter(std::iter::from_fn(|| input.next_line(true).unwrap())), lines);
         }
     }
 }

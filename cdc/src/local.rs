@@ -11,7 +11,7 @@ use crashlab_core::binlog::NodeOptions;
 use crashlab_core::capture::FeedName;
 use crashlab_core::meta::LocalMeta;
 use crashlab_core::pipeline::{FeedSpec, create_feed};
-use crashlab_env::meta_store::{Txn, Write};
+use crashlab_env::meta_store::{MetaStore, Txn, Write};
 use crashlab_env::{Env, Listener};
 use crashlab_real::RealEnv;
 use serde::{Deserialize, Serialize};
@@ -20,6 +20,7 @@ use crate::args::Serving;
 use crate::client::Client;
 use crate::control::{self, Call, Remote};
 use crate::serve::{listen, occupy, open_node, start_capture, told_to_stop};
+use crate::stores::Stores;
 use crate::{Error, metrics};
 
 pub(crate) const CLUSTER: &str = "crashlab";
@@ -30,7 +31,7 @@ const FEED: &str = "default";
 const STARTED: &str = "local/v1/started";
 const ENDPOINT: &str = "endpoint.json";
 /// A command waits this long for a `local` that is starting.
-const STARTUP: Duration = Duration::from_secs(5);
+pub(crate) const STARTUP: Duration = Duration::from_secs(5);
 
 /// Written at each start. Whoever can read it is let in.
 #[derive(Serialize, Deserialize)]
@@ -53,7 +54,7 @@ impl Endpoint {
 }
 
 /// The way to the `local` that is running in `dir` now.
-pub(crate) async fn running(env: RealEnv, dir: &Path) -> Option<(RealEnv, String)> {
+async fn running(env: RealEnv, dir: &Path) -> Option<(RealEnv, String)> {
     let file = std::fs::File::open(dir.join(ENDPOINT)).ok()?;
     // One that a killed process has left is not locked, and its port may be anyone's by now.
     file.try_lock_shared().err()?;
@@ -64,8 +65,12 @@ pub(crate) async fn running(env: RealEnv, dir: &Path) -> Option<(RealEnv, String
 }
 
 /// The same, with time for it to start.
-pub(crate) async fn find(env: RealEnv, dir: &Path) -> Result<(RealEnv, String), Error> {
-    let deadline = env.now() + STARTUP;
+pub(crate) async fn find(
+    env: RealEnv,
+    dir: &Path,
+    patience: Duration,
+) -> Result<(RealEnv, String), Error> {
+    let deadline = env.now() + patience;
     while env.now() < deadline {
         match running(env.clone(), dir).await {
             Some(found) => return Ok(found),
@@ -84,9 +89,15 @@ pub(crate) async fn run(env: RealEnv, dir: &Path, serving: &Serving) -> Result<(
     let _metrics = metrics::serve(&env, serving, Some(&client)).await?;
     let (_node_lock, _out_lock) =
         (occupy(&env, &dir.join("node")).await?, occupy(&env, &dir.join("out")).await?);
+    let is_new = meta.list(STARTED).await?.keys.is_empty();
+    if is_new {
+        check_unused(dir)?;
+    }
     let (node, log) =
         open_node(&client, NodeId(1), &dir.join("node"), NodeOptions::default()).await?;
-    create_first_feed(&client).await?;
+    if is_new {
+        create_first_feed(&client).await?;
+    }
 
     let listener = listen(&private, "127.0.0.1:0").await?;
     let address = listener.address().to_owned();
@@ -106,15 +117,27 @@ pub(crate) async fn run(env: RealEnv, dir: &Path, serving: &Serving) -> Result<(
     Ok(log.close().await?)
 }
 
-async fn create_first_feed(Client { meta, source, admin, .. }: &Client) -> Result<(), Error> {
-    if meta.list(STARTED).await?.keys.is_empty() {
-        if admin.status().await?.feeds.is_empty() {
-            let mut spec = FeedSpec::new(SINK);
-            spec.redo = Some(REDO.to_owned());
-            create_feed(source, admin, &FeedName::new(FEED)?, &spec).await?;
-        }
-        let writes = vec![Write::Put(STARTED.to_owned(), Default::default(), None)];
-        meta.commit(Txn { compares: Vec::new(), writes }).await?;
+/// Tables and output mean nothing without the meta store that they were written under.
+fn check_unused(dir: &Path) -> Result<(), Error> {
+    let mut regions = std::fs::read_dir(dir.join("node/regions")).into_iter().flatten().flatten();
+    if regions.any(|entry| entry.path().is_dir()) || dir.join("out/sink/metadata").exists() {
+        return Err(Error::Usage(format!(
+            "{} has data, and its meta store is new; restore meta/, or get the tables back with `redo apply`",
+            dir.display()
+        )));
     }
+    Ok(())
+}
+
+async fn create_first_feed(client: &Client) -> Result<(), Error> {
+    let Client { meta, source, admin, env, dir, .. } = client;
+    Stores { env: env.clone(), dir: dir.clone() }.open(SINK, true).await?;
+    if admin.status().await?.feeds.is_empty() {
+        let mut spec = FeedSpec::new(SINK);
+        spec.redo = Some(REDO.to_owned());
+        create_feed(source, admin, &FeedName::new(FEED)?, &spec).await?;
+    }
+    let writes = vec![Write::Put(STARTED.to_owned(), Default::default(), None)];
+    meta.commit(Txn { compares: Vec::new(), writes }).await?;
     Ok(())
 }

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use crate::args::{Feed, FeedCommand};
 use crate::client::Client;
 use crate::control::{Call, Remote};
-use crate::stores::{Stores, sink_options};
+use crate::stores::{Place, Stores, sink_options};
 use crate::values::table_name;
 use crate::{Error, say};
 
@@ -41,6 +41,13 @@ async fn create(
     let logs = redo.as_deref().map(|redo| stores.place(redo)).transpose()?;
     if logs.as_ref().is_some_and(|logs| logs.overlaps(&place)) {
         return Err(Error::Usage("the sink and the redo log need places of their own".to_owned()));
+    }
+    if let Some(dir) = &client.dir {
+        let dir = std::path::absolute(dir).map_err(Error::cannot("find the directory"))?;
+        let own = ["meta", "node", "staging"].map(|part| Place::Directory(dir.join(part)));
+        if logs.iter().chain([&place]).any(|place| own.iter().any(|own| own.overlaps(place))) {
+            return Err(Error::Usage("`local` keeps its own files there".to_owned()));
+        }
     }
     for (other, info) in
         client.admin.status().await?.feeds.iter().filter_map(|(n, f)| Some((n, f.info.as_ref()?)))

@@ -18,6 +18,8 @@ use crate::stores::{Stores, sink_options};
 use crate::{Error, local, remark, tolerate_closed_pipe, values};
 
 const POLL: Duration = Duration::from_millis(100);
+/// How long a `local` that is starting is waited for.
+const GRACE: Duration = Duration::from_secs(1);
 
 pub(crate) async fn consume(
     env: RealEnv,
@@ -26,25 +28,28 @@ pub(crate) async fn consume(
     timeout: Duration,
 ) -> Result<(), Error> {
     let mut until = until.map(Ts);
-    if let (None, Some(dir)) = (until, &output.dir)
-        && local::running(env.clone(), dir).await.is_some()
-    {
-        until = Some(Client::of_local(env.clone(), dir.clone()).await?.source.timestamp().await?);
+    if let (None, Some(dir)) = (until, &output.dir) {
+        if local::find(env.clone(), dir, GRACE).await.is_ok() {
+            let client = Client::of_local(env.clone(), dir.clone()).await?;
+            until = Some(client.source.timestamp().await?);
+        } else {
+            remark("`local` is not running there, so the sink may lack its latest commits");
+        }
     }
     let (options, location) = sink_options(output.sink.as_deref().unwrap_or(local::SINK))?;
     let stores = Stores { env: env.clone(), dir: output.dir.clone() };
-    let (store, mut consumer) =
-        (stores.open(&location, until.is_some()).await?, Consumer::new(options)?);
-    let deadline = env.now() + timeout;
+    let (store, mut consumer) = (stores.open(&location, false).await?, Consumer::new(options)?);
+    let (mut deadline, mut newest) = (env.now() + timeout, None);
     let checkpoint = loop {
         match (consumer.catch_up(&*store).await?, until) {
             (Some(checkpoint), _) if Some(checkpoint) >= until => break checkpoint,
             (_, None) => return Err(Error::Failed(format!("{location} has no checkpoint yet"))),
+            (reached, _) if reached > newest => (deadline, newest) = (env.now() + timeout, reached),
             (reached, Some(until)) if env.now() >= deadline => {
                 let (reached, waited) =
                     (reached.unwrap_or_default(), humantime::format_duration(timeout));
                 return Err(Error::Failed(format!(
-                    "after {waited} the checkpoint is {reached}, short of {until}"
+                    "the checkpoint has stood at {reached} for {waited}, short of {until}"
                 )));
             }
             _ => env.sleep(POLL).await,

@@ -8,6 +8,9 @@ use serde_json::{Map, Value as Json};
 
 use crate::values::{brief, column_type, from_json, table_name};
 
+/// A data node reads each row's old image first, and must answer within its deadline.
+const ROWS_MAX: usize = 20_000;
+
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Fields {
@@ -58,7 +61,9 @@ pub(crate) struct Rows {
 }
 
 pub(crate) fn parse(text: &str) -> Result<Line, String> {
-    if !text.starts_with('{') {
+    if text.chars().take(2).any(|c| c == '\0') {
+        return Err("it looks like UTF-16, which needs a byte order mark".to_owned());
+    } else if !text.starts_with('{') {
         return Err("it is not a JSON object; each line holds one".to_owned());
     }
     let fields: Fields = serde_json::from_str(text).map_err(|error| {
@@ -99,6 +104,9 @@ fn objects(json: &Option<Json>) -> impl Iterator<Item = Result<&Map<String, Json
 impl Rows {
     /// The deletions, and then the puts.
     pub(crate) fn edits(&self, columns: &[Column]) -> Result<Vec<Edit>, String> {
+        if objects(&self.delete).chain(objects(&self.put)).count() > ROWS_MAX {
+            return Err(format!("it has more than {ROWS_MAX} rows"));
+        }
         let row = |fields: &Map<String, Json>, keys_only: bool| -> Result<Row, String> {
             if let Some(name) =
                 fields.keys().find(|name| columns.iter().all(|column| column.name != **name))

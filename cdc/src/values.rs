@@ -52,16 +52,40 @@ pub(crate) fn column_type(text: &str) -> Result<ColumnType, String> {
     })
 }
 
+/// The digits before the point, and the rest with exactly `scale` digits, if nothing is lost by that.
+fn scaled(text: &str, scale: usize) -> Option<(&str, String)> {
+    let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
+    let fraction = fraction.trim_end_matches('0');
+    let fits = fraction.len() <= scale && fraction.bytes().all(|byte| byte.is_ascii_digit());
+    fits.then(|| (whole, if scale == 0 { String::new() } else { format!(".{fraction:0<scale$}") }))
+}
+
+/// Each number has one spelling, so that equal keys are one row.
+fn decimal(text: &str, digits: usize, scale: usize) -> Option<String> {
+    let (whole, fraction) = scaled(text.strip_prefix('-').unwrap_or(text), scale)?;
+    let whole = whole.trim_start_matches('0');
+    let fits = whole.len() + scale <= digits && whole.bytes().all(|byte| byte.is_ascii_digit());
+    let is_negative = text.starts_with('-') && text.contains(|c| ('1'..='9').contains(&c));
+    let sign = if is_negative { "-" } else { "" };
+    (fits && text.contains(|c: char| c.is_ascii_digit()))
+        .then(|| format!("{sign}{whole:0>1}{fraction}"))
+}
+
+fn datetime(text: &str, scale: usize) -> Option<String> {
+    let (whole, fraction) = scaled(text, scale)?;
+    let (year, rest) = whole.split_at_checked(4).filter(|_| whole.len() == 19)?;
+    // The parser starts at 1970, and the calendar repeats every 400 years.
+    let number: u16 = year.parse().ok().filter(|_| !year.starts_with('+'))?;
+    humantime::parse_rfc3339_weak(&format!("{}{rest}", 2000 + number % 400)).ok()?;
+    Some(whole.replace('T', " ") + &fraction)
+}
+
 /// An integer may be in a string, binary data is in Base64, and a decimal must be a string or whole.
 pub(crate) fn from_json(column: &Column, json: &Json) -> Result<Value, String> {
     use ColumnType::{
         BigInt, BigIntUnsigned, Datetime, Decimal, Int, IntUnsigned, Varbinary, Varchar,
     };
     let text = || json.as_str().map_or_else(|| json.to_string(), str::to_owned);
-    let is_decimal = |text: &String| {
-        let digits = text.strip_prefix('-').unwrap_or(text).replacen('.', "", 1);
-        !json.is_f64() && !digits.is_empty() && digits.bytes().all(|byte| byte.is_ascii_digit())
-    };
     let value = match (column.kind, json) {
         (_, Json::Null) if column.nullable => Some(Value::Null),
         (_, Json::Null) => return Err(format!("column {} needs a value", brief(&column.name))),
@@ -69,8 +93,13 @@ pub(crate) fn from_json(column: &Column, json: &Json) -> Result<Value, String> {
         (IntUnsigned | BigIntUnsigned, _) => text().parse().ok().map(Value::Unsigned),
         (ColumnType::Double, _) => json.as_f64().map(|x| Value::Double(Double(x))),
         (ColumnType::Json, _) => Some(Value::Text(json.to_string().into())),
-        (Decimal(..), _) => Some(text()).filter(is_decimal).map(|text| Value::Text(text.into())),
-        (Varchar(_) | Datetime(_), Json::String(text)) => Some(Value::Text((**text).into())),
+        (Decimal(digits, scale), _) if !json.is_f64() => {
+            decimal(&text(), digits.into(), scale.into()).map(|text| Value::Text(text.into()))
+        }
+        (Datetime(scale), Json::String(text)) => {
+            datetime(text, scale.into()).map(|text| Value::Text(text.into()))
+        }
+        (Varchar(_), Json::String(text)) => Some(Value::Text((**text).into())),
         (Varbinary(_), Json::String(text)) => {
             STANDARD.decode(text).ok().map(|bytes| Value::Binary(bytes.into()))
         }
@@ -84,9 +113,15 @@ pub(crate) fn from_json(column: &Column, json: &Json) -> Result<Value, String> {
         (Varbinary(limit), Some(Value::Binary(bytes))) if bytes.len() > limit as usize => {
             Err(format!("column {} takes at most {limit} bytes", name()))
         }
-        (Decimal(..), None) => {
-            Err(format!("column {} is {kind}, and takes digits in a string", name()))
-        }
+        (Decimal(digits, scale), None) => Err(format!(
+            "column {} takes a string with at most {} digits before the point and {scale} after it",
+            name(),
+            digits.saturating_sub(scale)
+        )),
+        (Datetime(scale), None) => Err(format!(
+            "column {} takes YYYY-MM-DD HH:MM:SS, with at most {scale} digits after a point",
+            name()
+        )),
         (_, value) => value.ok_or_else(|| {
             format!("column {} is {kind}, and {} does not fit", name(), brief(&text()))
         }),
@@ -113,6 +148,21 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
+
+    #[test]
+    fn decimals_and_dates_are_checked_and_spelt_one_way() {
+        let decimals = ["1.5", "001.500", "-0", "-.25", "123", "1.234", "-", "1e1"];
+        assert_eq!(
+            decimals.map(|text| decimal(text, 4, 2).unwrap_or_default()),
+            ["1.50", "1.50", "0.00", "-0.25", "", "", "", ""]
+        );
+        let dates =
+            ["1904-02-29T23:59:59.5", "1900-02-29 00:00:00", "2026-01-01 00:00:00.1234", "banana"];
+        assert_eq!(
+            dates.map(|text| datetime(text, 3).unwrap_or_default()),
+            ["1904-02-29 23:59:59.500", "", "", ""]
+        );
+    }
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]

@@ -39,7 +39,8 @@ pub(crate) async fn run(
     let (sender, mut lines) = mpsc::channel(1);
     tokio::task::spawn_blocking(move || {
         let mut input = Lines::new(BufReader::new(input));
-        std::iter::from_fn(|| input.next_line().transpose())
+        (1..)
+            .map_while(|number| input.next_line(number >= from_line).transpose())
             .try_for_each(|line| sender.blocking_send(line))
     });
     let (mut stop, first, mut newest) = (pin!(told_to_stop()?), from_line.max(1), None);
@@ -55,14 +56,16 @@ pub(crate) async fn run(
             },
         };
         let result = match line {
-            Ok(text) if text.is_empty() || number < first => continue,
+            Ok(text) if text.is_empty() => continue,
             Ok(text) => commit(client, &text).await,
             Err(error) => Err((error, Extent::Nothing)),
         };
         let ts = result.map_err(|(error, extent)| stopped(first, number, &error, &extent))?;
         newest = Some(ts);
         if acks {
-            say(json!({ "line": number, "ts": ts.to_string() }))?;
+            say(json!({ "line": number, "ts": ts.to_string() })).map_err(|error| {
+                Error::Failed(format!("{error}\n  {}", committed(first, number + 1)))
+            })?;
         }
     }
     match newest {
@@ -83,14 +86,15 @@ fn committed(first: u64, next: u64) -> String {
 
 fn stopped(first: u64, number: u64, error: &Error, extent: &Extent) -> Error {
     let fate = match extent {
-        Extent::Nothing => "is not",
-        Extent::Unknown => "may be, now or later",
-        Extent::Part => "is on some data nodes, and may not be on the others",
+        Extent::Nothing => "is not. Go on",
+        Extent::Unknown => "may be, now or later. Look at the table before you repeat it",
+        Extent::Part => {
+            "is on some data nodes, and may not be on the others. Look at the table before you repeat it"
+        }
     };
     let (before, next) = (committed(first, number), number.max(first));
-    let text = format!(
-        "line {number}: {error}\n  {before}; line {number} {fate}. Go on with --from-line {next}"
-    );
+    let text =
+        format!("line {number}: {error}\n  {before}; line {number} {fate} with --from-line {next}");
     if error.is_refusal() { Error::Usage(text) } else { Error::Failed(text) }
 }
 

@@ -42,12 +42,14 @@ fn acknowledged_writes_survive_50_kills() {
     assert!(ledger.0.len() > 50);
     assert_eq!(rows(&succeed(dir, "consume --dir data", "")), ledger.rows_at(u64::MAX));
 
+    let consumed = ledger.last();
     ledger.write_during(dir, "--dir data", || std::thread::sleep(Duration::from_secs(2)));
     drop(server);
     ["meta", "node", "staging"]
         .iter()
         .for_each(|part| std::fs::remove_dir_all(dir.join("data").join(part)).unwrap());
     let recovered = succeed(dir, "redo apply --dir data", "");
+    assert!(reached(&recovered) >= consumed);
     assert_eq!(rows(&recovered), ledger.rows_at(reached(&recovered)));
 }
 
@@ -63,6 +65,7 @@ fn the_example_goes_through_and_a_bad_line_says_what_is_committed() {
     let good = r#"{"table":"shop.orders","delete":{"id":99}}"#;
     let huge =
         format!(r#"{{"table":"shop.orders","put":{{"id":9,"item":"{}"}}}}"#, "x".repeat(9 << 20));
+    let many = format!(r#"{{"table":"shop.orders","put":[{}]}}"#, ["{}"; 20_001].join(","));
     for (bad, reason) in [
         (r#"{"table":"shop.orders","put":[{"id":8},{"id":"x"}]}"#, r#"column "id" is BIGINT"#),
         (r#"{"table":"shop.orders","put":{"id":8,"itme":1}}"#, r#"no column "itme""#),
@@ -70,13 +73,14 @@ fn the_example_goes_through_and_a_bad_line_says_what_is_committed() {
         (r#"{"table":"shop.orders","put":"#, "EOF while parsing"),
         (r#"{"table":"shop.orders"}"#, "it needs `put`"),
         (&huge, "longer than 8 MiB"),
+        (&many, "more than 20000 rows"),
     ] {
         let ran = run(dir, "write --dir data", format!("{good}\n\n{bad}\n{good}"));
         assert!(ran.status == 2 && ran.errors.contains(reason), "{}", ran.errors);
         assert!(ran.errors.contains("lines 1 to 2 are committed; line 3 is not"), "{}", ran.errors);
     }
     assert!(
-        succeed(dir, "write --dir data --from-line 2", format!("?\n{good}"))
+        succeed(dir, "write --dir data --from-line 2", format!("{huge}\n{good}"))
             .errors
             .contains("line 2 is")
     );
@@ -86,7 +90,10 @@ fn the_example_goes_through_and_a_bad_line_says_what_is_committed() {
 
     server.signal("TERM");
     assert!(server.child.wait().unwrap().success());
-    assert_eq!(succeed(dir, "consume --dir data", "").out, expected);
+    let stale = succeed(dir, "consume --dir data", "");
+    assert!(stale.out == expected && stale.errors.contains("is not running"));
+    std::fs::remove_dir_all(dir.join("data/meta")).unwrap();
+    assert!(run(dir, "local data", "").errors.contains("its meta store is new"));
 }
 
 #[test]

@@ -152,6 +152,10 @@ impl ObjectStore for S3 {
     async fn get(&self, key: &ObjectKey) -> Result<Object, StoreError> {
         let found = self.client.get(&self.path(key)?).await.map_err(|error| self.failure(error))?;
         let etag = tag(found.meta.e_tag.clone())?;
+        // SeaweedFS serves a prefix as an empty object, which it alone leaves without a tag.
+        if found.meta.size == 0 && etag.0.trim_matches('"').is_empty() {
+            return Err(StoreError::NotFound);
+        }
         Ok(Object { data: found.bytes().await.map_err(|error| self.failure(error))?, etag })
     }
 

@@ -1,5 +1,4 @@
 //! Runs the program, and keeps steady writes going while its processes are killed.
-#![allow(clippy::unwrap_used, dead_code, reason = "each test uses a part")]
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Write};

@@ -223,13 +223,15 @@ impl Catalog {
 impl Stored {
     fn flaw(&self) -> Option<String> {
         let Self { database, table, columns, nodes, .. } = self;
-        let names: BTreeSet<&String> = columns.iter().map(|column| &column.name).collect();
+        let (names, mut seen) = (columns.iter().map(|column| &column.name), BTreeSet::new());
         let fits = |name: &String| (1..=NAME_SIZE_MAX).contains(&name.len());
         let distinct: BTreeSet<NodeId> = nodes.iter().map(|(node, _)| *node).collect();
-        Some(if !names.iter().copied().chain([database, table]).all(fits) {
+        Some(if !names.chain([database, table]).all(fits) {
             format!("names of 1 to {NAME_SIZE_MAX} bytes")
-        } else if columns.len() > COLUMNS_MAX || names.len() < columns.len() {
-            format!("at most {COLUMNS_MAX} columns, each with its own name")
+        } else if columns.len() > COLUMNS_MAX {
+            format!("at most {COLUMNS_MAX} columns")
+        } else if let Some(twice) = columns.iter().find(|column| !seen.insert(&column.name)) {
+            format!("a name for each column, and {:?} is given twice", twice.name)
         } else if columns.iter().all(|column| !column.primary_key) {
             "a primary key".to_owned()
         } else if columns.iter().any(|column| !column.kind.admits(&column.default)) {
