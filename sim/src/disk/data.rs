@@ -60,6 +60,10 @@ impl Data {
             let source = &bytes[(piece.start - offset) as usize..(piece.end - offset) as usize];
             let block = Arc::make_mut(blocks[index as usize].get_or_insert_default());
             let start = (piece.start % BLOCK) as usize;
+            if block.capacity() < start + source.len() && start > 0 {
+                // A block that grows once is likely to grow again.
+                block.reserve_exact(BLOCK as usize - block.len());
+            }
             if block.len() <= start {
                 block.resize(start, 0);
                 block.extend_from_slice(source);

@@ -28,6 +28,10 @@ impl Engine {
         match *self {}
     }
 
+    pub(crate) fn wake_at(&self, _at: Duration, _waker: &std::task::Waker) {
+        match *self {}
+    }
+
     pub(crate) fn new_tasks(&self) -> Tasks {
         match *self {}
     }

@@ -61,6 +61,12 @@ impl Engine {
         Sleep { timer, waker: None }
     }
 
+    /// `at` must lie ahead.
+    pub(crate) fn wake_at(&self, at: Duration, waker: &Waker) {
+        // madsim's timer outlives the sleep that set it.
+        _ = Pin::new(&mut self.sleep_until(at).timer).poll(&mut Context::from_waker(waker));
+    }
+
     pub(crate) fn new_tasks(&self) -> Tasks {
         Tasks(self.handle.create_node().build())
     }

@@ -2,8 +2,10 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
+use std::future::poll_fn;
 use std::io::{self, ErrorKind};
 use std::sync::{Arc, Weak};
+use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -15,6 +17,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::events::{EventKind, Lane};
 use super::{SimEnv, State, World};
 use crate::dice::derive;
+use crate::engine::Engine;
 
 const HALF_OPEN: Probe = Probe::new("net-half-open");
 const BACK_PRESSURE: Probe = Probe::new("net-back-pressure");
@@ -24,6 +27,8 @@ pub(crate) const NET_PROBES: [Probe; 2] = [HALF_OPEN, BACK_PRESSURE];
 
 /// What a frame takes in a buffer beside its bytes.
 const HEAD: usize = 4;
+/// A sender waits while its peer has more than this unread. Each run has one of the two.
+const WINDOWS: [usize; 2] = [256, 64 << 10];
 
 /// A connection that waits to be accepted, and where it comes from.
 type Arrival = (Arc<Link>, Lane);
@@ -51,13 +56,16 @@ struct End {
     /// What was sent here, with when it arrives. `None` is the peer's close.
     inbox: VecDeque<(Duration, Option<Bytes>)>,
     unread: usize,
+    /// The tasks that found the inbox empty. They are woken when a frame arrives, not when it is sent.
+    readers: Vec<Waker>,
 }
 
 impl End {
-    fn deliver(&mut self, at: Duration, frame: Option<Bytes>) {
+    fn deliver(&mut self, engine: &Engine, at: Duration, frame: Option<Bytes>) {
         self.unread += frame.as_ref().map_or(0, |frame| HEAD + frame.len());
         let at = self.inbox.back().map_or(at, |(previous, _)| at.max(*previous));
         self.inbox.push_back((at, frame));
+        self.readers.drain(..).for_each(|reader| engine.wake_at(at, &reader));
     }
 }
 
@@ -65,13 +73,17 @@ impl End {
 struct Link {
     /// The client's, and the server's.
     ends: Mutex<[End; 2]>,
-    news: [Notify; 2],
+    /// For each end's senders, when they may go on.
+    room: [Notify; 2],
 }
 
 impl Link {
     fn reset(&self) {
-        self.ends.lock().iter_mut().for_each(|end| end.presence = Presence::Reset);
-        self.news.iter().for_each(Notify::notify_waiters);
+        for end in self.ends.lock().iter_mut() {
+            end.presence = Presence::Reset;
+            end.readers.drain(..).for_each(Waker::wake);
+        }
+        self.room.iter().for_each(Notify::notify_waiters);
     }
 }
 
@@ -98,16 +110,15 @@ impl World {
 pub struct SimNet(pub(super) super::SimFs);
 
 impl SimNet {
-    /// The process, at the start of an I/O call. A dead one gets no further.
-    async fn call(&self) -> SimEnv {
-        let env = SimEnv::new(self.0.0.clone());
-        if env.process().is_alive() {
-            env.world().on_call(env.process().lane);
+    /// The start of an I/O call. A dead process gets no further.
+    async fn call(&self) {
+        let process = &self.0.0;
+        if process.is_alive() {
+            process.world.on_call(process.lane);
         }
-        if !env.process().is_alive() {
+        if !process.is_alive() {
             std::future::pending::<()>().await;
         }
-        env
     }
 }
 
@@ -116,7 +127,8 @@ impl Net for SimNet {
     type Connection = SimConnection;
 
     async fn listen(&self, address: &str) -> io::Result<SimListener> {
-        let env = self.call().await;
+        self.call().await;
+        let env = SimEnv::new(self.0.0.clone());
         let listeners = &mut env.world().0.state.lock().network.listeners;
         let address = match address.strip_suffix(":0") {
             Some(host) => format!("{host}:{}", 49_152 + listeners.len()),
@@ -131,7 +143,8 @@ impl Net for SimNet {
     }
 
     async fn connect(&self, address: &str) -> io::Result<SimConnection> {
-        let env = self.call().await;
+        self.call().await;
+        let env = SimEnv::new(self.0.0.clone());
         let (world, lane) = (env.world(), env.process().lane);
         let listener = || world.0.state.lock().network.listeners.get(address).cloned();
         let Some((peer, _)) = listener() else {
@@ -217,8 +230,28 @@ impl SimConnection {
     fn deliver(&self, frame: Option<Bytes>) {
         let (world, other) = (self.env.world(), 1 - self.side);
         let at = world.now() + world.transit(self.env.process().lane, self.peer);
-        self.link.ends.lock()[other].deliver(at, frame);
-        self.link.news[other].notify_waiters();
+        self.link.ends.lock()[other].deliver(&world.0.engine, at, frame);
+    }
+
+    fn poll_receive(&self, waker: &Waker) -> Poll<io::Result<Option<Bytes>>> {
+        let (world, end) = (self.env.world(), &mut self.link.ends.lock()[self.side]);
+        match end.inbox.front() {
+            _ if end.presence == Presence::Reset => {
+                return Poll::Ready(Err(ErrorKind::ConnectionReset.into()));
+            }
+            None if end.readers.iter().any(|reader| reader.will_wake(waker)) => {}
+            None => end.readers.push(waker.clone()),
+            Some((at, _)) if *at > world.now() => world.0.engine.wake_at(*at, waker),
+            Some((_, None)) => return Poll::Ready(Ok(None)),
+            Some((_, Some(frame))) => {
+                if end.unread > WINDOWS[0] {
+                    self.link.room[1 - self.side].notify_waiters();
+                }
+                end.unread -= HEAD + frame.len();
+                return Poll::Ready(Ok(end.inbox.pop_front().and_then(|(_, frame)| frame)));
+            }
+        }
+        Poll::Pending
     }
 }
 
@@ -227,7 +260,8 @@ impl Connection for SimConnection {
         if frame.len() > FRAME_SIZE_MAX {
             return Err(io::Error::new(ErrorKind::InvalidInput, "the frame is too large"));
         }
-        let env = self.env.net().call().await;
+        let env = &self.env;
+        env.net().call().await;
         let (world, lane) = (env.world(), env.process().lane);
         if self.link.ends.lock()[1 - self.side].presence == Presence::Vanished {
             env.probe(HALF_OPEN);
@@ -245,47 +279,23 @@ impl Connection for SimConnection {
         }
         self.deliver(Some(frame));
 
-        let roomy = derive(world.0.setup.world.schedule.into(), "window").is_multiple_of(2);
+        let window = || WINDOWS[derive(world.0.setup.world.schedule.into(), "window") as usize % 2];
         loop {
-            let news = self.link.news[self.side].notified();
+            let room = self.link.room[self.side].notified();
             match self.backlog() {
-                Ok(unread) if unread > if roomy { 64 << 10 } else { 256 } => {}
+                Ok(unread) if unread > WINDOWS[0] && unread > window() => {}
                 Ok(_) => return Ok(()),
                 // The peer may have read this frame before it went.
                 Err(_) if self.link.ends.lock()[1 - self.side].unread == 0 => return Ok(()),
                 Err(error) => return Err(error),
             }
             env.probe(BACK_PRESSURE);
-            news.await;
+            room.await;
         }
     }
 
     async fn receive(&self) -> io::Result<Option<Bytes>> {
-        let world = self.env.world();
-        loop {
-            let news = self.link.news[self.side].notified();
-            let due = {
-                let end = &mut self.link.ends.lock()[self.side];
-                match end.inbox.front().cloned() {
-                    _ if end.presence == Presence::Reset => {
-                        return Err(ErrorKind::ConnectionReset.into());
-                    }
-                    Some((at, frame)) if at <= world.now() => {
-                        if let Some(frame) = &frame {
-                            end.inbox.pop_front();
-                            end.unread -= HEAD + frame.len();
-                            self.link.news[1 - self.side].notify_waiters();
-                        }
-                        return Ok(frame);
-                    }
-                    next => next.map(|(at, _)| at),
-                }
-            };
-            match due {
-                Some(at) => world.0.engine.sleep_until(at).await,
-                None => news.await,
-            }
-        }
+        poll_fn(|cx| self.poll_receive(cx.waker())).await
     }
 }
 
@@ -300,6 +310,7 @@ impl Drop for SimConnection {
         }
         if !vanished && !self.env.world().is_over() {
             self.deliver(None);
+            self.link.room[1 - self.side].notify_waiters();
         }
     }
 }

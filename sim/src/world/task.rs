@@ -150,8 +150,7 @@ impl<F: Future<Output = ()>> Future for Watched<F> {
         }
         this.stalled_until.take_if(|end| *end <= world.now());
         if let Some(end) = this.process.pause_end().or(this.stalled_until) {
-            // The timer outlives this sleep, and wakes the task when the pause ends.
-            _ = std::pin::pin!(shared.engine.sleep_until(end)).poll(cx);
+            shared.engine.wake_at(end, cx.waker());
             return Poll::Pending;
         }
         let Some(future) = this.future.as_mut().filter(|_| !world.is_over()) else {
