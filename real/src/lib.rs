@@ -3,6 +3,7 @@
 //! The three hooks keep their constant defaults here, so they compile away. The features `etcd`, `s3`
 //! and `kafka` add a client for each service.
 
+mod commit;
 #[cfg(feature = "etcd")]
 pub mod etcd;
 mod fs;

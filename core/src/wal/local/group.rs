@@ -132,7 +132,8 @@ impl<E: Env> Writer<E> {
                     expected: before.next(),
                 });
             }
-            advanced.insert(region, entry.id);
+            // A lone record is accepted by now.
+            if records.len() == 1 { &mut *last } else { &mut advanced }.insert(region, entry.id);
         }
         last.extend(advanced);
         Ok(())

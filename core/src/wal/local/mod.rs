@@ -178,6 +178,7 @@ impl<E: Env> LocalLog<E> {
         let (requests, queue) = mpsc::channel(options.queue_depth);
         let writer = Writer {
             env: env.clone(),
+            zeros: vec![0; options.preallocate as usize].into(),
             options,
             store,
             segments,
@@ -213,7 +214,8 @@ impl<E: Env> LogStore for LocalLog<E> {
         &self,
         entries: Vec<Entry>,
     ) -> Result<BTreeMap<RegionId, EntryId>, WalError> {
-        let ids = entries.iter().map(|entry| (entry.region, entry.id)).collect();
+        let mut ids = BTreeMap::new();
+        ids.extend(entries.iter().map(|entry| (entry.region, entry.id)));
         let records: Vec<Record> = entries.into_iter().map(Record::Entry).collect();
         match records.iter().map(Record::size).sum() {
             0 => {}

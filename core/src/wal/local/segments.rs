@@ -2,9 +2,9 @@
 //!
 //! A segment gets its name only once its header is durable, so a bad header is always damage.
 
-use std::ops::Range;
 use std::path::PathBuf;
 
+use bytes::Bytes;
 use crashlab_env::{Bug, Env, File, Fs, OpenMode, Probe};
 
 use super::format::{Header, SegmentId};
@@ -36,13 +36,12 @@ pub(super) struct Active<E: Env> {
 }
 
 impl<E: Env> Active<E> {
-    /// Writes zeros over `range`, which lies beyond every frame. `fallocate` would not do: the
+    /// Writes `zeros` at `offset`, which lies beyond every frame. `fallocate` would not do: the
     /// first write to each of its blocks still needs a journal commit.
-    pub(super) async fn preallocate(&mut self, env: &E, range: Range<u64>) {
+    pub(super) async fn preallocate(&mut self, env: &E, offset: u64, zeros: Bytes) {
         env.probe(PREALLOCATED);
-        self.prepared = range.end;
-        let zeros = vec![0; (range.end - range.start) as usize];
-        if let Err(error) = self.file.write_all_at(range.start, zeros.into()).await {
+        self.prepared = offset + zeros.len() as u64;
+        if let Err(error) = self.file.write_all_at(offset, zeros).await {
             // Only speed is lost, and the commit may still fit.
             tracing::debug!(%error, "cannot preallocate");
         }

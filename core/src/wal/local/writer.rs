@@ -5,6 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use crashlab_env::{Bug, CommitError, Env, File, Fs, Instant, Probe};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
@@ -30,7 +31,7 @@ pub(super) const ROTATING: Probe = Probe::new("wal-rotating");
 pub(super) const EARLY_ROTATION: Probe = Probe::new("wal-early-rotation");
 
 /// Zeros are written ahead only where at least this many such commits would fit in them.
-const COMMITS_PER_PREALLOCATION: u64 = 8;
+const COMMITS_PER_PREALLOCATION: usize = 8;
 
 pub(super) struct Writer<E: Env> {
     pub(super) env: E,
@@ -41,6 +42,8 @@ pub(super) struct Writer<E: Env> {
     pub(super) index: Arc<Mutex<Index>>,
     /// When the oldest unsynced append must be synced.
     pub(super) sync_due: Option<Instant>,
+    /// As many as are preallocated at a time.
+    pub(super) zeros: Bytes,
     pub(super) lock: <E::Fs as Fs>::Lock,
 }
 
@@ -166,11 +169,10 @@ impl<E: Env> Writer<E> {
             positions.push(Position { segment, offset, len: start + buffer.len() as u64 - offset });
         }
         let end = start + buffer.len() as u64;
-        let LocalOptions { preallocate, segment_size, .. } = self.options;
-        let ahead = end..segment_size.min(end + preallocate);
-        let small = size as u64 * COMMITS_PER_PREALLOCATION <= preallocate;
-        if sync && size > 0 && small && end > self.active.prepared && !ahead.is_empty() {
-            self.active.preallocate(&self.env, ahead).await;
+        let room = self.options.segment_size.saturating_sub(end).min(self.zeros.len() as u64);
+        let small = (1..=self.zeros.len() / COMMITS_PER_PREALLOCATION).contains(&size);
+        if sync && small && end > self.active.prepared && room > 0 {
+            self.active.preallocate(&self.env, end, self.zeros.slice(..room as usize)).await;
         }
         let result = match sync {
             true => self.active.file.write_and_sync(start, buffer.into()).await,

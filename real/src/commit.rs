@@ -1,0 +1,130 @@
+//! A write, perhaps with its sync, on a blocking thread.
+//!
+//! Waking that thread and then the caller can take as long as a fast disk's sync. So while a
+//! file's syncs are fast, each side polls for the other for a moment before it sleeps. Both yield
+//! as they poll, and a slow sync never holds up the runtime.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use crashlab_env::CommitError;
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio::sync::oneshot::{self, error::TryRecvError};
+
+/// A commit is fast below this, and its caller polls for no longer.
+const FAST: Duration = Duration::from_micros(500);
+/// How long the thread waits for the next commit.
+const LINGER: Duration = Duration::from_micros(250);
+
+static HAS_SPARE_CORE: LazyLock<bool> =
+    LazyLock::new(|| std::thread::available_parallelism().is_ok_and(|cores| cores.get() > 1));
+
+#[derive(Debug)]
+struct Commit {
+    offset: u64,
+    data: Bytes,
+    sync: bool,
+    reply: oneshot::Sender<Result<(), CommitError>>,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    /// Whether each of the latest two syncs was fast. One slow one is no reason to stop polling.
+    fast: [bool; 2],
+    /// A thread is waiting, and will take `next` before it goes.
+    lingering: bool,
+    next: Option<Commit>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Committer {
+    pub(crate) file: File,
+    state: Mutex<State>,
+}
+
+impl Committer {
+    pub(crate) fn new(file: File) -> Arc<Self> {
+        Arc::new(Self { file, state: Mutex::default() })
+    }
+
+    pub(crate) async fn commit(
+        self: &Arc<Self>,
+        runtime: &Handle,
+        offset: u64,
+        data: Bytes,
+        sync: bool,
+    ) -> Result<(), CommitError> {
+        let (reply, mut answer) = oneshot::channel();
+        let polls_until =
+            Instant::now() + self.start(runtime, Commit { offset, data, sync, reply });
+        while Instant::now() < polls_until {
+            match answer.try_recv() {
+                Ok(result) => return result,
+                Err(TryRecvError::Empty) => tokio::task::yield_now().await,
+                Err(TryRecvError::Closed) => return Err(lost()),
+            }
+            // The other thread may be waiting for this very core.
+            std::thread::yield_now();
+        }
+        answer.await.map_err(|_| lost())?
+    }
+
+    /// Gives how long the answer is worth polling for.
+    fn start(self: &Arc<Self>, runtime: &Handle, commit: Commit) -> Duration {
+        let mut state = self.state.lock();
+        if state.lingering && state.next.is_none() {
+            state.next = Some(commit);
+        } else {
+            let this = self.clone();
+            runtime.spawn_blocking(move || this.serve(commit));
+        }
+        if state.fast.contains(&true) { FAST } else { Duration::ZERO }
+    }
+
+    fn serve(&self, first: Commit) {
+        let mut next = Some(first);
+        while let Some(Commit { offset, data, sync, reply }) = next {
+            let began = Instant::now();
+            let written = self.file.write_all_at(&data, offset).map_err(CommitError::Write);
+            let result = match written {
+                Ok(()) if sync => self.file.sync_data().map_err(CommitError::Sync),
+                unsynced => unsynced,
+            };
+            let lingers = {
+                let (mut state, fast) =
+                    (self.state.lock(), began.elapsed() < FAST && *HAS_SPARE_CORE);
+                let lingers = state.fast.contains(&true) && !state.lingering;
+                state.lingering |= lingers;
+                if sync {
+                    state.fast = [state.fast[1], fast];
+                }
+                lingers
+            };
+            // A caller that has gone needs no answer.
+            _ = reply.send(result);
+            next = if lingers { self.linger() } else { None };
+        }
+    }
+
+    fn linger(&self) -> Option<Commit> {
+        let until = Instant::now() + LINGER;
+        loop {
+            std::thread::yield_now();
+            let mut state = self.state.lock();
+            if state.next.is_some() || Instant::now() >= until {
+                state.lingering = false;
+                return state.next.take();
+            }
+        }
+    }
+}
+
+/// A lost thread may have got as far as the sync.
+fn lost() -> CommitError {
+    CommitError::Sync(io::Error::other("the runtime is shutting down"))
+}
