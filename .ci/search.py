@@ -63,7 +63,8 @@ def long_run(scenario, seeds):
     unseen = [name for name, count in {**run["faults"], **run["probes"]}.items() if count == 0]
     print(
         f"{scenario}: {run['seeds']} seeds, {run['failed']} failed, {run['excused'] / run['seeds']:.1%} excused,"
-        f" {run['seeds'] / run['wall_seconds']:.0f} seeds/s, {run['operations'] / run['seeds']:.0f} operations/seed,"
+        f" {run['seeds'] / run['scenarios'][0]['cpu_seconds']:.0f} seeds/CPU-second, {run['operations'] / run['seeds']:.0f} operations"
+        f" and {run['simulated_seconds'] / run['seeds']:.1f} simulated seconds a seed,"
         f" {early:.1f} MB after a tenth and {late:.1f} MB after all"
     )
     require(not run["failures"], f"{scenario} passes: {[failure['id'] for failure in run['failures']]}")

@@ -71,7 +71,7 @@ fn a_clients_mistakes_are_named() {
             (Statement::CreateTable(other(), columns(), vec![]), "at least one data node"),
             (Statement::AddNode(name(), NodeId(8)), "there is no data node 8"),
             (Statement::AddNode(name(), NODE), "each only once"),
-            (Statement::AddColumn(name(), columns().remove(1)), "its own name"),
+            (Statement::AddColumn(name(), columns().remove(1)), "is given twice"),
             (Statement::DropTable(other()), "table depot.other does not exist"),
         ] {
             let error = source.alter(&statement).await.unwrap_err().to_string();
