@@ -1,6 +1,7 @@
 //! Where a node's regions keep their manifests and data files.
 
 use std::any::Any;
+use std::collections::BTreeSet;
 use std::fmt;
 use std::io::ErrorKind;
 use std::ops::Range;
@@ -79,6 +80,14 @@ impl OpenHome {
                 objects::list(&Patient::new(env.clone(), store.clone(), *patience), prefix).await
             }
         }
+    }
+
+    pub(super) async fn with_objects(
+        &self,
+        env: &impl Env,
+    ) -> Result<BTreeSet<RegionId>, RegionError> {
+        let Home::Objects(store, prefix, patience) = &self.home else { return Ok(BTreeSet::new()) };
+        objects::with_data(&Patient::new(env.clone(), store.clone(), *patience), prefix).await
     }
 }
 

@@ -122,6 +122,12 @@ impl<E: Env> Regions<E> {
         Ok(ids)
     }
 
+    /// The regions with data files in an object store. A put that lands late can leave one there
+    /// after its region was dropped, and dropping the region again removes it.
+    pub async fn with_objects(&self) -> Result<Vec<RegionId>, RegionError> {
+        Ok(self.shared.home.with_objects(&self.shared.env).await?.into_iter().collect())
+    }
+
     /// The region, if it exists. One that is open and usable is returned as it is; otherwise it is
     /// replayed, and every entry that it then shows is durable.
     pub async fn open_region(

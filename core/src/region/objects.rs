@@ -4,6 +4,7 @@
 //! that, nor can a put of one land late. Data files are numbered within their generation, so no name
 //! is used twice, and the manifest of a dropped region stays so that generations never start again.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -32,6 +33,17 @@ pub(super) async fn list<E: Env>(
 ) -> Result<Vec<RegionId>, RegionError> {
     let id = |key: &ObjectKey| {
         key.as_str().strip_prefix(prefix)?.strip_suffix("/MANIFEST")?.parse().ok()
+    };
+    Ok(Objects(store).list(prefix).await?.iter().filter_map(id).map(RegionId).collect())
+}
+
+/// The regions that have a data file under `prefix`.
+pub(super) async fn with_data<E: Env>(
+    store: &Patient<E>,
+    prefix: &str,
+) -> Result<BTreeSet<RegionId>, RegionError> {
+    let id = |key: &ObjectKey| {
+        key.as_str().strip_prefix(prefix)?.strip_suffix(".data")?.split_once('/')?.0.parse().ok()
     };
     Ok(Objects(store).list(prefix).await?.iter().filter_map(id).map(RegionId).collect())
 }

@@ -225,7 +225,8 @@ fn describe_waiting(state: &State) -> String {
         text += &format!("; unfinished: {}", in_flight.join("; "));
     }
     let tasks = describe_tasks(state);
-    if !tasks.is_empty() {
+    // A scenario's own word says more than a list of every task.
+    if !tasks.is_empty() && state.waiting_for.is_empty() {
         text += &format!("; live tasks: {}", tasks.join(", "));
     }
     text

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use crashlab_env::meta_store::Revision;
 use crashlab_env::{Env, Instant};
 
-use super::{FLOOR_RAISED, Node, REGION_DROPPED, SLOT_EXPIRED};
+use super::{FLOOR_RAISED, IDENTITY, Node, REGION_DROPPED, SLOT_EXPIRED};
 use crate::binlog::{Catalog, SlotName, SourceError};
 use crate::region::RegionError;
 use crate::{RegionId, TableId, Ts};
@@ -15,12 +15,18 @@ use crate::{RegionId, TableId, Ts};
 /// Each slot's last change, and when this node first saw that.
 type Idle = BTreeMap<SlotName, (Revision, Instant)>;
 
+/// The object store is searched for leftovers in one round of this many.
+const SWEEP_ROUNDS: u64 = 32;
+
 impl<E: Env> Node<E> {
     pub(super) async fn keep_up(self: Arc<Self>) {
         let mut idle = Idle::new();
-        loop {
+        for round in 1_u64.. {
             // A step that fails is reported, and holds up none of the others.
             let done = |result: Result<(), SourceError>| result.unwrap_or_else(|e| self.note(&e));
+            if round.is_multiple_of(SWEEP_ROUNDS) {
+                done(self.sweep().await);
+            }
             match self.tend_slots(&mut idle).await {
                 Ok(catalog) => {
                     let tables: Vec<TableId> = self.shards.lock().keys().copied().collect();
@@ -35,6 +41,14 @@ impl<E: Env> Node<E> {
             }
             self.source.env().sleep(self.options.upkeep_interval).await;
         }
+    }
+
+    /// Takes up dropped tables whose data file has landed since, so that they are dropped again.
+    async fn sweep(&self) -> Result<(), SourceError> {
+        for region in self.regions.with_objects().await?.into_iter().filter(|id| id.0 < IDENTITY) {
+            self.shards.lock().entry(TableId(region.0)).or_default();
+        }
+        Ok(())
     }
 
     async fn tend_slots(&self, idle: &mut Idle) -> Result<Catalog, SourceError> {
