@@ -4,7 +4,7 @@ use crashlab_sim::{Invariant, Violation};
 
 /// An error that neither a fault nor the workload accounts for.
 pub(crate) fn unexplained(error: impl std::fmt::Display) -> Violation {
-    RECOVERABLE.broken(format!("no fault explains this error: {error}"))
+    RECOVERABLE.broken(format!("unexpected error: {error}"))
 }
 
 pub(crate) const ACKED_DURABLE: Invariant =

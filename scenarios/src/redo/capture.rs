@@ -102,7 +102,7 @@ impl Capture {
         };
         match explained {
             None => {
-                world.fail(RECOVERABLE.broken(format!("no fault explains this error: {error}")))
+                world.fail(RECOVERABLE.broken(format!("unexpected error: {error}")))
             }
             // A staged file is only a copy, so in external mode starting again mends it.
             Some(Explained::Damaged) if local => {

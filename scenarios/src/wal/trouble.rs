@@ -91,7 +91,7 @@ pub(super) fn judge(
         }
         _ => {}
     }
-    let violation = RECOVERABLE.broken(format!("no fault explains this error: {text}"));
+    let violation = RECOVERABLE.broken(format!("unexpected error: {text}"));
     match about {
         Some((region, _)) => violation.about(format_args!("region {region}")).into(),
         None => violation.into(),
