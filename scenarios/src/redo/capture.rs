@@ -101,9 +101,7 @@ impl Capture {
             _ => None,
         };
         match explained {
-            None => {
-                world.fail(RECOVERABLE.broken(format!("unexpected error: {error}")))
-            }
+            None => world.fail(RECOVERABLE.broken(format!("unexpected error: {error}"))),
             // A staged file is only a copy, so in external mode starting again mends it.
             Some(Explained::Damaged) if local => {
                 world.excuse(error);
