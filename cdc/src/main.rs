@@ -1,5 +1,6 @@
 //! The core on a real machine: data nodes, captures, and the commands that talk to them.
 
+mod allocator;
 mod args;
 mod client;
 mod control;
@@ -108,6 +109,7 @@ async fn run(command: Command) -> Result<(), Error> {
 }
 
 fn main() -> ExitCode {
+    allocator::configure();
     let command = Cli::parse().command;
     let result =
         tokio::runtime::Runtime::new().map_err(Error::cannot("start")).and_then(|runtime| {
