@@ -17,6 +17,10 @@ at = ["--dir", scratch.name]
 server = subprocess.Popen([program, "local", scratch.name])
 
 
+def megabytes(field):
+    return int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{server.pid}/status").read_text())[1]) // 1024
+
+
 def write(lines):
     text = "".join(json.dumps({"table": "big.rows", **line}) + "\n" for line in lines)
     acks = subprocess.run([program, "write", "--acks", *at], input=text, text=True, stdout=subprocess.PIPE, check=True)
@@ -27,15 +31,17 @@ def write(lines):
 
 try:
     write([{"create": [{"name": "id", "type": "bigint", "key": True}, {"name": "v", "type": "varchar(99)"}]}])
-    began, peaks = time.monotonic(), []
+    began, at_rest = time.monotonic(), []
     for stage in range(STAGES):
         starts = range(stage * ROWS // STAGES, (stage + 1) * ROWS // STAGES, PER_LINE)
         # Scattered keys, so that every data file spans them all.
         write({"put": [{"id": n * 7919 % ROWS, "v": f"{n:064}"} for n in range(s, s + PER_LINE)]} for s in starts)
-        peaks.append(int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.pid}/status").read_text())[1]) // 1024)
-    print(f"{ROWS / (time.monotonic() - began):.0f} rows/s; peak memory after each fifth: {peaks} MB")
+        time.sleep(1)
+        at_rest.append(megabytes("VmRSS"))
+    print(f"{ROWS / (time.monotonic() - began):.0f} rows/s; {at_rest} MB after each fifth, and a peak of {megabytes('VmHWM')} MB")
     assert subprocess.check_output([program, "consume", *at]).count(b"\n") == ROWS
-    assert peaks[-1] < 1.25 * peaks[1], "its memory grows"
+    # The peak depends on how full the buffers happen to get. A row has over 70 bytes, so 800,000 are 56 MB.
+    assert at_rest[-1] - at_rest[0] < 12 and megabytes("VmHWM") < 128, "its memory grows"
 finally:
     server.terminate()
     server.wait()

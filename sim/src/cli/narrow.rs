@@ -10,7 +10,7 @@ use crate::suite::Runnable;
 use crate::words::lookup;
 
 /// The best of the rates that the scoreboard tries.
-const UNIFORM_RATE: u8 = 10;
+const UNIFORM_RATE: u8 = 30;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 enum Method {
