@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 use crashlab_env::meta_store::{MetaError, MetaStore, Txn, Write};
+use crashlab_env::shared_log::{Offset, SharedLog};
 use crashlab_env::{Condition, ObjectKey, ObjectStore, StoreError, contract};
 use crashlab_real::RealEnv;
 use crashlab_real::etcd::Etcd;
@@ -61,5 +62,15 @@ async fn kafka() {
     }
     let client = rskafka::client::ClientBuilder::new(brokers.to_vec()).build().await.unwrap();
     client.controller_client().unwrap().create_topic("contract", 1, 1, 5_000).await.unwrap();
-    contract::shared_log(&Kafka::connect(&brokers, "contract").await.unwrap()).await;
+    let log = Kafka::connect(&brokers, "contract").await.unwrap();
+    if variable("TEST_KAFKA_KIND") != "tansu" {
+        return contract::shared_log(&log).await;
+    }
+    // tansu deletes only whole batches. The contract's appends leave two, at 0 and at 3.
+    contract::shared_log_appends(&log).await;
+    log.delete_before(Offset(3)).await.unwrap();
+    assert_eq!(log.bounds().await, Ok(Offset(3)..Offset(4)));
+    assert_eq!(log.fetch(Offset(3), 100).await.unwrap().len(), 1);
+    assert!(log.fetch(Offset(1), 100).await.is_err(), "nothing stands in for a deleted record");
+    assert_eq!(log.produce(vec!["next".into()]).await, Ok(Offset(4)));
 }
