@@ -11,8 +11,11 @@ use crate::measure::{Result, Row, ensure, per_cpu_second};
 const TASKS: u64 = 10;
 const SLEEPS: u64 = 30_000;
 
+/// It gives the simulated time that passed.
+type Simulation = fn() -> Result<Duration>;
+
 pub fn rows() -> Vec<Row> {
-    let row = |name, target, peers: &[(&'static str, fn() -> Result<Duration>)]| Row {
+    let row = |name, target, peers: &[(&'static str, Simulation)]| Row {
         name,
         unit: "timers per CPU-second",
         target,
@@ -29,8 +32,7 @@ pub fn rows() -> Vec<Row> {
     ]
 }
 
-/// `simulate` gives the simulated time that passed.
-fn rate(simulate: fn() -> Result<Duration>) -> Result<f64> {
+fn rate(simulate: Simulation) -> Result<f64> {
     per_cpu_second(TASKS * SLEEPS, || ensure(simulate()? >= naps(0).sum(), "every sleep was slept"))
 }
 
