@@ -50,8 +50,8 @@ pub use script::Script;
 pub use suite::Suite;
 pub use verdict::{Invariant, Violation};
 pub use world::{
-    Crashed, Node, Objects, Reply, SimConnection, SimEnv, SimFile, SimFs, SimListener, SimLog,
-    SimMeta, SimNet, SimStore, Workload, World,
+    Crashed, Host, MetaChange, Node, ObjectChange, Objects, Reply, SharedState, SimConnection,
+    SimEnv, SimFile, SimFs, SimListener, SimLog, SimMeta, SimNet, SimStore, Workload, World,
 };
 
 #[cfg(test)]

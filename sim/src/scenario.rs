@@ -33,6 +33,12 @@ pub trait Scenario: 'static {
         vec![Target::new("node-1", &[FaultKind::NODE_AND_DISK, FaultKind::TIME].concat())]
     }
 
+    /// What an operation is about, in the names that violations [use](Violation::about), such as
+    /// `region 2`. An explanation shows the operations that share a subject with its violation.
+    fn subjects(_op: &Self::Op) -> Vec<String> {
+        Vec::new()
+    }
+
     /// Refuses values that the strategies never draw and [`run`](Self::run) cannot take. They
     /// come from `--set`, edited cases and shrinking.
     fn validate(_settings: &Self::Settings, _operations: &[&Self::Op]) -> Result<(), String> {

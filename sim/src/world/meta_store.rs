@@ -14,12 +14,27 @@ use tokio::sync::Notify;
 
 use super::service::Service;
 use super::{SimEnv, World};
+use crate::Violation;
 use crate::plan::FaultKind;
 
 /// The revisions kept for watches when no fault compacts them.
 const HISTORY: usize = 1_000;
 
-type Observer = Box<dyn Fn(&MetaState, Option<&str>, &Changes) + Send + Sync>;
+/// One revision of a [`SimMeta`], as it takes effect.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct MetaChange<'a> {
+    /// The world that the store is in.
+    pub world: &'a World,
+    /// What the store holds now.
+    pub state: &'a MetaState,
+    /// The node that made the change, or `None` if a lease expired.
+    pub author: Option<&'a str>,
+    /// The keys that changed.
+    pub changes: &'a Changes,
+}
+
+type Observer = Box<dyn Fn(MetaChange<'_>) -> Result<(), Violation> + Send + Sync>;
 
 #[derive(Default)]
 struct Inner {
@@ -63,7 +78,19 @@ impl SimMeta {
         &self,
         observer: impl Fn(&MetaState, Option<&str>, &Changes) + Send + Sync + 'static,
     ) {
-        self.inner.observers.lock().push(Box::new(observer));
+        self.check(move |change| {
+            observer(change.state, change.author, change.changes);
+            Ok(())
+        });
+    }
+
+    /// Calls `check` after each revision. A violation ends the run. It must not use or hold this
+    /// store.
+    pub fn check(
+        &self,
+        check: impl Fn(MetaChange<'_>) -> Result<(), Violation> + Send + Sync + 'static,
+    ) {
+        self.inner.observers.lock().push(Box::new(check));
     }
 
     fn now(&self) -> Instant {
@@ -84,11 +111,10 @@ impl SimMeta {
                 })
             });
             self.service.log(format_args!("{}:{keys}", author.unwrap_or("a lease expires")));
-            self.inner
-                .observers
-                .lock()
-                .iter()
-                .for_each(|observer| observer(&state, author, &changes));
+            let world = &self.service.world;
+            let change = MetaChange { world, state: &state, author, changes: &changes };
+            let verdict = self.inner.observers.lock().iter().try_for_each(|check| check(change));
+            verdict.unwrap_or_else(|violation| world.fail(violation));
             let compacts =
                 self.service.strike(|kind, _| kind == FaultKind::MetaCompaction).is_some();
             state.compact(if compacts { 0 } else { HISTORY });

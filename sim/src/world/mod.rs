@@ -7,6 +7,7 @@ mod clock;
 mod env;
 mod events;
 mod fs;
+mod host;
 mod injector;
 mod life;
 mod links;
@@ -18,6 +19,7 @@ mod oracle;
 mod service;
 mod shared_log;
 mod task;
+mod wait;
 mod workload;
 
 use std::collections::BTreeMap;
@@ -33,14 +35,16 @@ use tokio::sync::Notify;
 pub use env::SimEnv;
 pub(crate) use events::{Event, EventKind, Incident, IncidentKind, Lane, Recorder};
 pub use fs::{SimFile, SimFs};
+pub use host::Host;
 pub(crate) use life::{CrashPoint, LogLayer, Outcome, Setup, Watch, live};
-pub use meta_store::SimMeta;
+pub use meta_store::{MetaChange, SimMeta};
 pub(crate) use net::NET_PROBES;
 pub use net::{SimConnection, SimListener, SimNet};
 pub use node::{Crashed, Node};
-pub use object_store::{Objects, SimStore};
+pub use object_store::{ObjectChange, Objects, SimStore};
 pub use shared_log::SimLog;
 pub(crate) use task::{catching, install_panic_hook};
+pub use wait::SharedState;
 pub use workload::{Reply, Workload};
 
 use crate::Violation;
@@ -191,6 +195,11 @@ impl World {
     /// Adds a line to the trace and the digest.
     pub fn note(&self, text: impl fmt::Display) {
         self.event(self.current_lane(), EventKind::Note, format_args!("{text}"));
+    }
+
+    /// Adds a note about something that a violation may [name](Violation::about).
+    pub fn note_about(&self, _subject: impl fmt::Display, text: impl fmt::Display) {
+        self.note(text);
     }
 
     /// Adds a value to a named series, such as a watermark. Reports plot them over time.

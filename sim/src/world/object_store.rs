@@ -13,6 +13,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::service::Service;
 use super::{SimEnv, World};
+use crate::Violation;
 use crate::dice::{Dice, derive};
 use crate::plan::FaultKind;
 
@@ -60,7 +61,25 @@ impl ObjectStore for Objects {
     }
 }
 
-type Observer = Box<dyn Fn(&Objects, &ObjectKey, Option<&Bytes>) + Send + Sync>;
+/// One put or delete in a [`SimStore`], as it takes effect.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct ObjectChange<'a> {
+    /// The world that the store is in.
+    pub world: &'a World,
+    /// What the store holds now.
+    pub objects: &'a Objects,
+    /// The node that made the change.
+    pub author: &'a str,
+    /// The key that changed.
+    pub key: &'a ObjectKey,
+    /// What the key held before.
+    pub before: Option<&'a Bytes>,
+    /// What it holds now, or `None` after a delete.
+    pub after: Option<&'a Bytes>,
+}
+
+type Observer = Box<dyn Fn(ObjectChange<'_>) -> Result<(), Violation> + Send + Sync>;
 
 struct Bucket {
     objects: Mutex<Arc<Objects>>,
@@ -112,7 +131,19 @@ impl SimStore {
         &self,
         observer: impl Fn(&Objects, &ObjectKey, Option<&Bytes>) + Send + Sync + 'static,
     ) {
-        self.bucket.observers.lock().push(Box::new(observer));
+        self.check(move |change| {
+            observer(change.objects, change.key, change.before);
+            Ok(())
+        });
+    }
+
+    /// Calls `check` as each put or delete takes effect. A violation ends the run. It must not
+    /// hold a clone of this store, which would never be freed.
+    pub fn check(
+        &self,
+        check: impl Fn(ObjectChange<'_>) -> Result<(), Violation> + Send + Sync + 'static,
+    ) {
+        self.bucket.observers.lock().push(Box::new(check));
     }
 
     /// Deletes every object under a prefix at once, as an operator might. Observers are not told.
@@ -158,11 +189,10 @@ impl SimStore {
         };
         let now = objects.clone();
         drop(objects);
-        self.bucket
-            .observers
-            .lock()
-            .iter()
-            .for_each(|observer| observer(&now, key, before.as_ref()));
+        let (world, before, after) = (&self.service.world, before.as_ref(), now.0.get(key));
+        let change = ObjectChange { world, objects: &now, author: from, key, before, after };
+        let verdict = self.bucket.observers.lock().iter().try_for_each(|check| check(change));
+        verdict.unwrap_or_else(|violation| world.fail(violation));
         Ok(())
     }
 

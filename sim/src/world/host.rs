@@ -1,0 +1,85 @@
+//! A process that is started again whenever it ends, as a service manager would do.
+
+use std::error::Error;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crashlab_env::{Abort, Env};
+use parking_lot::Mutex;
+
+use super::{Node, SimEnv};
+use crate::Violation;
+
+#[derive(Default)]
+struct Policy {
+    restart_delay: Duration,
+    on_crash: Option<Box<dyn FnMut() -> Result<(), Violation> + Send>>,
+}
+
+/// A process that [`Node::host`] keeps running. It goes on running if this handle is dropped.
+pub struct Host {
+    policy: Arc<Mutex<Policy>>,
+    supervisor: Abort,
+}
+
+impl Node {
+    /// Runs `main` as the node's process, and starts it again whenever it crashes or returns.
+    ///
+    /// An error that is a [`Violation`] ends the run. Any other error is noted in the trace.
+    #[track_caller]
+    pub fn host<F, E>(&self, mut main: impl FnMut(SimEnv) -> F + Send + 'static) -> Host
+    where
+        F: Future<Output = Result<(), E>> + Send + 'static,
+        E: Into<Box<dyn Error + Send + Sync>> + Send + 'static,
+    {
+        let (node, policy) = (self.clone(), Arc::<Mutex<Policy>>::default());
+        let shared = policy.clone();
+        let supervisor = self.world.env().launch(async move {
+            loop {
+                let verdict = match node.run(&mut main).await {
+                    Ok(Ok(())) => Ok(()),
+                    Ok(Err(error)) => match error.into().downcast::<Violation>() {
+                        Ok(violation) => Err(*violation),
+                        Err(error) => {
+                            node.world.note(format_args!("the process failed: {error}"));
+                            Ok(())
+                        }
+                    },
+                    Err(_) => shared.lock().on_crash.as_mut().map_or(Ok(()), |check| check()),
+                };
+                verdict.unwrap_or_else(|violation| node.world.fail(violation));
+                let delay = shared.lock().restart_delay;
+                if !delay.is_zero() {
+                    node.world.sleep(delay).await;
+                }
+            }
+        });
+        Host { policy, supervisor }
+    }
+}
+
+impl Host {
+    /// Waits this long before each restart. By default it waits only while the node is down.
+    pub fn restart_delay(self, delay: Duration) -> Self {
+        self.policy.lock().restart_delay = delay;
+        self
+    }
+
+    /// Calls `check` after each crash, before the restart. A violation ends the run.
+    pub fn on_crash(self, check: impl FnMut() -> Result<(), Violation> + Send + 'static) -> Self {
+        self.policy.lock().on_crash = Some(Box::new(check));
+        self
+    }
+
+    /// Ends the process for good.
+    pub fn stop(self) {
+        self.supervisor.abort();
+    }
+}
+
+impl fmt::Debug for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Host").finish_non_exhaustive()
+    }
+}
