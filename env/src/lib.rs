@@ -55,11 +55,13 @@ pub trait Env: Clone + Send + Sync + 'static {
 
     /// Marks a moment worth reaching. The simulator counts it and can aim faults at it.
     #[inline(always)]
+    #[track_caller]
     fn probe(&self, _probe: Probe) {}
 
     /// Whether to make a legal but unusual choice here. Always false outside the simulator, where
     /// a true answer also counts as a hit of `probe`.
     #[inline(always)]
+    #[track_caller]
     fn buggify(&self, _probe: Probe) -> bool {
         false
     }

@@ -39,6 +39,7 @@ pub trait Listener: Send + Sync + 'static {
 pub trait Connection: Send + Sync + 'static {
     /// Sends a frame, waiting while the peer is behind. Success does not mean that it arrived. If
     /// this is cancelled, the frame is sent whole or not at all.
+    #[track_caller]
     fn send(&self, frame: Bytes) -> impl Future<Output = io::Result<()>> + Send;
 
     /// The next frame, or `None` once the peer has closed. None is lost if this is cancelled.

@@ -112,6 +112,7 @@ pub enum StoreError {
 #[async_trait]
 pub trait ObjectStore: Send + Sync + 'static {
     /// Stores `data` durably under `key`, if `condition` holds.
+    #[track_caller]
     async fn put(
         &self,
         key: &ObjectKey,
@@ -120,13 +121,16 @@ pub trait ObjectStore: Send + Sync + 'static {
     ) -> Result<ETag, StoreError>;
 
     /// The whole object.
+    #[track_caller]
     async fn get(&self, key: &ObjectKey) -> Result<Object, StoreError>;
 
     /// Removes the object. It succeeds if there is none.
+    #[track_caller]
     async fn delete(&self, key: &ObjectKey) -> Result<(), StoreError>;
 
     /// One page of the keys that start with `prefix`. Pages share no snapshot: a key that is put
     /// or deleted meanwhile may or may not appear.
+    #[track_caller]
     async fn list(&self, prefix: &str, page: Option<&str>) -> Result<Page, StoreError>;
 
     /// Every page, sorted.

@@ -34,15 +34,19 @@ pub enum LogError {
 #[async_trait]
 pub trait SharedLog: Send + Sync + 'static {
     /// Appends records one after another, and gives the offset of the first.
+    #[track_caller]
     async fn produce(&self, records: Vec<Bytes>) -> Result<Offset, LogError>;
 
     /// The records from an offset on: about `size` bytes of them, and at least one unless `from` is
     /// the end.
+    #[track_caller]
     async fn fetch(&self, from: Offset, size: usize) -> Result<Vec<(Offset, Bytes)>, LogError>;
 
     /// From the oldest record to where the next will go.
+    #[track_caller]
     async fn bounds(&self) -> Result<Range<Offset>, LogError>;
 
     /// Deletes the records below an offset.
+    #[track_caller]
     async fn delete_before(&self, offset: Offset) -> Result<(), LogError>;
 }

@@ -5,7 +5,16 @@ use std::path::{Path, PathBuf};
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
-    #[error("{}", crate::engine::FLAGS_MISSING)]
+    #[error(
+        "this build lacks the simulator's compiler flags. Build again with
+
+    RUSTFLAGS=\"--cfg madsim --cfg tokio_unstable\"
+
+or unset RUSTFLAGS and put this in .cargo/config.toml:
+
+    [target.'cfg(all())']
+    rustflags = [\"--cfg\", \"madsim\", \"--cfg\", \"tokio_unstable\"]"
+    )]
     FlagsMissing,
     #[error("unknown {what} {name:?}{}", nearest.as_ref().map_or(String::new(), |n| format!("; the nearest is `{n}`")))]
     Unknown { what: &'static str, name: String, nearest: Option<String> },
@@ -19,6 +28,12 @@ pub(crate) enum Error {
     Usage(String),
     #[error("cannot {action} {}: {source}", path.display())]
     Io { action: &'static str, path: PathBuf, source: io::Error },
+}
+
+impl From<serde_json::Error> for Error {
+    fn from(error: serde_json::Error) -> Self {
+        Self::Plan(error.to_string())
+    }
 }
 
 impl Error {

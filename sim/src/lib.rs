@@ -11,43 +11,35 @@
 //! Running a simulation needs `--cfg madsim --cfg tokio_unstable`. Without them this crate still
 //! builds, [`disk`] and [`explorer`] work, and a simulation fails at once with the line to set.
 
-mod campaign;
-mod case;
-mod cli;
-mod console;
-mod corpus;
-mod dice;
-pub mod disk;
-mod engine;
+// Each module imports only those that are listed before it.
 mod error;
-mod explain;
-pub mod explorer;
-mod failure;
-mod id;
-mod invocation;
-mod plan;
-mod report;
-mod run;
-mod scenario;
-mod score;
-mod script;
-mod search;
-mod shrink;
-mod specimen;
-mod stored;
-mod suite;
-mod sweep;
-mod testing;
-mod trace;
+
+mod random;
+mod terminal;
 mod verdict;
 mod words;
+
+pub mod disk;
+
+mod plan;
+
 mod world;
 
+mod trial;
+
+mod search;
+
+mod explain;
+
+mod report;
+
+mod entry;
+
+pub use entry::explorer;
+pub use entry::script::Script;
 use error::Error;
-pub use plan::FaultKind;
-pub use scenario::{About, Scenario, Target};
-pub use script::Script;
-pub use suite::Suite;
+pub use plan::{About, FaultKind, Target};
+pub use trial::{Scenario, Suite};
 pub use verdict::{Invariant, Violation};
 pub use world::{
     Crashed, Host, MetaChange, Node, ObjectChange, Objects, Reply, SharedState, SimConnection,

@@ -50,7 +50,7 @@ impl Invariant {
 }
 
 /// Whether breaking the invariant of this name says that the run itself cannot be trusted.
-pub(crate) fn voids_the_run(invariant: &str) -> bool {
+pub(crate) fn is_untrusted(invariant: &str) -> bool {
     [Invariant::DETERMINISTIC.name, Invariant::SIMULATED.name].contains(&invariant)
 }
 
@@ -63,13 +63,13 @@ pub struct Violation {
     pub invariant: Invariant,
     /// What was expected and what was found.
     pub message: String,
-    /// What it is about, in the words that events use for it.
+    /// What it is about, such as `region 2`.
     pub subject: Option<String>,
 }
 
 impl Violation {
-    /// Names what this is about, such as `region 2`. The explanation lists the events that
-    /// mention it.
+    /// Names what this is about, such as `region 2`. The explanation follows the operations,
+    /// notes, files and keys that have this name.
     #[must_use]
     pub fn about(self, subject: impl ToString) -> Self {
         Self { subject: Some(subject.to_string()), ..self }

@@ -63,7 +63,7 @@ fn explorer(mistake: Mistake) -> Explorer<'static, u8> {
     .setup(|disk| Ok(disk.open("log", OpenMode::Create)?.set_len(4096)?))
 }
 
-fn finding(explorer: Explorer<'_, u8>) -> Finding {
+fn finding(explorer: Explorer<'_, impl Clone + std::fmt::Debug>) -> Finding {
     let out = tempfile::tempdir().unwrap();
     let Err(ExploreError::Failed(finding)) = explorer.out(out.path()).run() else {
         panic!("it passed")
@@ -109,6 +109,24 @@ fn mistakes_in_handling_errors_need_failed_calls() {
 }
 
 #[test]
+fn a_crash_can_fall_between_two_operations_that_make_no_call() {
+    // The second operation undoes the first, and the check asks only about the last one.
+    let buffered = Explorer::new(
+        "buffered",
+        ["put", "delete"],
+        |disk, ops| {
+            ops.perform(|_| Ok(()))?;
+            Ok(disk.sync_dir("/")?)
+        },
+        |disk, history| match history.acknowledged.last() {
+            Some(&"put") => Ok(disk.read("key").map(drop)?),
+            _ => Ok(disk.list("/").map(drop)?),
+        },
+    );
+    assert_eq!(finding(buffered).steps, ["\"put\"", "kill before call 1 (sync_dir /)"]);
+}
+
+#[test]
 fn recovery_is_crashed_too() {
     let found = finding(explorer(Mistake::RecoveryRewritesInPlace));
     assert!(found.steps.len() == 2 && found.steps[1].contains("in recovery"), "{found}");
@@ -138,16 +156,17 @@ fn a_workload_that_cannot_be_explored_is_refused() {
 }
 
 #[test]
-fn a_case_of_version_1_replays() {
+fn a_case_of_either_version_replays() {
     let rerun = |test: &str, case: &str| {
         let mut command = Command::new(std::env::current_exe().unwrap());
         let output = command.args([test, "--exact"]).env("CRASHLAB_CASE", case).output().unwrap();
         (output.status.success(), String::from_utf8(output.stdout).unwrap())
     };
-    let case = "tests/fixtures/explorer-case-v1.json";
-    // An exploration would have shrunk it to the operation `1`.
-    let (passed, out) = rerun("a_missing_sync_is_traced_to_its_write", case);
-    assert!(!passed && out.contains(r#"left: ["4", "power loss"#), "{out}");
+    for case in ["tests/fixtures/explorer-case-v1.json", "tests/fixtures/explorer-case-v2.json"] {
+        // An exploration would have shrunk it to the operation `1`.
+        let (passed, out) = rerun("a_missing_sync_is_traced_to_its_write", case);
+        assert!(!passed && out.contains(r#"left: ["4", "power loss"#), "{out}");
+    }
     let (passed, out) = rerun("sound_code_passes_under_every_setting", "nowhere.json");
     assert!(!passed && out.contains("CRASHLAB_CASE: cannot read"), "{out}");
 }

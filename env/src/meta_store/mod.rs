@@ -108,20 +108,26 @@ pub trait Watch: Send {
 #[async_trait]
 pub trait MetaStore: Send + Sync + 'static {
     /// The keys that start with `prefix`, in order.
+    #[track_caller]
     async fn list(&self, prefix: &str) -> Result<Changes, MetaError>;
 
     /// Runs a transaction, and gives the store's revision after it.
+    #[track_caller]
     async fn commit(&self, txn: Txn) -> Result<Revision, MetaError>;
 
     /// Watches the keys that start with `prefix` for changes after `revision`.
+    #[track_caller]
     async fn watch(&self, prefix: &str, revision: Revision) -> Result<Box<dyn Watch>, MetaError>;
 
     /// Starts a lease, which ends `ttl` after it was last renewed, or later.
+    #[track_caller]
     async fn grant(&self, ttl: Duration) -> Result<LeaseId, MetaError>;
 
     /// Renews a lease.
+    #[track_caller]
     async fn keep_alive(&self, lease: LeaseId) -> Result<(), MetaError>;
 
     /// Ends a lease, and deletes its keys in one revision.
+    #[track_caller]
     async fn revoke(&self, lease: LeaseId) -> Result<(), MetaError>;
 }

@@ -1,44 +1,24 @@
-//! The ticket service's scenario, and a program with crashlab's whole command line:
-//! `cargo run -p example-service -- run --bug grant-unsynced`.
+//! The ticket service's scenario. Try `cargo run -p example-service -- run --bug grant-unsynced`.
 
 mod tickets;
 
 use std::collections::BTreeSet;
-use std::process::ExitCode;
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
-use crashlab_sim::{
-    About, FaultKind, Invariant, Reply, Scenario, Suite, Target, Violation, Workload, World,
-};
+use crashlab_sim::FaultKind::{Kill, Partition, Pause, PowerLoss, SyncError, WriteError};
+use crashlab_sim::*;
 use proptest::prelude::*;
-use serde::{Deserialize, Serialize};
 
 const UNIQUE: Invariant = Invariant::new("unique", "No ticket is issued twice");
-const FAULTS: &[FaultKind] = &[
-    FaultKind::Kill,
-    FaultKind::PowerLoss,
-    FaultKind::SyncError,
-    FaultKind::WriteError,
-    FaultKind::Partition,
-    FaultKind::Pause,
-];
+const FAULTS: &[FaultKind] = &[Kill, PowerLoss, SyncError, WriteError, Partition, Pause];
+const KEEPERS: &[&str] = &["keeper-1", "keeper-2", "keeper-3", "keeper-4", "keeper-5"];
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-struct Settings {
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
+struct Tickets {
     five_keepers: bool,
 }
 
-impl Settings {
-    fn nodes(&self) -> impl Iterator<Item = String> + use<> {
-        (1..=if self.five_keepers { 5 } else { 3 }).map(|number| format!("keeper-{number}"))
-    }
-}
-
-struct Tickets;
-
 impl Scenario for Tickets {
-    type Settings = Settings;
+    type Settings = Self;
     type Op = String;
 
     fn about() -> About {
@@ -48,56 +28,30 @@ impl Scenario for Tickets {
             .probes(&[tickets::GRANTING, tickets::OUTBID])
             .bug(tickets::GRANT_UNSYNCED, UNIQUE)
             .bug(tickets::ONE_GRANT, UNIQUE)
-            .tick(Duration::from_millis(5))
+            .tick(std::time::Duration::from_millis(5))
     }
 
-    fn settings() -> impl Strategy<Value = Settings> {
-        prop::bool::weighted(0.25).prop_map(|five_keepers| Settings { five_keepers })
+    fn settings() -> impl Strategy<Value = Self> {
+        prop::bool::weighted(0.25).prop_map(|five_keepers| Self { five_keepers })
     }
 
-    fn operations(_: &Settings) -> impl Strategy<Value = Vec<String>> {
+    fn operations(_: &Self) -> impl Strategy<Value = Vec<String>> {
         prop::collection::vec(Just("take a ticket".to_owned()), 2..20)
     }
 
-    fn targets(settings: &Settings) -> Vec<Target> {
-        settings.nodes().map(|node| Target::new(node, FAULTS)).collect()
+    fn targets(settings: &Self) -> Vec<Target> {
+        let keepers = &KEEPERS[..if settings.five_keepers { 5 } else { 3 }];
+        keepers.iter().map(|keeper| Target::new(*keeper, FAULTS)).collect()
     }
 
-    async fn run(
-        world: World,
-        settings: Settings,
-        workload: Workload<String>,
-    ) -> Result<(), Violation> {
-        let keepers: Arc<[String]> = settings.nodes().map(|node| format!("{node}:1")).collect();
-        for (node, address) in settings.nodes().zip(keepers.to_vec()) {
-            let node = world.node(&node);
-            let restart_for_ever = async move {
-                loop {
-                    _ = node
-                        .run(|env| {
-                            let address = address.clone();
-                            async move { tickets::keep(env, &address).await }
-                        })
-                        .await;
-                }
-            };
-            world.spawn(restart_for_ever).detach();
+    async fn run(world: World, settings: Self, ops: Workload<String>) -> Result<(), Violation> {
+        let keepers = &KEEPERS[..if settings.five_keepers { 5 } else { 3 }];
+        for keeper in keepers {
+            world.node(keeper).host(|env| tickets::keep(env, keeper));
         }
-
-        let issued = Arc::new(Mutex::new(BTreeSet::new()));
-        let take = || {
-            let (env, keepers, issued) = (world.env(), keepers.clone(), issued.clone());
-            async move {
-                match tickets::take(&env, &keepers).await {
-                    Some(ticket) if issued.lock().unwrap().insert(ticket) => {
-                        Ok(Reply::Acknowledged(format!("ticket {ticket}")))
-                    }
-                    Some(ticket) => Err(UNIQUE.broken(format!("ticket {ticket} was issued twice"))),
-                    None => Ok(Reply::Failed("no majority".to_owned())),
-                }
-            }
-        };
-        workload.drive(&world.env(), |_| take()).await;
+        let issued = SharedState::new(BTreeSet::new());
+        let take = || take_ticket(world.env(), keepers, issued.clone());
+        ops.drive(&world.env(), |_| take()).await;
         world.heal().await;
         world.waiting_for("one more ticket");
         while !matches!(take().await?, Reply::Acknowledged(_)) {}
@@ -105,15 +59,21 @@ impl Scenario for Tickets {
     }
 }
 
-fn suite() -> Suite {
-    Suite::new("tickets", env!("CARGO_PKG_VERSION")).with::<Tickets>()
+type Issued = SharedState<BTreeSet<u64>>;
+
+async fn take_ticket(env: SimEnv, keepers: &[&str], issued: Issued) -> Result<Reply, Violation> {
+    match tickets::take(&env, keepers).await {
+        Some(n) if issued.lock().insert(n) => Ok(Reply::Acknowledged(format!("ticket {n}"))),
+        Some(n) => Err(UNIQUE.broken(format!("ticket {n} was issued twice"))),
+        None => Ok(Reply::Failed("no majority".to_owned())),
+    }
 }
 
-fn main() -> ExitCode {
-    suite().main()
+fn main() -> std::process::ExitCode {
+    Suite::new("tickets", env!("CARGO_PKG_VERSION")).with::<Tickets>().main()
 }
 
 #[test]
 fn tickets() {
-    suite().test("tickets");
+    Suite::new("tickets", env!("CARGO_PKG_VERSION")).with::<Tickets>().test("tickets");
 }

@@ -69,7 +69,7 @@ async fn store(env: &impl Env, ticket: u64) -> io::Result<()> {
 }
 
 /// A ticket that nobody else has, or `None` if a few tries did not get one.
-pub async fn take(env: &impl Env, keepers: &[String]) -> Option<u64> {
+pub async fn take(env: &impl Env, keepers: &[&str]) -> Option<u64> {
     let needed = if env.planted(ONE_GRANT) { 1 } else { keepers.len() / 2 + 1 };
     let mut bid = 1;
     for _ in 0..5 {

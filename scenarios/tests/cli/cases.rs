@@ -85,3 +85,31 @@ fn add_saves_a_shrunk_case_and_replaces_none() {
     shell.refuses(&format!("{add} --name ../out"), "letters, digits");
     shell.refuses("corpus add wal:1 --corpus mine", "does not fail");
 }
+
+#[test]
+fn waits_that_a_case_asks_for_are_no_deadlock() {
+    let shell = Shell::new();
+    // An operation pauses for 70 minutes, or the node stays down that long once the workload is over.
+    for (short, long) in
+        [("\"pause_us\": 100", "\"pause_us\""), ("\"lasts_us\": 1000", "\"lasts_us\"")]
+    {
+        let case = fixture().replacen(short, &format!("{long}: 4200000000"), 1);
+        assert_ne!(case, fixture());
+        std::fs::write(shell.dir().join("case.json"), case).unwrap();
+        shell.json(0, "replay case.json --bug none");
+    }
+    let mut case = shell.json(0, "show scheduler:1 --faults none");
+    let pause = r#"{"id": 9999, "kind": "pause", "target": "node-1", "after": "end",
+        "when": {"time_us": 0}, "lasts_us": 400000000, "seed": 0}"#;
+    case["plan"]["faults"] = serde_json::from_str(&format!("[{pause}]")).unwrap();
+    let mut edited: serde_json::Value = serde_json::from_str(&fixture()).unwrap();
+    (edited["id"], edited["plan"]) = (case["id"].take(), case["plan"].take());
+    std::fs::write(shell.dir().join("case.json"), edited.to_string()).unwrap();
+    shell.json(0, "replay case.json");
+}
+
+#[test]
+fn a_case_of_an_explorer_is_sent_to_its_test() {
+    let case = workspace("sim/tests/fixtures/explorer-case-v1.json");
+    Shell::new().refuses(&format!("replay '{}'", case.display()), "CRASHLAB_CASE");
+}

@@ -5,6 +5,7 @@ mod campaigns;
 mod cases;
 mod explanations;
 mod input;
+mod output;
 mod search;
 
 use std::path::Path;

@@ -84,6 +84,23 @@ fn a_trace_can_be_filtered_and_stopped() {
 }
 
 #[test]
+fn calls_to_services_have_a_line_and_a_cause_and_services_are_not_down() {
+    let shell = Shell::new();
+    let trace = shell.run("replay binlog:1 --faults none --trace remote,probe").out;
+    for (words, place) in [
+        ("to meta: commit", "(core/src/"),
+        (" B to data-", "(core/src/"),
+        (" probe ", "(core/src/"),
+        ("from scenario: commit", "[after #"),
+    ] {
+        let line = trace.lines().find(|line| line.contains(words)).unwrap();
+        assert!(line.contains(place), "{line}");
+    }
+    let state = shell.run("replay binlog:1 --faults none --until 50").out;
+    assert!(state.contains("meta: a service, healthy") && !state.contains("down"), "{state}");
+}
+
+#[test]
 fn a_closed_pipe_is_no_error() {
     let ran = Shell::new().line("(crashlab replay wal:3 --trace; echo $? >&2) | true");
     assert_eq!(ran.errors, "0\n");

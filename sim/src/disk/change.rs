@@ -12,7 +12,7 @@ pub(crate) fn site_text(site: Site) -> String {
 }
 
 /// Numbers a disk's changes in program order.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ChangeId(pub(super) u64);
 
 impl ChangeId {

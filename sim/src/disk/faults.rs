@@ -7,7 +7,7 @@ use std::path::Path;
 use super::change::Change;
 use super::state::State;
 use super::{BLOCK, SECTOR};
-use crate::dice::{Dice, mix};
+use crate::random::{Ratio, Rng, mix};
 
 const EIO: i32 = 5;
 const ENOSPC: i32 = 28;
@@ -72,7 +72,7 @@ impl State {
     pub(super) fn inject(&mut self, fault: DiskFault, seed: u64) {
         match fault {
             DiskFault::Full => self.space = Some(mix(seed, 0) % 2 * (mix(seed, 1) % BLOCK / 4)),
-            DiskFault::BadBlock | DiskFault::BitRot => _ = self.damage(fault, Dice::new(seed)),
+            DiskFault::BadBlock | DiskFault::BitRot => _ = self.damage(fault, Rng::new(seed)),
             _ => self.armed.push((fault, mix(seed, 0))),
         }
     }
@@ -102,13 +102,13 @@ impl State {
     }
 
     /// Strikes a block that no pending edit will replace, if there is one.
-    fn damage(&mut self, fault: DiskFault, mut dice: Dice) -> Option<()> {
+    fn damage(&mut self, fault: DiskFault, mut rng: Rng) -> Option<()> {
         let mut files = self.named_files();
         files.retain(|(_, _, file)| file.durable.len() > 0);
-        let (path, ino) = dice.pick(&files).map(|(path, ino, _)| (path.clone(), *ino))?;
+        let (path, ino) = rng.pick(&files).map(|(path, ino, _)| (path.clone(), *ino))?;
         let file = self.files.get_mut(&ino)?;
         let len = file.durable.len();
-        let at = dice.below(len);
+        let at = rng.below(len);
         let block = at / BLOCK * BLOCK..(at / BLOCK + 1) * BLOCK;
         let replaced = file.pending.iter().any(|edit| {
             let written = edit.range();
@@ -124,16 +124,16 @@ impl State {
         } else {
             let sector = at / SECTOR * SECTOR..((at / SECTOR + 1) * SECTOR).min(len);
             let size = sector.end - sector.start;
-            let (start, bytes) = match dice.below(4) {
+            let (start, bytes) = match rng.below(4) {
                 0 => (sector.start, vec![0; size as usize]),
                 1 if len >= 2 * SECTOR => {
-                    let from = dice.below(len / SECTOR) * SECTOR;
+                    let from = rng.below(len / SECTOR) * SECTOR;
                     (sector.start, file.durable.read(from..from + size))
                 }
-                _ => (at, vec![file.durable.read(at..at + 1).first()? ^ (1 << dice.below(8))]),
+                _ => (at, vec![file.durable.read(at..at + 1).first()? ^ (1 << rng.below(8))]),
             };
             file.durable.corrupt(start, &bytes);
-            if dice.chance(1, 4) {
+            if rng.chance(Ratio(1, 4)) {
                 // The cache hides it for now.
                 file.stale.insert(at / BLOCK);
             } else {

@@ -1,11 +1,10 @@
 //! A process's blocking handles. Each carries the epoch of its process, so that a destructor
 //! which runs after a crash cannot reach the disk.
 //!
-//! The `_from` twins take the source line explicitly, for the async wrapper.
+//! The methods whose names end in `_from` are for the async wrapper, which passes its caller's line.
 
 use std::fmt;
 use std::io::{self, ErrorKind};
-use std::ops::Range;
 use std::panic::Location;
 use std::path::Path;
 use std::sync::Arc;
@@ -15,11 +14,11 @@ use bytes::Bytes;
 use crashlab_env::{DirEntry, OpenMode};
 use parking_lot::{Mutex, MutexGuard};
 
+use super::call::{Action, Call, Tap, Turn};
 use super::change::{ChangeId, Site};
 use super::faults::eio;
 use super::names::Ino;
 use super::state::State;
-use super::tap::{CallKind, Tap, Turn};
 
 /// One process's access to a [`Disk`](super::Disk). Relative paths start at its root.
 ///
@@ -48,15 +47,10 @@ impl Mount {
     }
 
     #[track_caller]
-    fn announce(
-        &self,
-        kind: CallKind,
-        verb: &str,
-        path: impl AsRef<Path>,
-    ) -> io::Result<Option<Turn<'_>>> {
+    fn announce(&self, action: Action, path: impl AsRef<Path>) -> io::Result<Option<Turn<'_>>> {
         let Some(tap) = &self.tap else { return Ok(None) };
-        tap.before(kind, Location::caller(), format_args!("{verb} {}", path.as_ref().display()))
-            .map(Some)
+        let path = path.as_ref().display().to_string();
+        tap.before(Call { action, path }, Location::caller()).map(Some)
     }
 
     fn state(&self) -> io::Result<MutexGuard<'_, State>> {
@@ -76,9 +70,7 @@ impl Mount {
     /// Opens a regular file.
     #[track_caller]
     pub fn open(&self, path: impl AsRef<Path>, mode: OpenMode) -> io::Result<DiskFile> {
-        let changes = !matches!(mode, OpenMode::Read | OpenMode::Write);
-        let _turn =
-            self.announce(if changes { CallKind::Change } else { CallKind::Look }, "open", &path)?;
+        let _turn = self.announce(Action::open(mode), &path)?;
         self.open_from(Location::caller(), path.as_ref(), mode)
     }
 
@@ -109,7 +101,7 @@ impl Mount {
     /// Creates one directory.
     #[track_caller]
     pub fn create_dir(&self, path: impl AsRef<Path>) -> io::Result<()> {
-        let _turn = self.announce(CallKind::Change, "create_dir", &path)?;
+        let _turn = self.announce(Action::CreateDir, &path)?;
         self.create_dir_from(Location::caller(), path.as_ref())
     }
 
@@ -120,14 +112,14 @@ impl Mount {
     /// Removes a file's name.
     #[track_caller]
     pub fn remove_file(&self, path: impl AsRef<Path>) -> io::Result<()> {
-        let _turn = self.announce(CallKind::Change, "remove_file", &path)?;
+        let _turn = self.announce(Action::RemoveFile, &path)?;
         self.remove_from(Location::caller(), path.as_ref(), false)
     }
 
     /// Removes an empty directory.
     #[track_caller]
     pub fn remove_dir(&self, path: impl AsRef<Path>) -> io::Result<()> {
-        let _turn = self.announce(CallKind::Change, "remove_dir", &path)?;
+        let _turn = self.announce(Action::RemoveDir, &path)?;
         self.remove_from(Location::caller(), path.as_ref(), true)
     }
 
@@ -138,11 +130,7 @@ impl Mount {
     /// Moves a name, replacing `to`.
     #[track_caller]
     pub fn rename(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> io::Result<()> {
-        let _turn = self.announce(
-            CallKind::Change,
-            &format!("rename {} to", from.as_ref().display()),
-            &to,
-        )?;
+        let _turn = self.announce(Action::RenameTo(to.as_ref().into()), &from)?;
         self.rename_from(Location::caller(), from.as_ref(), to.as_ref())
     }
 
@@ -153,14 +141,14 @@ impl Mount {
     /// A directory's entries, sorted by name.
     #[track_caller]
     pub fn list(&self, path: impl AsRef<Path>) -> io::Result<Vec<DirEntry>> {
-        let _turn = self.announce(CallKind::Look, "list", &path)?;
+        let _turn = self.announce(Action::List, &path)?;
         self.state()?.list(path.as_ref())
     }
 
     /// Makes a directory's entries durable.
     #[track_caller]
     pub fn sync_dir(&self, path: impl AsRef<Path>) -> io::Result<()> {
-        let _turn = self.announce(CallKind::Sync, "sync_dir", &path)?;
+        let _turn = self.announce(Action::SyncDir, &path)?;
         self.sync_dir_through(path.as_ref(), ChangeId::MAX)
     }
 
@@ -171,7 +159,7 @@ impl Mount {
     /// Takes an exclusive lock on a file, creating it if need be.
     #[track_caller]
     pub fn lock(&self, path: impl AsRef<Path>) -> io::Result<DiskLock> {
-        let _turn = self.announce(CallKind::Change, "lock", &path)?;
+        let _turn = self.announce(Action::Lock, &path)?;
         self.lock_from(Location::caller(), path.as_ref())
     }
 
@@ -195,19 +183,8 @@ pub struct DiskFile {
 
 impl DiskFile {
     #[track_caller]
-    fn announce(
-        &self,
-        kind: CallKind,
-        verb: &str,
-        range: Option<Range<u64>>,
-    ) -> io::Result<Option<Turn<'_>>> {
-        let Some(tap) = &self.mount.tap else { return Ok(None) };
-        let range = match range {
-            Some(range) if range.end < u64::MAX => format!(" {range:?}"),
-            _ => String::new(),
-        };
-        tap.before(kind, Location::caller(), format_args!("{verb} {}{range}", self.name()))
-            .map(Some)
+    fn announce(&self, action: Action) -> io::Result<Option<Turn<'_>>> {
+        if self.mount.tap.is_none() { Ok(None) } else { self.mount.announce(action, &*self.name()) }
     }
 
     fn for_writing(&self) -> io::Result<MutexGuard<'_, State>> {
@@ -232,26 +209,21 @@ impl DiskFile {
     /// The file's length.
     #[track_caller]
     pub fn size(&self) -> io::Result<u64> {
-        let _turn = self.announce(CallKind::Look, "size of", None)?;
+        let _turn = self.announce(Action::Size)?;
         Ok(self.mount.state()?.file(self.ino)?.cache.len())
     }
 
     /// Reads `len` bytes, or fewer only where the file ends.
     #[track_caller]
     pub fn read_at(&self, offset: u64, len: usize) -> io::Result<Vec<u8>> {
-        let _turn =
-            self.announce(CallKind::Read, "read", Some(offset..offset.saturating_add(len as u64)))?;
+        let _turn = self.announce(Action::read(offset, len))?;
         self.mount.state()?.read(self.ino, offset, len)
     }
 
     /// Writes a prefix of `data` and returns its length.
     #[track_caller]
     pub fn write_at(&self, offset: u64, data: &[u8]) -> io::Result<usize> {
-        let _turn = self.announce(
-            CallKind::Write,
-            "write",
-            Some(offset..offset.saturating_add(data.len() as u64)),
-        )?;
+        let _turn = self.announce(Action::write(offset, data.len()))?;
         self.write_from(Location::caller(), offset, Bytes::copy_from_slice(data))
     }
 
@@ -272,7 +244,7 @@ impl DiskFile {
     /// Makes the data and length durable.
     #[track_caller]
     pub fn sync(&self) -> io::Result<()> {
-        let _turn = self.announce(CallKind::Sync, "sync", None)?;
+        let _turn = self.announce(Action::Sync)?;
         self.sync_through(ChangeId::MAX)
     }
 
@@ -287,7 +259,7 @@ impl DiskFile {
     /// Truncates the file, or extends it with zeros.
     #[track_caller]
     pub fn set_len(&self, len: u64) -> io::Result<()> {
-        let _turn = self.announce(CallKind::Change, "set_len", Some(0..len))?;
+        let _turn = self.announce(Action::SetLen(len))?;
         self.set_len_from(Location::caller(), len)
     }
 
@@ -298,7 +270,7 @@ impl DiskFile {
     /// Reserves space for the first `len` bytes.
     #[track_caller]
     pub fn allocate(&self, len: u64) -> io::Result<()> {
-        let _turn = self.announce(CallKind::Change, "allocate", Some(0..len))?;
+        let _turn = self.announce(Action::Allocate(len))?;
         self.allocate_from(Location::caller(), len)
     }
 

@@ -18,6 +18,7 @@
 //! # Ok::<(), std::io::Error>(())
 //! ```
 
+mod call;
 mod change;
 mod crash;
 mod data;
@@ -28,7 +29,6 @@ mod names;
 mod state;
 mod stream;
 mod sync;
-mod tap;
 
 use std::fmt;
 use std::path::Path;
@@ -38,6 +38,7 @@ pub use crashlab_env::OpenMode;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use call::{Action, Call, Tap, Turn};
 pub use change::{Change, ChangeId, ChangeKind, CrashReport, Fate, FileAtCrash};
 pub(crate) use change::{Site, site_text};
 pub use crash::Survival;
@@ -45,7 +46,6 @@ pub use faults::{DiskFault, FileView, is_injected};
 pub(crate) use faults::{Notice, eio};
 pub use handle::{DiskFile, DiskLock, Mount};
 use state::State;
-pub(crate) use tap::{CallKind, Tap, Turn};
 
 /// The unit that a disk writes atomically, unless it [tears sectors](Disk::tear_sectors).
 pub const SECTOR: u64 = 512;

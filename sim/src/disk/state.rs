@@ -15,7 +15,7 @@ use super::faults::{DiskFault, Notice, eio};
 use super::file::{EditKind, FileNode};
 use super::names::{Dir, Ino, NameChange, Names, ROOT, Slot};
 use super::{BLOCK, FILE_SIZE_MAX, Profile};
-use crate::dice::scale;
+use crate::random::scale;
 
 const NAME_MAX: usize = 255;
 

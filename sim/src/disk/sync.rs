@@ -10,7 +10,7 @@ use super::faults::{DiskFault, Notice, eio, enospc};
 use super::names::Ino;
 use super::state::State;
 use super::{BLOCK, Profile};
-use crate::dice::{Dice, mix};
+use crate::random::{Ratio, Rng, mix};
 
 impl State {
     pub(super) fn has_unsynced(&self) -> bool {
@@ -64,8 +64,8 @@ impl State {
     /// Fails a sync as Linux does: the length is committed, some blocks are not written, and all
     /// are marked clean. Returns the error to report.
     fn fail_sync(&mut self, ino: Ino, seed: u64) -> io::Result<io::Error> {
-        let mut dice = Dice::new(seed);
-        let (every_block, garbage) = (dice.chance(1, 2), dice.chance(1, 2));
+        let mut rng = Rng::new(seed);
+        let (every_block, garbage) = (rng.chance(Ratio(1, 2)), rng.chance(Ratio(1, 2)));
         let edits = std::mem::take(&mut self.file(ino)?.pending);
         self.dirty.remove(&ino);
         if self.profile == Profile::Ordered {
@@ -90,7 +90,7 @@ impl State {
                 file.stale.insert(block);
                 let fresh = piece.start.max(edit.len_before);
                 if garbage && fresh < piece.end {
-                    let junk = Dice::new(mix(seed, fresh)).bytes((piece.end - fresh) as usize);
+                    let junk = Rng::new(mix(seed, fresh)).bytes((piece.end - fresh) as usize);
                     file.durable.write(fresh, &junk);
                 }
             }
@@ -99,12 +99,12 @@ impl State {
             }
         }
         file.sync_failures += 1;
-        match dice.below(4) {
+        match rng.below(4) {
             0 => file.evict(),
             1 => file.evict_on_kill = true,
             _ => {}
         }
         self.notices.push(Notice::Dropped(changes));
-        Ok(if dice.chance(1, 4) { enospc() } else { eio() })
+        Ok(if rng.chance(Ratio(1, 4)) { enospc() } else { eio() })
     }
 }

@@ -1,45 +1,95 @@
 //! From a seed to a plan: settings, then operations with their pacing, then faults.
 
-use super::source::Source;
-use super::striker::{Striker, span};
-use super::{Micros, Narrowing, Plan, Step, StepId, Tactic, Twist, WorldSettings};
-use crate::dice::{Dice, derive};
+use proptest::strategy::{Strategy, ValueTree};
+use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::fault_generator::{FaultGenerator, some_ticks};
+use super::{
+    About, DrawOptions, Micros, Mutation, Plan, Step, StepId, Tactic, Target, WorldSettings,
+};
+use crate::Error;
 use crate::disk::Profile;
-use crate::{About, Error, Scenario};
+use crate::random::{Ratio, Rng, derive};
 
-/// The plan of `seed`, changed by each of `twists` in turn.
-pub(crate) fn draw<S: Scenario>(
-    about: &About,
-    seed: u64,
-    narrowing: &Narrowing,
-    twists: &[Twist],
-) -> Result<Plan<S::Settings, S::Op>, Error> {
-    let mut dice = Dice::new(derive(seed, "world"));
-    let usual = WorldSettings::default();
-    let world = narrowing.pin(WorldSettings {
-        profile: dice.one_of([Profile::Posix, Profile::Posix, Profile::Ext4, Profile::Ordered]),
-        disk_latency: Micros(dice.one_of([50, 500, 500, 3_000])),
-        buggify_percent: dice.one_of([0, 5, 25]),
-        oracle_budget: if narrowing.uses(Tactic::Oracle) { usual.oracle_budget } else { 0 },
-        schedule: dice.word() as u32,
-    })?;
-    let settings = narrowing.pin(Source::new(seed, "settings").draw(S::settings())?)?;
-    S::validate(&settings, &[]).map_err(Error::Plan)?;
+// A seed takes one entry of each list, so an entry that stands twice is twice as likely.
+const PROFILES: [Profile; 4] = [Profile::Posix, Profile::Posix, Profile::Ext4, Profile::Ordered];
+const DISK_LATENCIES_US: [u32; 4] = [50, 500, 500, 3_000];
+const BUGGIFY_PERCENTS: [u8; 3] = [0, 5, 25];
+const CLIENT_COUNTS: [u64; 5] = [1, 2, 3, 4, 8];
+/// The share of operations that wait a while before they start.
+const PAUSE_PERCENTS: [u8; 3] = [0, 10, 50];
 
-    let (mut source, mut ops) = (Source::new(seed, "operations"), Vec::new());
-    for _ in 0..narrowing.length.unwrap_or(1) {
-        ops.extend(source.draw(S::operations(&settings))?);
+/// Everything that decides which plan is drawn.
+#[derive(Clone, Copy)]
+pub(crate) struct Draw<'a> {
+    pub(crate) seed: u64,
+    pub(crate) options: &'a DrawOptions,
+    /// How a guided search changes the seed's plan.
+    pub(crate) mutations: &'a [Mutation],
+}
+
+impl<'a> Draw<'a> {
+    /// The seed's own plan.
+    pub(crate) fn new(seed: u64, options: &'a DrawOptions) -> Self {
+        Self { seed, options, mutations: &[] }
     }
-    let (clients, pausing) = (dice.one_of([1, 2, 3, 4, 8]), dice.one_of([0, 10, 50]));
-    let paced = (1..).map(StepId).zip(ops).map(|(id, op)| {
-        let pause = if dice.chance(pausing, 100) { span(&mut dice, about) } else { Micros(0) };
-        Step { id, client: dice.below(clients) as u8, pause, op }
-    });
-    let operations: Vec<_> = paced.collect();
 
-    let targets = S::targets(&settings);
-    let mut striker = Striker::new(derive(seed, "faults"), about, narrowing, operations.len());
-    let mut plan = Plan { world, settings, operations, faults: striker.faults(&targets) };
-    twists.iter().for_each(|twist| twist.apply(&mut plan, &mut striker, &targets));
-    Ok(plan)
+    pub(crate) fn settings<S>(&self, strategy: impl Strategy<Value = S>) -> Result<S, Error>
+    where
+        S: Serialize + DeserializeOwned,
+    {
+        self.options.pin(sample(&strategy, &mut self.stream("settings"))?)
+    }
+
+    pub(crate) fn plan<S, Op>(
+        &self,
+        about: &About,
+        settings: S,
+        workload: impl Strategy<Value = Vec<Op>>,
+        targets: &[Target],
+    ) -> Result<Plan<S, Op>, Error> {
+        let (options, mut rng) = (self.options, Rng::new(derive(self.seed, "world")));
+        let oracle_budget = WorldSettings::default().oracle_budget;
+        let world = options.pin(WorldSettings {
+            profile: rng.one_of(PROFILES),
+            disk_latency: Micros(rng.one_of(DISK_LATENCIES_US)),
+            buggify_percent: rng.one_of(BUGGIFY_PERCENTS),
+            oracle_budget: if options.uses(Tactic::Oracle) { oracle_budget } else { 0 },
+            schedule: rng.word() as u32,
+        })?;
+
+        let (mut stream, mut ops) = (self.stream("operations"), Vec::new());
+        for _ in 0..options.length.unwrap_or(1) {
+            ops.extend(sample(&workload, &mut stream)?);
+        }
+        let (clients, pauses) =
+            (rng.one_of(CLIENT_COUNTS), Ratio::percent(rng.one_of(PAUSE_PERCENTS)));
+        let paced = (1..).map(StepId).zip(ops).map(|(id, op)| {
+            let pause = if rng.chance(pauses) { some_ticks(&mut rng, about) } else { Micros(0) };
+            Step { id, client: rng.below(clients) as u8, pause, op }
+        });
+        let operations: Vec<_> = paced.collect();
+
+        let seed = derive(self.seed, "faults");
+        let mut generator = FaultGenerator::new(seed, about, options, operations.len());
+        let mut plan = Plan { world, settings, operations, faults: generator.faults(targets) };
+        self.mutations.iter().for_each(|change| change.apply(&mut plan, &mut generator, targets));
+        Ok(plan)
+    }
+
+    /// Settings and operations each have a stream, so that pinning a setting disturbs the rest little.
+    fn stream(&self, name: &str) -> TestRunner {
+        let mut key = [0; 32];
+        key[..8].copy_from_slice(&self.seed.to_le_bytes());
+        key[8..16].copy_from_slice(&derive(0, name).to_le_bytes());
+        let config = Config { failure_persistence: None, ..Config::default() };
+        TestRunner::new_with_rng(config, TestRng::from_seed(RngAlgorithm::ChaCha, &key))
+    }
+}
+
+fn sample<S: Strategy>(strategy: &S, stream: &mut TestRunner) -> Result<S::Value, Error> {
+    let tree = strategy.new_tree(stream);
+    tree.map(|tree| tree.current()).map_err(|why| Error::Plan(format!("a strategy gave up: {why}")))
 }

@@ -1,6 +1,7 @@
 //! A fault as one deletable entry of a plan: what, where and when.
 
 use std::fmt;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -10,7 +11,7 @@ use crate::disk::Survival;
 macro_rules! fault_kinds {
     ($($(#[doc = $doc:literal])+ $variant:ident = $name:literal, $percent:literal, $lasts:literal;)*) => {
         /// A way in which the world can fail.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
         #[non_exhaustive]
         pub enum FaultKind {
             $($(#[doc = $doc])+ #[serde(rename = $name)] $variant,)*
@@ -30,7 +31,7 @@ macro_rules! fault_kinds {
             }
 
             /// The share of seeds in which this kind exists at all.
-            pub(crate) const fn swarm_percent(self) -> u32 {
+            pub(crate) const fn swarm_percent(self) -> u8 {
                 match self { $(Self::$variant => $percent,)* }
             }
 
@@ -42,7 +43,8 @@ macro_rules! fault_kinds {
     };
 }
 
-// Damage ends the useful part of a run, so it is rare.
+// Each row gives the name, the percentage of seeds in which the kind exists, and whether it lasts
+// for a time. Damage to stored data ends the useful part of a run, so it is rare.
 fault_kinds! {
     /// The process dies. The page cache survives, still dirty.
     Kill = "kill", 75, true;
@@ -172,7 +174,8 @@ impl FaultKind {
         matches!(self, Self::BadBlock | Self::BitRot)
     }
 
-    pub(super) fn preys_on_unsynced(self) -> bool {
+    /// Whether it does most harm while the disk has unsynced changes.
+    pub(super) fn needs_unsynced_data(self) -> bool {
         matches!(self, Self::Kill | Self::PowerLoss | Self::SyncError | Self::SlowDisk)
     }
 
@@ -187,7 +190,7 @@ impl fmt::Display for FaultKind {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Fault {
     pub(crate) id: StepId,
@@ -196,7 +199,7 @@ pub(crate) struct Fault {
     /// Triggers count from an anchor, so deleting a step moves only the faults tied to it.
     pub(crate) after: Anchor,
     pub(crate) when: When,
-    /// How long the node stays down, or the trouble goes on.
+    /// How long the node stays down, or the fault goes on.
     #[serde(default, rename = "lasts_us")]
     pub(crate) lasts: Micros,
     pub(crate) seed: u32,
@@ -205,7 +208,7 @@ pub(crate) struct Fault {
     pub(crate) survival: Option<Survival>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Anchor {
     /// The start of the run.
@@ -217,7 +220,7 @@ pub(crate) enum Anchor {
     End,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case", deny_unknown_fields)]
 pub(crate) enum When {
     #[serde(rename = "time_us")]
@@ -236,7 +239,29 @@ impl When {
     pub(crate) const AT_ONCE: Self = Self::Time(Micros(0));
 }
 
+/// A late write lands after this many times its fault's duration, so that it can outlast a deadline.
+const LATE_WRITE_FACTOR: u32 = 4;
+
 impl Fault {
+    /// A fault that has no duration and no seed.
+    pub(crate) fn new(
+        id: StepId,
+        kind: FaultKind,
+        target: &str,
+        after: Anchor,
+        when: When,
+    ) -> Self {
+        let (target, lasts) = (target.to_owned(), Micros(0));
+        Self { id, kind, target, after, when, lasts, seed: 0, survival: None }
+    }
+
+    /// How long after it strikes it can still hold something up.
+    pub(crate) fn effect_time(&self) -> Duration {
+        use FaultKind::{LogLateWrite, MetaLateWrite, StoreLateWrite};
+        let is_late = matches!(self.kind, StoreLateWrite | MetaLateWrite | LogLateWrite);
+        Duration::from(self.lasts) * if is_late { LATE_WRITE_FACTOR } else { 1 }
+    }
+
     pub(crate) fn survival(&self) -> Survival {
         self.survival.clone().unwrap_or(Survival::Random(self.seed.into()))
     }

@@ -1,13 +1,13 @@
 //! A plan is everything that decides a run, as data: settings, operations and faults.
 
+mod about;
 mod draw;
 mod edit;
 mod fault;
-mod narrowing;
-mod source;
-mod striker;
+mod fault_generator;
+mod mutation;
+mod options;
 mod text;
-mod twist;
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -15,25 +15,28 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub(crate) use draw::draw;
+pub use about::{About, Target};
+pub(crate) use draw::Draw;
 pub use fault::FaultKind;
 pub(crate) use fault::{Anchor, Fault, When};
-pub(crate) use narrowing::{Narrowing, Tactic};
+pub(crate) use mutation::Mutation;
+pub(crate) use options::{DrawOptions, Tactic};
 pub(crate) use text::{PlanText, StepText};
-pub(crate) use twist::Twist;
 
+use crate::Error;
 use crate::disk::Profile;
-use crate::{Error, Target};
 
 /// The most operations and faults in one plan.
 const STEPS_MAX: usize = 100_000;
 const DISK_LATENCY_MAX: Micros = Micros(100_000);
 
 /// Names an operation or a fault. It stays the same when other steps are deleted.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct StepId(pub(crate) u32);
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub(crate) struct Micros(pub(crate) u32);
 
 impl From<Micros> for Duration {
@@ -104,6 +107,25 @@ impl<Settings, Op> Plan<Settings, Op> {
         self.operations.len() + self.faults.len()
     }
 
+    /// The ids of its operations, and then of its faults.
+    pub(crate) fn ids(&self) -> impl Iterator<Item = StepId> {
+        self.operations.iter().map(|step| step.id).chain(self.faults.iter().map(|fault| fault.id))
+    }
+
+    pub(crate) fn next_id(&self) -> StepId {
+        StepId(self.ids().max().map_or(1, |last| last.0.wrapping_add(1)))
+    }
+
+    /// How long the plan itself may keep a run waiting, with its pauses and its faults.
+    pub(crate) fn waiting_time(&self) -> Duration {
+        let pauses = self.operations.iter().map(|step| Duration::from(step.pause));
+        let faults = self.faults.iter().map(|fault| match fault.when {
+            When::Time(delay) => fault.effect_time() + delay.into(),
+            _ => fault.effect_time(),
+        });
+        pauses.chain(faults).sum()
+    }
+
     /// The same plan with its settings and operations in other types.
     pub(crate) fn convert<S, O>(
         &self,
@@ -139,8 +161,7 @@ impl<Settings, Op> Plan<Settings, Op> {
             return Err("buggify_percent is above 100".to_owned());
         }
         let mut ids = BTreeSet::new();
-        for id in self.operations.iter().map(|step| step.id).chain(self.faults.iter().map(|f| f.id))
-        {
+        for id in self.ids() {
             if !ids.insert(id) {
                 return Err(format!("two steps have the id {}", id.0));
             }

@@ -61,6 +61,10 @@ impl PlanText {
         text
     }
 
+    pub(crate) fn lines(&self) -> Vec<String> {
+        self.steps.iter().map(|step| step.text.clone()).collect()
+    }
+
     fn push_faults(
         &mut self,
         waiting: &mut BTreeMap<Anchor, Vec<&Fault>>,

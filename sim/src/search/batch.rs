@@ -9,11 +9,10 @@ use serde::{Deserialize, Serialize};
 use super::guide::Guides;
 use super::{Attempt, Shard, Summary};
 use crate::Error;
-use crate::id::SeedId;
-use crate::plan::Narrowing;
-use crate::run::{divergence, has_hung};
-use crate::suite::{Subject, Suite};
-use crate::world::Watch;
+use crate::plan::DrawOptions;
+use crate::trial::{ScenarioTrial, SeedId, Suite, divergence};
+use crate::world::RunOptions;
+use crate::world::run::has_hung;
 
 /// One seed in this many is run twice, so that a leak of nondeterminism cannot go unseen for long.
 /// It is a prime, so that shards share that work.
@@ -27,7 +26,7 @@ pub(crate) struct Batch {
     pub(crate) place: u64,
     pub(crate) stride: NonZeroU64,
     pub(crate) count: u64,
-    pub(crate) narrowing: Narrowing,
+    pub(crate) options: DrawOptions,
     pub(crate) guided: bool,
     pub(crate) keep_going: bool,
     /// How many of the first seeds are run twice, besides the usual sample.
@@ -36,18 +35,9 @@ pub(crate) struct Batch {
 
 impl Batch {
     /// Consecutive seeds, up to the first that fails.
-    pub(crate) fn new(start: SeedId, count: u64, narrowing: Narrowing) -> Self {
+    pub(crate) fn new(start: SeedId, count: u64, options: DrawOptions) -> Self {
         let (place, stride, rerun_first) = (0, NonZeroU64::MIN, 0);
-        Self {
-            start,
-            place,
-            stride,
-            count,
-            narrowing,
-            guided: false,
-            keep_going: false,
-            rerun_first,
-        }
+        Self { start, place, stride, count, options, guided: false, keep_going: false, rerun_first }
     }
 
     /// The seeds of this batch that fall to one shard.
@@ -74,7 +64,7 @@ impl Batch {
     pub(super) fn attempt(&self, nth: u64) -> Attempt {
         let place = self.place_of(nth);
         let id = SeedId { seed: self.start.seed.wrapping_add(place), ..self.start.clone() };
-        Attempt { id, place, twists: Vec::new() }
+        Attempt { id, place, mutations: Vec::new() }
     }
 
     /// Runs it in this process. It ends early at a failure unless it keeps going, and at a hang.
@@ -85,7 +75,7 @@ impl Batch {
         guides: &mut Guides,
         announce: impl Fn(&Attempt),
     ) -> Result<Summary, Error> {
-        let first = suite.subject(&self.start)?;
+        let first = suite.trial(&self.start)?;
         let mut guide = self.guided.then(|| guides.entry(self.start.clone()).or_default());
         let (mut summary, began) = (Summary::default(), cpu_time());
         for nth in 0..self.count {
@@ -95,10 +85,10 @@ impl Batch {
                 attempt = guide.steer(attempt);
                 announce(&attempt);
             }
-            let subject = Subject { seed: attempt.id.seed, ..first.clone() };
+            let trial = ScenarioTrial { seed: attempt.id.seed, ..first.clone() };
             let run = || {
-                let watch = Watch { record: twice, ..Watch::default() };
-                subject.scenario.run_seed(&subject, &self.narrowing, &attempt.twists, watch)
+                let options = RunOptions { record: twice, ..RunOptions::default() };
+                trial.scenario.run_seed(&trial, attempt.draw(&self.options), options)
             };
             let (mut outcome, steps) = run()?;
             if twice && !has_hung() {
@@ -117,7 +107,7 @@ impl Batch {
     }
 }
 
-/// Of this process, with all its threads.
+/// The CPU time of this process, with all its threads.
 fn cpu_time() -> Duration {
     clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default()
 }
@@ -134,7 +124,7 @@ mod tests {
         #[test]
         fn shards_cover_every_seed_once(before_wrap in 0..80_u64, count in 0..60_u64, of in 1..9_u64, cut in 0..9_u64) {
             let start = SeedId { scenario: "s".into(), seed: u64::MAX - before_wrap, bug: None };
-            let whole = Batch::new(start, count, Narrowing::default());
+            let whole = Batch::new(start, count, DrawOptions::default());
             let seeds = |batch: Batch| (0..batch.count).map(move |nth| batch.attempt(nth).id.seed);
             let shards = (0..of).map(|index| whole.clone().shard(Shard { index, of: of.try_into().unwrap() }));
             let parts = shards.flat_map(|shard| [shard.slice(0, cut), shard.slice(cut, u64::MAX)]);

@@ -3,15 +3,19 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::Attempt;
-use crate::dice::{Dice, derive};
-use crate::id::SeedId;
-use crate::plan::Twist;
+use crate::plan::Mutation;
+use crate::random::{Rng, derive};
+use crate::trial::SeedId;
 use crate::world::Outcome;
 
 const KEPT_MAX: usize = 128;
-const TWISTS_MAX: usize = 8;
+const MUTATIONS_MAX: usize = 8;
 /// Fresh plans are the better bet until this many have been seen.
 const WARM_UP: u64 = 16;
+/// A probe is rare if at most one run in this many reaches it.
+const RARE: u64 = 50;
+/// A mutation aims at the rarest of this many probes.
+const PROBE_CANDIDATES: usize = 3;
 
 /// A guide for each search that a worker has taken part in, by its first seed.
 pub(super) type Guides = BTreeMap<SeedId, Guide>;
@@ -27,15 +31,17 @@ pub(super) struct Guide {
 }
 
 impl Guide {
-    /// `fresh` itself, or half of the time a kept plan with one more twist.
+    /// `fresh` itself, or half of the time a kept plan with one more mutation.
     pub(super) fn steer(&self, fresh: Attempt) -> Attempt {
-        let mut dice = Dice::new(derive(fresh.id.seed, "guide"));
-        let chosen = self.kept.get(dice.below(2 * self.kept.len() as u64) as usize);
+        let mut rng = Rng::new(derive(fresh.id.seed, "guide"));
+        let chosen = self.kept.get(rng.below(2 * self.kept.len() as u64) as usize);
         let Some((parent, probes)) = chosen.filter(|_| self.runs >= WARM_UP) else { return fresh };
-        let candidates = (0..3).filter_map(|_| dice.pick(probes));
+        let candidates = (0..PROBE_CANDIDATES).filter_map(|_| rng.pick(probes));
         let rarest = candidates.min_by_key(|probe| self.reached.get(*probe));
         let mut attempt = Attempt { place: fresh.place, ..parent.clone() };
-        attempt.twists.push(Twist { seed: dice.word(), probe: rarest.map(|p| (*p).to_owned()) });
+        attempt
+            .mutations
+            .push(Mutation { seed: rng.word(), probe: rarest.map(|p| (*p).to_owned()) });
         attempt
     }
 
@@ -49,9 +55,12 @@ impl Guide {
             self.pairs.extend(hashes[index..].iter().map(|other| [hashes[index], *other]));
         }
         let is_new = self.pairs.len() > known;
-        // Once new pairs have dried up, rare probes keep the stock from going stale.
-        let is_rare = probes.iter().any(|probe| self.reached[probe] * 50 < self.runs);
-        if (is_new || is_rare) && outcome.violation.is_none() && attempt.twists.len() < TWISTS_MAX {
+        // Once new pairs have dried up, plans that reach rare probes keep the kept ones fresh.
+        let is_rare = probes.iter().any(|probe| self.reached[probe] * RARE < self.runs);
+        if (is_new || is_rare)
+            && outcome.violation.is_none()
+            && attempt.mutations.len() < MUTATIONS_MAX
+        {
             self.kept.push_front((attempt.clone(), probes));
             self.kept.truncate(KEPT_MAX);
         }

@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 
 use signal_hook::consts::{SIGINT, SIGTERM};
 
-use crate::console::warn;
+use crate::terminal::warn;
 
 pub(super) const SIGNALS: [i32; 2] = [SIGINT, SIGTERM];
 

@@ -1,4 +1,4 @@
-//! Runs many seeds of one scenario on all cores.
+//! Looks for a failure: over the seeds of a scenario, or over the crash points of one workload.
 //!
 //! Batches are handed out in order and merged in order, so the result, and which failure counts as
 //! the first, do not depend on the number of jobs.
@@ -6,26 +6,30 @@
 mod batch;
 mod guide;
 mod interrupt;
+mod parallel;
+mod score;
 mod shard;
 mod summary;
+mod sweep;
 mod symptom;
 pub(crate) mod worker;
 
-use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::mpsc;
+use std::ops::ControlFlow;
 use std::time::Instant;
 
 pub(crate) use batch::Batch;
 pub(crate) use interrupt::{catch_interrupts, interrupted};
+pub(crate) use score::{Score, score};
 pub(crate) use shard::{SHARDS_MAX, Shard};
-pub(crate) use summary::{Alike, Attempt, Found, Summary};
+pub(crate) use summary::{Attempt, FailedRun, Summary, SymptomGroup};
+pub(crate) use sweep::{Coverage, Sweep};
 pub(crate) use symptom::symptom;
 pub(crate) use worker::Worker;
 
-use crate::console::Progress;
-use crate::{Error, Suite};
+use crate::Error;
+use crate::terminal::Progress;
+use crate::trial::Suite;
 
 const BATCH_SEEDS: u64 = 16;
 
@@ -41,7 +45,7 @@ pub(crate) struct Search<'a> {
 }
 
 impl Search<'_> {
-    /// On threads of this process, where a debugger sees it.
+    /// Runs on threads of this process, where a debugger sees it.
     pub(crate) fn run_here(&self) -> Result<Summary, Error> {
         let run = |batch: &Batch| batch.run(self.suite, &mut guide::Guides::new(), |_| {});
         self.run(std::iter::repeat_n(run, all_cores().get()), &Progress::hidden())
@@ -49,10 +53,10 @@ impl Search<'_> {
 
     pub(crate) fn run_on(
         &self,
-        crew: &mut [Worker],
+        workers: &mut [Worker],
         progress: &Progress,
     ) -> Result<Summary, Error> {
-        self.run(crew.iter_mut().map(|worker| |batch: &Batch| worker.run(batch)), progress)
+        self.run(workers.iter_mut().map(|worker| |batch: &Batch| worker.run(batch)), progress)
     }
 
     /// The summary covers the first seeds, with no gap.
@@ -61,52 +65,29 @@ impl Search<'_> {
         jobs: impl Iterator<Item = impl FnMut(&Batch) -> Result<Summary, Error> + Send>,
         progress: &Progress,
     ) -> Result<Summary, Error> {
-        let mut total = Summary::default();
-        let (next, stop) = (AtomicU64::new(0), AtomicBool::new(false));
-        let (sender, results) = mpsc::channel();
-        std::thread::scope(|scope| {
-            for (job, _) in jobs.zip(0..self.seeds.count.div_ceil(BATCH_SEEDS)) {
-                let (sender, next, stop) = (sender.clone(), &next, &stop);
-                scope.spawn(move || self.work(job, next, stop, &sender));
+        let workers = jobs.map(|mut run| {
+            move |job: u64| {
+                let is_late = self.deadline.is_some_and(|deadline| Instant::now() >= deadline);
+                let batch = self.seeds.slice(job * BATCH_SEEDS, BATCH_SEEDS);
+                let result: Result<Summary, Error> = (job == 0 || !is_late).then(|| run(&batch))?;
+                let go_on = result.as_ref().is_ok_and(|summary| {
+                    summary.seeds == batch.count && (summary.failed == 0 || batch.keep_going)
+                });
+                Some(if go_on { ControlFlow::Continue(result) } else { ControlFlow::Break(result) })
             }
-            drop(sender);
-            let mut early = BTreeMap::new();
-            for (skipped, result) in results {
-                early.insert(skipped, result);
-                while let Some(result) = early.remove(&total.seeds) {
-                    let summary: Summary = result?;
+        });
+        let (mut total, mut error) = (Summary::default(), None);
+        parallel::in_order(
+            self.seeds.count.div_ceil(BATCH_SEEDS),
+            workers,
+            |result| match result {
+                Ok(summary) => {
                     progress.advance(summary.seeds);
                     total.merge(summary);
-                    if total.failed > 0 && !self.seeds.keep_going {
-                        return Ok(total);
-                    }
                 }
-            }
-            Ok(total)
-        })
-    }
-
-    fn work(
-        &self,
-        mut job: impl FnMut(&Batch) -> Result<Summary, Error>,
-        next: &AtomicU64,
-        stop: &AtomicBool,
-        results: &mpsc::Sender<(u64, Result<Summary, Error>)>,
-    ) {
-        while !stop.load(Ordering::Relaxed) {
-            let skipped = next.fetch_add(BATCH_SEEDS, Ordering::Relaxed);
-            let batch = self.seeds.slice(skipped, BATCH_SEEDS);
-            if batch.count == 0 {
-                return;
-            }
-            let result = job(&batch);
-            let go_on = result.as_ref().is_ok_and(|summary| {
-                summary.seeds == batch.count && (summary.failed == 0 || batch.keep_going)
-            });
-            let late = self.deadline.is_some_and(|deadline| Instant::now() >= deadline);
-            if results.send((skipped, result)).is_err() || !go_on || late {
-                stop.store(true, Ordering::Relaxed);
-            }
-        }
+                Err(failed) => error = Some(failed),
+            },
+        );
+        error.map_or(Ok(total), Err)
     }
 }

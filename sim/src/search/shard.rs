@@ -3,7 +3,7 @@
 use std::num::NonZeroU64;
 use std::str::FromStr;
 
-use crate::id::{parse_number, unwrap_pasted};
+use crate::trial::{parse_number, unwrap_pasted};
 
 pub(crate) const SHARDS_MAX: u64 = 10_000;
 

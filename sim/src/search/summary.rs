@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::symptom;
-use crate::dice::{derive, mix};
-use crate::id::SeedId;
-use crate::plan::{FaultKind, Twist};
+use crate::Violation;
+use crate::plan::{About, Draw, DrawOptions, FaultKind, Mutation};
+use crate::random::{derive, mix};
+use crate::trial::SeedId;
 use crate::world::{DISK_PROBES, NET_PROBES, Outcome};
-use crate::{About, Violation};
 
 /// The most failures listed. All are counted.
 const LISTED_MAX: usize = 1_000;
@@ -30,8 +30,8 @@ pub(crate) struct Summary {
     pub(crate) faults: BTreeMap<String, u64>,
     pub(crate) probes: BTreeMap<String, u64>,
     /// The first few, in order.
-    pub(crate) failures: Vec<Found>,
-    pub(crate) symptoms: BTreeMap<String, Alike>,
+    pub(crate) failures: Vec<FailedRun>,
+    pub(crate) symptoms: BTreeMap<String, SymptomGroup>,
 }
 
 /// One run of a search.
@@ -41,19 +41,25 @@ pub(crate) struct Attempt {
     /// How far into the search it came, counting the runs of all shards.
     pub(crate) place: u64,
     /// How a guided search changed the plan of `id`.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub(crate) twists: Vec<Twist>,
+    #[serde(default, rename = "twists", skip_serializing_if = "Vec::is_empty")]
+    pub(crate) mutations: Vec<Mutation>,
+}
+
+impl Attempt {
+    pub(crate) fn draw<'a>(&'a self, options: &'a DrawOptions) -> Draw<'a> {
+        Draw { seed: self.id.seed, options, mutations: &self.mutations }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Found {
+pub(crate) struct FailedRun {
     pub(crate) attempt: Attempt,
     pub(crate) invariant: String,
     pub(crate) message: String,
     pub(crate) steps: usize,
 }
 
-impl Found {
+impl FailedRun {
     pub(crate) fn new(attempt: Attempt, violation: &Violation, steps: usize) -> Self {
         let (invariant, message) = (violation.invariant.name().into(), violation.message.clone());
         Self { attempt, invariant, message, steps }
@@ -62,9 +68,9 @@ impl Found {
 
 /// The failures with one symptom.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Alike {
+pub(crate) struct SymptomGroup {
     pub(crate) count: u64,
-    pub(crate) smallest: Found,
+    pub(crate) smallest: FailedRun,
 }
 
 fn add(counts: &mut BTreeMap<String, u64>, name: &str, count: u64) {
@@ -100,26 +106,31 @@ impl Summary {
         self.operations += outcome.operations;
         self.simulated_micros =
             self.simulated_micros.saturating_add(outcome.simulated.as_micros() as u64);
-        outcome.faults.iter().for_each(|(kind, count)| add(&mut self.faults, kind.name(), *count));
+        outcome
+            .record
+            .faults()
+            .iter()
+            .for_each(|(kind, count)| add(&mut self.faults, kind.name(), *count));
         outcome.probes.iter().for_each(|(name, count)| add(&mut self.probes, name, *count));
         if let Some(violation) = &outcome.violation {
             self.failed += 1;
-            let found = Found::new(attempt, violation, steps);
-            let alike = Alike { count: 1, smallest: found.clone() };
-            self.add_alike(symptom(&found.invariant, &found.message), alike);
+            let found = FailedRun::new(attempt, violation, steps);
+            let group = SymptomGroup { count: 1, smallest: found.clone() };
+            self.add_group(symptom(&found.invariant, &found.message), group);
             self.failures.push(found);
         }
     }
 
-    fn add_alike(&mut self, mut symptom: String, alike: Alike) {
+    fn add_group(&mut self, mut symptom: String, group: SymptomGroup) {
         if self.symptoms.len() >= SYMPTOMS_MAX && !self.symptoms.contains_key(&symptom) {
-            symptom.clone_from(&alike.smallest.invariant);
+            symptom.clone_from(&group.smallest.invariant);
         }
-        let size = |found: &Found| (found.steps, found.attempt.place);
-        let known = self.symptoms.entry(symptom).or_insert(Alike { count: 0, ..alike.clone() });
-        known.count = known.count.saturating_add(alike.count);
-        if size(&alike.smallest) < size(&known.smallest) {
-            known.smallest = alike.smallest;
+        let size = |found: &FailedRun| (found.steps, found.attempt.place);
+        let known =
+            self.symptoms.entry(symptom).or_insert(SymptomGroup { count: 0, ..group.clone() });
+        known.count = known.count.saturating_add(group.count);
+        if size(&group.smallest) < size(&known.smallest) {
+            known.smallest = group.smallest;
         }
     }
 
@@ -148,6 +159,6 @@ impl Summary {
             self.failures.sort_by_key(|found| found.attempt.place);
             self.failures.truncate(LISTED_MAX);
         }
-        other.symptoms.into_iter().for_each(|(symptom, alike)| self.add_alike(symptom, alike));
+        other.symptoms.into_iter().for_each(|(symptom, group)| self.add_group(symptom, group));
     }
 }

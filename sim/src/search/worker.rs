@@ -5,23 +5,22 @@
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::process::ExitStatusExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::guide::Guides;
 use super::interrupt::{SIGNALS, interrupted};
-use super::{Attempt, Batch, Found, Summary};
-use crate::console::{say, warn};
-use crate::failure::{Failure, Inquiry};
-use crate::invocation::Invocation;
-use crate::plan::Narrowing;
-use crate::run::has_hung;
+use super::{Attempt, Batch, Summary};
+use crate::Error;
+use crate::terminal::{say, warn};
+use crate::trial::Suite;
 use crate::world::Outcome;
-use crate::{Error, Suite};
+use crate::world::run::has_hung;
 
 pub(crate) const SUBCOMMAND: &str = "worker";
 const MARK: &str = "\u{1e}crashlab-answer ";
@@ -30,22 +29,26 @@ const INTERRUPT_POLL: Duration = Duration::from_millis(100);
 #[derive(Serialize, Deserialize)]
 enum Request {
     Run(Batch),
-    FollowUp { found: Found, narrowing: Narrowing, how: (Invocation, PathBuf, bool) },
+    /// Other work that runs the code under test, and so might abort or hang.
+    Errand(Value),
 }
 
 #[derive(Serialize, Deserialize)]
 enum Answer {
-    /// Not the end of a request: what a guided batch runs next, in case that aborts.
+    /// What a guided batch runs next, in case that aborts. More answers follow.
     Trying(Attempt),
-    /// Nor this: it will exit after its answer, to be rid of a hung thread.
+    /// The worker will exit after its next answer, to be rid of a hung thread.
     Leaving,
     Ran(Summary),
-    FollowedUp(Failure),
+    Done(Value),
     Refused(String),
 }
 
 /// The worker's side. It ends when its parent closes the pipe.
-pub(crate) fn serve(suite: &Suite) -> Result<(), Error> {
+pub(crate) fn serve(
+    suite: &Suite,
+    errand: impl Fn(Value) -> Result<Value, Error>,
+) -> Result<(), Error> {
     let send = |answer: &Answer| {
         say(format_args!("{MARK}{}", serde_json::to_string(answer).unwrap_or_default()));
     };
@@ -56,10 +59,7 @@ pub(crate) fn serve(suite: &Suite) -> Result<(), Error> {
                 let announce = |attempt: &Attempt| send(&Answer::Trying(attempt.clone()));
                 batch.run(suite, &mut guides, announce).map(Answer::Ran)
             }
-            Ok(Request::FollowUp { found, narrowing, how: (invocation, out, shrink) }) => {
-                let inquiry = Inquiry { suite, invocation, out, shrink };
-                inquiry.follow_up(&found, &narrowing).map(Answer::FollowedUp)
-            }
+            Ok(Request::Errand(request)) => errand(request).map(Answer::Done),
             Err(error) => return Err(Error::Usage(format!("bad request to a worker: {error}"))),
         };
         let answer = answer.unwrap_or_else(|error| Answer::Refused(error.to_string()));
@@ -120,7 +120,7 @@ impl Drop for Process {
 }
 
 /// Why a request got no answer.
-enum Silence {
+pub(crate) enum Silence {
     Interrupted,
     Died { status: String, trying: Option<Attempt> },
 }
@@ -131,7 +131,7 @@ pub(crate) struct Worker(Option<Process>);
 
 impl Worker {
     fn ask(&mut self, request: &Request) -> Result<Result<Answer, Silence>, Error> {
-        let line = serde_json::to_string(request).map_err(|e| Error::Plan(e.to_string()))? + "\n";
+        let line = serde_json::to_string(request)? + "\n";
         while !interrupted() {
             let mut process = (self.0.take().map_or_else(Process::start, Ok))
                 .map_err(Error::io("start", Path::new("a worker process")))?;
@@ -183,7 +183,7 @@ impl Worker {
                     summary.merge(self.run(&part.slice(0, before))?);
                     if !interrupted() && (summary.failed == 0 || batch.keep_going) {
                         let reason = format!("the run aborted its process ({status})");
-                        summary.add_run(attempt, &Outcome::void(reason), 0);
+                        summary.add_run(attempt, &Outcome::untrusted(reason), 0);
                     }
                 }
             }
@@ -191,24 +191,11 @@ impl Worker {
         Ok(summary)
     }
 
-    /// Shrinking runs plans that no search has, and one of them may abort. `None` after an
-    /// interrupt.
-    pub(crate) fn follow_up(
-        &mut self,
-        inquiry: &Inquiry<'_>,
-        found: &Found,
-        narrowing: &Narrowing,
-    ) -> Result<Option<Failure>, Error> {
-        let how = (inquiry.invocation.clone(), inquiry.out.clone(), inquiry.shrink);
-        let request = Request::FollowUp { found: found.clone(), narrowing: narrowing.clone(), how };
-        match self.ask(&request)? {
-            Ok(Answer::FollowedUp(failure)) => Ok(Some(failure)),
-            Ok(_) | Err(Silence::Interrupted) => Ok(None),
-            Err(Silence::Died { status, .. }) => {
-                let id = &found.attempt.id;
-                warn(format_args!("warning: shrinking {id} aborted ({status}), so it stays whole"));
-                inquiry.unexamined(found, narrowing).map(Some)
-            }
-        }
+    /// Passes `request` to the function that the worker gave to [`serve`].
+    pub(crate) fn errand(&mut self, request: Value) -> Result<Result<Value, Silence>, Error> {
+        Ok(self.ask(&Request::Errand(request))?.and_then(|answer| match answer {
+            Answer::Done(result) => Ok(result),
+            _ => Err(Silence::Interrupted),
+        }))
     }
 }

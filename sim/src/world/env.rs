@@ -11,13 +11,13 @@ use parking_lot::Mutex;
 
 use super::World;
 use super::clock::Clock;
-use super::events::{EventKind, Lane};
 use super::fs::SimFs;
 use super::net::SimNet;
-use super::task::Watched;
-use crate::dice::{Dice, derive, mix};
+use super::record::{Lane, Origin, Payload};
+use super::task::Supervised;
 use crate::disk::{Disk, Mount};
-use crate::engine::{Engine, Tasks};
+use crate::random::{Ratio, Rng, derive, hash_of, mix};
+use crate::world::engine::{Engine, Tasks};
 
 /// Every run starts here on the calendar: 2026-01-01, 00:00 UTC.
 const EPOCH: Duration = Duration::from_secs(1_767_225_600);
@@ -28,16 +28,17 @@ pub(super) struct Process {
     pub(super) lane: Lane,
     pub(super) disk: Disk,
     pub(super) mount: Mount,
-    /// It recovers an image for the oracle: calls take no time and the hooks stay quiet.
+    /// Whether it recovers an image for the durability oracle. Its calls then take no time, and its
+    /// probes do not count.
     pub(super) supposed: bool,
     tasks: Tasks,
     pub(super) clock: Clock,
     alive: AtomicBool,
-    /// It died with its machine, so its peers were not told.
+    /// Whether it died with its machine, in which case its peers were not told.
     pub(super) vanished: AtomicBool,
-    /// In nanoseconds of simulated time; 0 if it runs.
+    /// When its pause ends, in nanoseconds of simulated time, or 0 if it is not paused.
     paused_until: AtomicU64,
-    dice: Mutex<Dice>,
+    rng: Mutex<Rng>,
 }
 
 impl Process {
@@ -50,7 +51,8 @@ impl Process {
     }
 
     pub(super) fn pause_until(&self, end: Duration) {
-        self.paused_until.fetch_max(end.as_nanos() as u64, Ordering::Relaxed);
+        self.paused_until
+            .fetch_max(end.as_nanos().try_into().unwrap_or(u64::MAX), Ordering::Relaxed);
     }
 
     /// When the pause ends, if the process is in one.
@@ -79,7 +81,7 @@ impl World {
         let node = &mut state.nodes[lane.0];
         let process = node.process.get_or_insert_with(|| {
             node.boots += 1;
-            let seed = mix(derive(self.0.setup.world.schedule.into(), &node.name), node.boots);
+            let seed = mix(node.seed, node.boots);
             Arc::new(Process {
                 world: self.clone(),
                 lane,
@@ -91,7 +93,7 @@ impl World {
                 alive: AtomicBool::new(true),
                 vanished: AtomicBool::new(false),
                 paused_until: AtomicU64::new(0),
-                dice: Mutex::new(Dice::new(seed)),
+                rng: Mutex::new(Rng::new(seed)),
             })
         });
         SimEnv::new(process.clone())
@@ -164,11 +166,11 @@ impl Env for SimEnv {
     }
 
     fn launch<F: Future<Output = ()> + Send + 'static>(&self, future: F) -> Abort {
-        self.process().tasks.spawn(Watched::new(self.fs().0.clone(), Location::caller(), future))
+        self.process().tasks.spawn(Supervised::new(self.fs().0.clone(), Location::caller(), future))
     }
 
     fn random(&self) -> u64 {
-        self.process().dice.lock().word()
+        self.process().rng.lock().word()
     }
 
     fn probe(&self, probe: Probe) {
@@ -178,8 +180,8 @@ impl Env for SimEnv {
         }
         let mut state = world.0.state.lock();
         *state.probes.entry(probe.name()).or_default() += 1;
-        let detail = derive(0, probe.name());
-        world.record(&mut state, *lane, EventKind::Probe, detail, None, || probe.name().to_owned());
+        let origin = Origin::Line(Location::caller());
+        world.record(&mut state, *lane, origin, hash_of(probe.name()), || Payload::Probe(probe));
         drop(state);
         world.on_probe(*lane, probe);
     }
@@ -191,7 +193,7 @@ impl Env for SimEnv {
         let fires = settings.buggify_percent > 0
             && !process.supposed
             && derive(settings.schedule.into(), probe.name()).is_multiple_of(2)
-            && process.dice.lock().chance(settings.buggify_percent.into(), 100);
+            && process.rng.lock().chance(Ratio::percent(settings.buggify_percent));
         if fires {
             self.probe(probe);
         }

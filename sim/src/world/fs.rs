@@ -9,12 +9,15 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use crashlab_env::{CommitError, DirEntry, File, Fs, OpenMode};
-use xxhash_rust::xxh3::xxh3_64;
 
 use super::env::Process;
-use super::events::EventKind;
-use crate::dice::{derive, mix};
-use crate::disk::{DiskFile, DiskLock, Site};
+use super::record::{Origin, Payload};
+use crate::disk::{self, Action, DiskFile, DiskLock, Site};
+use crate::random::{Ratio, hash_of};
+
+/// The calls whose latency has a spread of `SLOW_SPREAD` times the usual.
+const SLOW_CALLS: Ratio = Ratio(1, 20);
+const SLOW_SPREAD: u64 = 8;
 
 /// The [`Fs`] of a simulated process.
 #[derive(Clone)]
@@ -33,69 +36,40 @@ impl fmt::Debug for SimFs {
     }
 }
 
+/// A call in progress. It borrows what it names, so that it costs a search no allocation.
 struct Call<'a> {
     site: Site,
-    verb: &'static str,
+    action: Action,
     on: On<'a>,
-    args: Args<'a>,
+    /// A hash of the bytes that it writes.
+    data: u64,
 }
 
 enum On<'a> {
     Path(&'a Path),
-    /// Shown under its latest name.
     File(&'a DiskFile),
 }
 
-enum Args<'a> {
-    None,
-    To(&'a Path),
-    Len(u64),
-    Read(u64, usize),
-    Write(u64, &'a [u8]),
-}
-
-impl Call<'_> {
+impl<'a> Call<'a> {
     #[track_caller]
-    fn new<'a>(verb: &'static str, on: On<'a>, args: Args<'a>) -> Call<'a> {
-        Call { site: Location::caller(), verb, on, args }
+    fn new(action: Action, on: On<'a>) -> Self {
+        Self { site: Location::caller(), action, on, data: 0 }
     }
 
     fn hash(&self) -> u64 {
-        let path = |path: &Path| xxh3_64(path.as_os_str().as_encoded_bytes());
-        let args = match self.args {
-            Args::None => 0,
-            Args::To(to) => path(to),
-            Args::Len(len) => len,
-            Args::Read(offset, len) => mix(offset, len as u64),
-            Args::Write(offset, data) => mix(offset, xxh3_64(data)),
-        };
         let on = match self.on {
-            On::Path(name) => path(name),
+            On::Path(path) => hash_of(path.as_os_str()),
             On::File(file) => file.inode(),
         };
-        mix(derive(on, self.verb), args)
+        hash_of((&self.action, on ^ self.data))
     }
-}
 
-impl fmt::Display for Call<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.on {
-            On::Path(path) => write!(f, "{} {}", self.verb, path.display())?,
-            On::File(file) => write!(f, "{} {}", self.verb, file.name())?,
-        }
-        match self.args {
-            Args::None => Ok(()),
-            Args::To(to) => write!(f, " to {}", to.display()),
-            Args::Len(len) => write!(f, " to {len}"),
-            Args::Read(offset, usize::MAX) => write!(f, " {offset}.."),
-            Args::Read(offset, len) => {
-                write!(f, " {offset}..{}", offset.saturating_add(len as u64))
-            }
-            Args::Write(offset, data) => {
-                let end = offset.saturating_add(data.len() as u64);
-                write!(f, " {offset}..{end}, hash {:08x}", xxh3_64(data) >> 32)
-            }
-        }
+    fn recorded(&self) -> disk::Call {
+        let path = match self.on {
+            On::Path(path) => path.display().to_string(),
+            On::File(file) => file.name().to_string(),
+        };
+        disk::Call { action: self.action.clone(), path }
     }
 }
 
@@ -107,8 +81,8 @@ impl Process {
         let node = &mut world.0.state.lock().nodes[self.lane.0];
         let usual =
             u64::from(world.0.setup.world.disk_latency.0) * if is_sync { 1000 } else { 100 };
-        let spread = if node.dice.chance(1, 20) { 8 * usual } else { usual };
-        let time = Duration::from_nanos(1000 + usual / 2 + node.dice.below(spread));
+        let spread = if node.rng.chance(SLOW_CALLS) { SLOW_SPREAD * usual } else { usual };
+        let time = Duration::from_nanos(1000 + usual / 2 + node.rng.below(spread));
         let stall = node.slow_until.saturating_sub(world.now());
         if is_sync { (stall + time, Duration::ZERO) } else { (stall, time) }
     }
@@ -119,7 +93,7 @@ impl Process {
         effect: impl FnOnce() -> io::Result<T>,
     ) -> io::Result<T> {
         let world = &self.world;
-        let is_sync = call.verb.starts_with("sync");
+        let is_sync = call.action.is_sync();
         let timed = self.is_alive() && !self.supposed;
         let (before, after) = if timed { self.latency(is_sync) } else { Default::default() };
         if !before.is_zero() {
@@ -136,11 +110,8 @@ impl Process {
         {
             let mut state = world.0.state.lock();
             let detail = call.hash() ^ u64::from(result.is_err());
-            world.record(&mut state, self.lane, EventKind::Disk, detail, Some(call.site), || {
-                match &result {
-                    Ok(_) => call.to_string(),
-                    Err(error) => format!("{call} failed: {error}"),
-                }
+            world.record(&mut state, self.lane, Origin::Line(call.site), detail, || {
+                Payload::Disk(call.recorded(), result.as_ref().err().map(ToString::to_string))
             });
             world.take_notices(&mut state, self.lane, Some(call.site));
         }
@@ -160,8 +131,7 @@ impl Fs for SimFs {
         path: &Path,
         mode: OpenMode,
     ) -> impl Future<Output = io::Result<SimFile>> + Send {
-        let verb = if matches!(mode, OpenMode::Read | OpenMode::Write) { "open" } else { "create" };
-        let call @ Call { site, .. } = Call::new(verb, On::Path(path), Args::None);
+        let call @ Call { site, .. } = Call::new(Action::open(mode), On::Path(path));
         self.0.call(call, move || {
             let file = self.0.mount.open_from(site, path, mode)?;
             Ok(SimFile { fs: self.clone(), file })
@@ -169,34 +139,31 @@ impl Fs for SimFs {
     }
 
     fn create_dir(&self, path: &Path) -> impl Future<Output = io::Result<()>> + Send {
-        let call @ Call { site, .. } = Call::new("create_dir", On::Path(path), Args::None);
+        let call @ Call { site, .. } = Call::new(Action::CreateDir, On::Path(path));
         self.0.call(call, move || self.0.mount.create_dir_from(site, path))
     }
 
     fn remove_file(&self, path: &Path) -> impl Future<Output = io::Result<()>> + Send {
-        let call @ Call { site, .. } = Call::new("remove", On::Path(path), Args::None);
+        let call @ Call { site, .. } = Call::new(Action::RemoveFile, On::Path(path));
         self.0.call(call, move || self.0.mount.remove_from(site, path, false))
     }
 
     fn remove_dir(&self, path: &Path) -> impl Future<Output = io::Result<()>> + Send {
-        let call @ Call { site, .. } = Call::new("remove_dir", On::Path(path), Args::None);
+        let call @ Call { site, .. } = Call::new(Action::RemoveDir, On::Path(path));
         self.0.call(call, move || self.0.mount.remove_from(site, path, true))
     }
 
     fn rename(&self, from: &Path, to: &Path) -> impl Future<Output = io::Result<()>> + Send {
-        let site = Location::caller();
-        async move {
-            let call = Call { site, verb: "rename", on: On::Path(from), args: Args::To(to) };
-            self.0.call(call, || self.0.mount.rename_from(site, from, to)).await
-        }
+        let call @ Call { site, .. } = Call::new(Action::RenameTo(to.into()), On::Path(from));
+        self.0.call(call, move || self.0.mount.rename_from(site, from, to))
     }
 
     fn list(&self, path: &Path) -> impl Future<Output = io::Result<Vec<DirEntry>>> + Send {
-        self.0.call(Call::new("list", On::Path(path), Args::None), move || self.0.mount.list(path))
+        self.0.call(Call::new(Action::List, On::Path(path)), move || self.0.mount.list(path))
     }
 
     fn sync_dir(&self, path: &Path) -> impl Future<Output = io::Result<()>> + Send {
-        let call = Call::new("sync_dir", On::Path(path), Args::None);
+        let call = Call::new(Action::SyncDir, On::Path(path));
         async move {
             let covered = self.0.mount.last_change();
             self.0.call(call, || self.0.mount.sync_dir_through(path, covered)).await
@@ -204,19 +171,15 @@ impl Fs for SimFs {
     }
 
     fn lock(&self, path: &Path) -> impl Future<Output = io::Result<DiskLock>> + Send {
-        let call @ Call { site, .. } = Call::new("lock", On::Path(path), Args::None);
+        let call @ Call { site, .. } = Call::new(Action::Lock, On::Path(path));
         self.0.call(call, move || self.0.mount.lock_from(site, path))
     }
 }
 
 impl SimFile {
     async fn write_from(&self, site: Site, offset: u64, data: Bytes) -> io::Result<usize> {
-        let call = Call {
-            site,
-            verb: "write",
-            on: On::File(&self.file),
-            args: Args::Write(offset, &data),
-        };
+        let action = Action::write(offset, data.len());
+        let call = Call { site, action, on: On::File(&self.file), data: hash_of(&data) };
         self.fs.0.call(call, || self.file.write_from(site, offset, data.clone())).await
     }
 
@@ -231,18 +194,18 @@ impl SimFile {
 
     async fn sync_from(&self, site: Site) -> io::Result<()> {
         let covered = self.fs.0.mount.last_change();
-        let call = Call { site, verb: "sync", on: On::File(&self.file), args: Args::None };
+        let call = Call { site, ..Call::new(Action::Sync, On::File(&self.file)) };
         self.fs.0.call(call, || self.file.sync_through(covered)).await
     }
 }
 
 impl File for SimFile {
     fn size(&self) -> impl Future<Output = io::Result<u64>> + Send {
-        self.fs.0.call(Call::new("size", On::File(&self.file), Args::None), || self.file.size())
+        self.fs.0.call(Call::new(Action::Size, On::File(&self.file)), || self.file.size())
     }
 
     fn read_at(&self, offset: u64, len: usize) -> impl Future<Output = io::Result<Bytes>> + Send {
-        let call = Call::new("read", On::File(&self.file), Args::Read(offset, len));
+        let call = Call::new(Action::read(offset, len), On::File(&self.file));
         self.fs.0.call(call, move || self.file.read_at(offset, len).map(Bytes::from))
     }
 
@@ -275,12 +238,12 @@ impl File for SimFile {
     }
 
     fn set_len(&self, len: u64) -> impl Future<Output = io::Result<()>> + Send {
-        let call @ Call { site, .. } = Call::new("set_len", On::File(&self.file), Args::Len(len));
+        let call @ Call { site, .. } = Call::new(Action::SetLen(len), On::File(&self.file));
         self.fs.0.call(call, move || self.file.set_len_from(site, len))
     }
 
     fn allocate(&self, len: u64) -> impl Future<Output = io::Result<()>> + Send {
-        let call @ Call { site, .. } = Call::new("allocate", On::File(&self.file), Args::Len(len));
+        let call @ Call { site, .. } = Call::new(Action::Allocate(len), On::File(&self.file));
         self.fs.0.call(call, move || self.file.allocate_from(site, len))
     }
 }

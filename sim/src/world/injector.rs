@@ -1,12 +1,12 @@
-//! Fires a plan's faults when their triggers come, and counts those that take effect.
+//! Fires a plan's faults when their triggers come, and records those that take effect.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crashlab_env::Probe;
 
-use super::events::{EventKind, Incident, IncidentKind, Lane};
-use super::service::Mishap;
+use super::record::{Effect, Incident, IncidentKind, Lane, Moment, Strike};
+use super::services::CallFault;
 use super::{State, World};
 use crate::disk::{CrashReport, DiskFault, Notice, Site};
 use crate::plan::{Anchor, Fault, FaultKind, StepId, When};
@@ -47,7 +47,8 @@ pub(super) struct Injector {
     /// The latest operation to start, when it did, and each lane's calls by then.
     latest: Option<(StepId, Duration, Vec<u32>)>,
     pub(super) firings: Vec<Firing>,
-    pub(super) struck: BTreeMap<FaultKind, u64>,
+    /// The latest fault of each kind to fire on each lane.
+    fired: BTreeMap<(Lane, FaultKind), StepId>,
 }
 
 impl Injector {
@@ -55,10 +56,6 @@ impl Injector {
         self.stopped = true;
         self.waiting.clear();
         self.counting.clear();
-    }
-
-    pub(super) fn count(&mut self, kind: FaultKind) {
-        *self.struck.entry(kind).or_default() += 1;
     }
 
     /// Counts down the faults that `counter` picks, and takes those that reach zero.
@@ -102,7 +99,7 @@ impl World {
             for (lane, fault) in faults.unwrap_or_default() {
                 match fault.when {
                     When::Time(delay) if delay.0 == 0 => {
-                        self.strike(lane, &fault, None);
+                        self.inject(lane, &fault, None);
                         anchors.push(Anchor::Step(fault.id));
                     }
                     When::Time(delay) => {
@@ -129,7 +126,7 @@ impl World {
     pub(super) fn on_call(&self, lane: Lane) {
         let mut state = self.0.state.lock();
         state.nodes[lane.0].calls += 1;
-        if self.0.setup.watch.survey.is_some() {
+        if self.0.setup.options.survey {
             self.survey_call(&mut state, lane);
         }
         let State { injector, nodes, .. } = &mut *state;
@@ -162,87 +159,90 @@ impl World {
     }
 
     fn fire(&self, lane: Lane, fault: &Fault, probe: Option<Probe>) {
-        self.strike(lane, fault, probe);
+        self.inject(lane, fault, probe);
         self.reach(Anchor::Step(fault.id));
     }
 
-    fn strike(&self, lane: Lane, fault: &Fault, probe: Option<Probe>) {
+    fn inject(&self, lane: Lane, fault: &Fault, probe: Option<Probe>) {
         let mut guard = self.0.state.lock();
         let state = &mut *guard;
         if state.injector.stopped {
             return;
         }
         state.injector.firings.push(self.locate(state, lane, fault, probe));
-        let lasts = Duration::from(fault.lasts);
+        state.injector.fired.insert((lane, fault.kind), fault.id);
+        state.faults_end = state.faults_end.max(self.now() + fault.effect_time());
+        let (step, lasts) = (Some(fault.id), Duration::from(fault.lasts));
         let disk = state.nodes[lane.0].disk.clone();
-        let struck = match fault.kind {
-            FaultKind::Kill => self.kill(state, lane, lasts),
-            FaultKind::PowerLoss => {
-                self.cut_power(state, lane, &fault.survival(), lasts);
-                true
-            }
+        // A fault that has no effect yet is recorded if and when it meets a call or a task.
+        let effect = match fault.kind {
+            FaultKind::Kill => self.stop_process(state, lane, lasts).then_some(Effect::Plain),
+            FaultKind::PowerLoss => Some(self.cut_power(state, lane, &fault.survival(), lasts)),
             FaultKind::DiskLoss => {
                 self.stop_machine(state, lane, lasts);
                 disk.wipe();
-                self.record_text(state, lane, EventKind::Fault, format_args!("the disk is lost"));
-                true
+                Some(Effect::Plain)
             }
-            FaultKind::Pause => self.pause(state, lane, lasts),
+            FaultKind::Pause => self.pause_process(state, lane, lasts),
             FaultKind::Stall => {
-                // A call or a probe is the running task's own. A time is nobody's.
-                let is_own = !matches!(fault.when, When::Time(_));
-                self.arm_stall(state, lane, lasts, is_own);
-                false
+                // A trigger that counts calls or probes fires inside the task that it should stall.
+                self.arm_stall(state, lane, lasts, !matches!(fault.when, When::Time(_)));
+                None
             }
-            FaultKind::Partition => {
-                self.partition(state, lane, fault);
-                true
-            }
-            FaultKind::Clog => {
-                self.clog(state, lane, fault);
-                true
-            }
-            FaultKind::ConnectionReset => self.reset_connections(state, lane),
+            FaultKind::Partition => Some(self.cut_off(state, lane, fault)),
+            FaultKind::Clog => Some(self.clog(state, lane, fault)),
+            FaultKind::ConnectionReset => state.network.reset(lane).then_some(Effect::Plain),
             FaultKind::ClockDrift => self.drift(state, lane, fault.seed),
             FaultKind::ClockJump => {
-                // From a millisecond to hours, either way.
+                // It jumps by a millisecond to some hours, either way.
                 let size = 1 << (fault.seed % 25);
                 let millis: i64 = if fault.seed & 1 << 31 == 0 { size } else { -size };
                 state.nodes[lane.0].clock_offset_ms += millis;
-                self.record_text(
-                    state,
-                    lane,
-                    EventKind::Fault,
-                    format_args!("the calendar jumps by {millis} ms"),
-                );
-                true
-            }
-            kind if Mishap::of(kind).is_some() => {
-                state.nodes[lane.0].trouble.push((fault.clone(), self.now() + lasts));
-                false
+                Some(Effect::ClockJump { millis })
             }
             FaultKind::SlowDisk => {
                 state.nodes[lane.0].slow_until = self.now() + lasts;
-                let text = format_args!("the disk stalls for {lasts:?}");
-                self.record_text(state, lane, EventKind::Fault, text);
-                true
+                Some(Effect::Lasts(lasts))
+            }
+            kind if CallFault::of(kind).is_some() => {
+                state.nodes[lane.0].armed.push((fault.clone(), self.now() + lasts));
+                None
             }
             kind => {
-                // These count once the disk says that they struck.
                 for (_, armed) in DISK_FAULTS.iter().filter(|(listed, _)| *listed == kind) {
                     disk.inject(*armed, fault.seed.into());
                 }
                 self.take_notices(state, lane, None);
-                false
+                None
             }
         };
-        if struck {
-            state.injector.count(fault.kind);
+        if let Some(effect) = effect {
+            self.struck(state, lane, Strike { kind: fault.kind, step }, effect);
         }
         drop(guard);
         if fault.kind == FaultKind::DiskFull {
             self.later(lasts, move |_| disk.free_space());
         }
+    }
+
+    /// Records that a fault has taken effect.
+    pub(super) fn struck(&self, state: &mut State, lane: Lane, strike: Strike, effect: Effect) {
+        if !self.is_over() {
+            state.record.push_fault(Moment::Time(self.now()), lane, strike, effect);
+            self.stop_if_asked(state);
+        }
+    }
+
+    /// Records the effect of the latest fault of this kind to have fired on the lane.
+    pub(super) fn struck_later(
+        &self,
+        state: &mut State,
+        lane: Lane,
+        kind: FaultKind,
+        effect: Effect,
+    ) {
+        let step = state.injector.fired.get(&(lane, kind)).copied();
+        self.struck(state, lane, Strike { kind, step }, effect);
     }
 
     fn locate(&self, state: &State, lane: Lane, fault: &Fault, probe: Option<Probe>) -> Firing {
@@ -262,19 +262,18 @@ impl World {
     /// Records what the disk's faults have done, during the call at `site` if there is one.
     pub(super) fn take_notices(&self, state: &mut State, lane: Lane, site: Option<Site>) {
         for notice in state.nodes[lane.0].disk.take_notices() {
-            let (fault, place) = match notice {
-                Notice::Struck(fault) => (fault, String::new()),
-                Notice::Damaged(fault, path, range) => (fault, format!(" in {path} at {range:?}")),
+            let (fault, effect) = match notice {
+                Notice::Struck(fault) => (fault, Effect::Plain),
+                Notice::Damaged(fault, path, range) => (fault, Effect::Damage(path, range)),
                 Notice::Dropped(changes) => {
                     let report = CrashReport { changes, files: Vec::new() };
-                    let kind = IncidentKind::FailedSync(site);
-                    state.recorder.incidents.push(Incident { at: self.now(), lane, kind, report });
+                    let (at, kind) = (Moment::Time(self.now()), IncidentKind::FailedSync(site));
+                    state.record.incidents.push(Incident { at, lane, kind, report });
                     continue;
                 }
             };
             for (kind, _) in DISK_FAULTS.iter().filter(|(_, listed)| *listed == fault) {
-                state.injector.count(*kind);
-                self.record_text(state, lane, EventKind::Fault, format_args!("{kind}{place}"));
+                self.struck_later(state, lane, *kind, effect.clone());
             }
         }
     }

@@ -4,26 +4,24 @@
 //! under test runs.
 
 mod clock;
+pub(crate) mod engine;
 mod env;
-mod events;
 mod fs;
 mod host;
 mod injector;
-mod life;
 mod links;
-mod meta_store;
 mod net;
 mod node;
-mod object_store;
 mod oracle;
-mod service;
-mod shared_log;
+pub(crate) mod record;
+pub(crate) mod run;
+mod services;
 mod task;
 mod wait;
 mod workload;
 
 use std::collections::BTreeMap;
-use std::fmt::{self, Write};
+use std::fmt::{self, Display, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
@@ -33,29 +31,25 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 pub use env::SimEnv;
-pub(crate) use events::{Event, EventKind, Incident, IncidentKind, Lane, Recorder};
 pub use fs::{SimFile, SimFs};
 pub use host::Host;
-pub(crate) use life::{CrashPoint, LogLayer, Outcome, Setup, Watch, live};
-pub use meta_store::{MetaChange, SimMeta};
+pub(crate) use injector::Firing;
 pub(crate) use net::NET_PROBES;
 pub use net::{SimConnection, SimListener, SimNet};
 pub use node::{Crashed, Node};
-pub use object_store::{ObjectChange, Objects, SimStore};
-pub use shared_log::SimLog;
-pub(crate) use task::{catching, install_panic_hook};
+pub(crate) use run::{CrashPoint, Outcome, RunOptions, Setup};
+pub use services::{MetaChange, ObjectChange, Objects, SimLog, SimMeta, SimStore};
 pub use wait::SharedState;
 pub use workload::{Reply, Workload};
 
 use crate::Violation;
-use crate::dice::derive;
-use crate::disk::Site;
-use crate::engine::Engine;
 use crate::plan::Anchor;
-use events::{Holding, Sample};
+use crate::random::hash_of;
+use engine::Engine;
 use injector::Injector;
 use node::NodeState;
 use oracle::Oracle;
+use record::{Lane, Moment, Origin, Payload, Record};
 
 /// Hit by every scenario that declares power loss, to show that its crashes had something to take.
 pub(crate) const DISK_PROBES: [Probe; 3] =
@@ -83,24 +77,26 @@ struct Shared {
 
 #[derive(Default)]
 struct State {
-    recorder: Recorder,
+    record: Record,
     /// Indexed by lane. The scenario's own tasks run on the first, which no fault strikes.
     nodes: Vec<NodeState>,
-    cuts: Vec<links::Cut>,
+    links: links::Links,
     network: net::Network,
     injector: Injector,
     oracle: Oracle,
     history: workload::History,
-    tasks: task::Census,
+    tasks: task::TaskTable,
     crash_points: Vec<CrashPoint>,
     probes: BTreeMap<&'static str, u64>,
     healed_at: Option<Duration>,
+    /// When the last pause, downtime or late write that has begun will be over.
+    faults_end: Duration,
     excused: bool,
     waiting_for: String,
     violation: Option<Violation>,
     /// The state of the world at the event that the run was told to stop at.
     snapshot: Option<String>,
-    /// A buffer for text that is only hashed.
+    /// Holds the text of a note while it is hashed.
     scratch: String,
 }
 
@@ -147,14 +143,9 @@ impl World {
         if state.healed_at.is_none() {
             state.healed_at = Some(self.now());
             state.injector.stop();
-            state.cuts.clear();
+            state.links.heal();
             state.nodes.iter_mut().for_each(NodeState::heal);
-            self.record_text(
-                &mut state,
-                Lane::SCENARIO,
-                EventKind::Fault,
-                format_args!("faults stop"),
-            );
+            self.record(&mut state, Lane::SCENARIO, Origin::Unknown, 0, || Payload::Healed);
             self.0.changed.notify_one();
         }
     }
@@ -166,20 +157,18 @@ impl World {
 
     /// How many faults of the plan have taken effect so far.
     pub fn faults_struck(&self) -> u64 {
-        self.0.state.lock().injector.struck.values().sum()
+        self.0.state.lock().record.faults().values().sum()
     }
 
     /// Ends the run with a violation, from any task. The first one stands.
     pub fn fail(&self, violation: Violation) {
         let mut state = self.0.state.lock();
         if !self.is_over() {
-            let violation = state.oracle.put_in_context(violation);
-            let lane = self.current_lane();
+            let violation = state.put_in_context(violation);
             // Messages can hold source paths, which must not reach the digest.
-            let detail = derive(0, violation.invariant.name());
-            self.record(&mut state, lane, EventKind::Violation, detail, None, || {
-                violation.to_string()
-            });
+            let detail = hash_of(violation.invariant.name());
+            let payload = || Payload::Violation(violation.clone());
+            self.record(&mut state, self.current_lane(), Origin::Unknown, detail, payload);
             state.violation = Some(violation);
             self.end();
         }
@@ -187,47 +176,49 @@ impl World {
 
     /// Records that a fault excused something which would otherwise be a violation. Such seeds are
     /// counted, so that excuses cannot quietly hollow out a search.
-    pub fn excuse(&self, what: impl fmt::Display) {
+    pub fn excuse(&self, what: impl Display) {
         self.0.state.lock().excused = true;
         self.note(format_args!("excused: {what}"));
     }
 
     /// Adds a line to the trace and the digest.
-    pub fn note(&self, text: impl fmt::Display) {
-        self.event(self.current_lane(), EventKind::Note, format_args!("{text}"));
+    pub fn note(&self, text: impl Display) {
+        self.add_note(None, &text);
     }
 
     /// Adds a note about something that a violation may [name](Violation::about).
-    pub fn note_about(&self, _subject: impl fmt::Display, text: impl fmt::Display) {
-        self.note(text);
+    pub fn note_about(&self, subject: impl Display, text: impl Display) {
+        self.add_note(Some(&subject), &text);
+    }
+
+    fn add_note(&self, subject: Option<&dyn Display>, text: &dyn Display) {
+        let mut buffer = std::mem::take(&mut self.0.state.lock().scratch);
+        buffer.clear();
+        // This fails only if the caller's `Display` does, and then the text is merely short.
+        _ = write!(buffer, "{text}");
+        let note =
+            || Payload::Note { subject: subject.map(|s| s.to_string()), text: buffer.clone() };
+        self.event(self.current_lane(), hash_of(&buffer), note);
+        self.0.state.lock().scratch = buffer;
     }
 
     /// Adds a value to a named series, such as a watermark. Reports plot them over time.
-    pub fn publish(&self, series: impl fmt::Display, value: u64) {
-        self.note(format_args!("{series} = {value}"));
-        let mut state = self.0.state.lock();
-        if state.recorder.recording {
-            state.recorder.samples.push(Sample {
-                at: self.now(),
-                series: series.to_string(),
-                value,
-            });
-        }
+    pub fn publish(&self, series: impl Display, value: u64) {
+        let sample = || Payload::Published { series: series.to_string(), value };
+        self.event(self.current_lane(), value, sample);
     }
 
     /// Says who holds something from now on, such as a table or a lock. Reports show the holders
     /// over time.
-    pub fn assign(&self, subject: impl fmt::Display, holder: Option<&str>) {
-        self.note(format_args!("{subject} is held by {}", holder.unwrap_or("nobody")));
-        let recorder = &mut self.0.state.lock().recorder;
-        if recorder.recording {
-            let (subject, holder) = (subject.to_string(), holder.map(str::to_owned));
-            recorder.holdings.push(Holding { at: self.now(), subject, holder });
-        }
+    pub fn assign(&self, subject: impl Display, holder: Option<&str>) {
+        self.event(self.current_lane(), hash_of(holder), || Payload::Assigned {
+            subject: subject.to_string(),
+            holder: holder.map(str::to_owned),
+        });
     }
 
     /// Says what the scenario is waiting for, to be shown if time runs out.
-    pub fn waiting_for(&self, what: impl fmt::Display) {
+    pub fn waiting_for(&self, what: impl Display) {
         self.0.state.lock().waiting_for = what.to_string();
     }
 
@@ -244,42 +235,27 @@ impl World {
         self.0.changed.notify_one();
     }
 
-    fn event(&self, lane: Lane, kind: EventKind, text: fmt::Arguments<'_>) {
-        self.record_text(&mut self.0.state.lock(), lane, kind, text);
+    fn is_recording(&self) -> bool {
+        self.0.setup.options.record
     }
 
-    /// Records an event that is told apart by its text.
-    fn record_text(
+    /// Records an event that has no source line.
+    fn event(&self, lane: Lane, detail: u64, payload: impl FnOnce() -> Payload) {
+        self.record(&mut self.0.state.lock(), lane, Origin::Unknown, detail, payload);
+    }
+
+    /// `detail` is a hash of whatever sets the event apart. Only a recording calls `payload`.
+    fn record<P: Into<Option<Payload>>>(
         &self,
         state: &mut State,
         lane: Lane,
-        kind: EventKind,
-        text: fmt::Arguments<'_>,
-    ) {
-        let mut scratch = std::mem::take(&mut state.scratch);
-        scratch.clear();
-        // Writing to a string fails only if a `Display` does, and then the text is merely short.
-        _ = scratch.write_fmt(text);
-        self.record(state, lane, kind, derive(0, &scratch), None, || scratch.clone());
-        state.scratch = scratch;
-    }
-
-    fn record(
-        &self,
-        state: &mut State,
-        lane: Lane,
-        kind: EventKind,
+        origin: Origin,
         detail: u64,
-        site: Option<Site>,
-        text: impl FnOnce() -> String,
+        payload: impl FnOnce() -> P,
     ) {
-        if self.is_over() {
-            return;
-        }
-        state.recorder.record((self.now(), lane, kind), detail, site, text);
-        if self.0.setup.watch.until == Some(state.recorder.count) {
-            state.snapshot = Some(life::describe_world(state, self.now()));
-            self.end();
+        if !self.is_over() {
+            state.record.push(Moment::Time(self.now()), lane, origin, detail, payload);
+            self.stop_if_asked(state);
         }
     }
 }

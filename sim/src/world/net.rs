@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
 use std::future::poll_fn;
 use std::io::{self, ErrorKind};
+use std::panic::Location;
 use std::sync::{Arc, Weak};
 use std::task::{Poll, Waker};
 use std::time::Duration;
@@ -12,12 +13,12 @@ use bytes::Bytes;
 use crashlab_env::{Connection, Env, FRAME_SIZE_MAX, Listener, Net, Probe};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc};
-use xxhash_rust::xxh3::xxh3_64;
 
-use super::events::{EventKind, Lane};
-use super::{SimEnv, State, World};
-use crate::dice::derive;
-use crate::engine::Engine;
+use super::engine::Engine;
+use super::record::{EventId, Lane, Origin, Payload, lineage};
+use super::{SimEnv, World};
+use crate::disk::Site;
+use crate::random::{derive, hash_of};
 
 const HALF_OPEN: Probe = Probe::new("net-half-open");
 const BACK_PRESSURE: Probe = Probe::new("net-back-pressure");
@@ -53,8 +54,9 @@ enum Presence {
 #[derive(Default)]
 struct End {
     presence: Presence,
-    /// What was sent here, with when it arrives. `None` is the peer's close.
-    inbox: VecDeque<(Duration, Option<Bytes>)>,
+    /// What was sent here, with when it arrives and the event that sent it. `None` in place of a
+    /// frame is the peer's close.
+    inbox: VecDeque<(Duration, Option<Bytes>, Option<EventId>)>,
     unread: usize,
     /// The tasks that found the inbox empty. They are woken when a frame arrives, not when it is sent.
     readers: Vec<Waker>,
@@ -63,8 +65,8 @@ struct End {
 impl End {
     fn deliver(&mut self, engine: &Engine, at: Duration, frame: Option<Bytes>) {
         self.unread += frame.as_ref().map_or(0, |frame| HEAD + frame.len());
-        let at = self.inbox.back().map_or(at, |(previous, _)| at.max(*previous));
-        self.inbox.push_back((at, frame));
+        let at = self.inbox.back().map_or(at, |(previous, ..)| at.max(*previous));
+        self.inbox.push_back((at, frame, lineage::latest()));
         self.readers.drain(..).for_each(|reader| engine.wake_at(at, &reader));
     }
 }
@@ -87,17 +89,15 @@ impl Link {
     }
 }
 
-impl World {
-    /// Resets a node's connections. False if it has none.
-    pub(super) fn reset_connections(&self, state: &mut State, lane: Lane) -> bool {
-        let links = state.network.links.extract_if(.., |(lanes, _)| lanes.contains(&lane));
-        let reset = links.filter_map(|(_, link)| link.upgrade()).map(|link| link.reset()).count();
-        if reset > 0 {
-            self.record_text(state, lane, EventKind::Fault, format_args!("connections reset"));
-        }
-        reset > 0
+impl Network {
+    /// Resets a node's connections, and says whether it had any.
+    pub(super) fn reset(&mut self, lane: Lane) -> bool {
+        let links = self.links.extract_if(.., |(lanes, _)| lanes.contains(&lane));
+        links.filter_map(|(_, link)| link.upgrade()).map(|link| link.reset()).count() > 0
     }
+}
 
+impl World {
     fn is_up(&self, lane: Lane) -> bool {
         let state = self.0.state.lock();
         let node = &state.nodes[lane.0];
@@ -148,10 +148,10 @@ impl Net for SimNet {
         let (world, lane) = (env.world(), env.process().lane);
         let listener = || world.0.state.lock().network.listeners.get(address).cloned();
         let Some((peer, _)) = listener() else {
-            world.sleep(world.transit(lane, lane)).await;
+            world.travel(lane, lane, world.transit(lane, lane)).await;
             return Err(ErrorKind::ConnectionRefused.into());
         };
-        world.sleep(world.transit(lane, peer)).await;
+        world.travel(lane, peer, world.transit(lane, peer)).await;
         // A machine without power refuses nothing. The request is repeated until it is back.
         let off_until = world.0.state.lock().nodes[peer.0].off_until;
         world.sleep(off_until.saturating_sub(world.now())).await;
@@ -163,7 +163,7 @@ impl Net for SimNet {
             links.push(([lane, peer], Arc::downgrade(&link)));
             SimConnection { env: env.clone(), peer, link, side: 0 }
         });
-        world.sleep(world.transit(peer, lane)).await;
+        world.travel(peer, lane, world.transit(peer, lane)).await;
         connection.ok_or(ErrorKind::ConnectionRefused.into())
     }
 }
@@ -228,9 +228,9 @@ impl SimConnection {
     }
 
     fn deliver(&self, frame: Option<Bytes>) {
-        let (world, other) = (self.env.world(), 1 - self.side);
-        let at = world.now() + world.transit(self.env.process().lane, self.peer);
-        self.link.ends.lock()[other].deliver(&world.0.engine, at, frame);
+        let (world, lane) = (self.env.world(), self.env.process().lane);
+        let at = world.now() + world.transit(lane, self.peer);
+        self.link.ends.lock()[1 - self.side].deliver(&world.0.engine, at, frame);
     }
 
     fn poll_receive(&self, waker: &Waker) -> Poll<io::Result<Option<Bytes>>> {
@@ -241,22 +241,22 @@ impl SimConnection {
             }
             None if end.readers.iter().any(|reader| reader.will_wake(waker)) => {}
             None => end.readers.push(waker.clone()),
-            Some((at, _)) if *at > world.now() => world.0.engine.wake_at(*at, waker),
-            Some((_, None)) => return Poll::Ready(Ok(None)),
-            Some((_, Some(frame))) => {
+            Some((at, ..)) if *at > world.now() => world.0.engine.wake_at(*at, waker),
+            _ if world.poll_link(self.peer, self.env.process().lane, waker).is_pending() => {}
+            Some((_, None, _)) => return Poll::Ready(Ok(None)),
+            Some((_, Some(frame), sent)) => {
+                lineage::follow(*sent);
                 if end.unread > WINDOWS[0] {
                     self.link.room[1 - self.side].notify_waiters();
                 }
                 end.unread -= HEAD + frame.len();
-                return Poll::Ready(Ok(end.inbox.pop_front().and_then(|(_, frame)| frame)));
+                return Poll::Ready(Ok(end.inbox.pop_front().and_then(|(_, frame, _)| frame)));
             }
         }
         Poll::Pending
     }
-}
 
-impl Connection for SimConnection {
-    async fn send(&self, frame: Bytes) -> io::Result<()> {
+    async fn send_from(&self, site: Site, frame: Bytes) -> io::Result<()> {
         if frame.len() > FRAME_SIZE_MAX {
             return Err(io::Error::new(ErrorKind::InvalidInput, "the frame is too large"));
         }
@@ -270,13 +270,8 @@ impl Connection for SimConnection {
             }
         }
         self.backlog()?;
-        {
-            let state = &mut *world.0.state.lock();
-            let peer = state.recorder.recording.then(|| state.nodes[self.peer.0].name.clone());
-            world.record(state, lane, EventKind::Remote, xxh3_64(&frame), None, || {
-                format!("send {} B to {}", frame.len(), peer.unwrap_or_default())
-            });
-        }
+        let message = || Payload::Message(self.peer, frame.clone());
+        world.record(&mut world.0.state.lock(), lane, Origin::Line(site), hash_of(&frame), message);
         self.deliver(Some(frame));
 
         let window = || WINDOWS[derive(world.0.setup.world.schedule.into(), "window") as usize % 2];
@@ -292,6 +287,12 @@ impl Connection for SimConnection {
             env.probe(BACK_PRESSURE);
             room.await;
         }
+    }
+}
+
+impl Connection for SimConnection {
+    fn send(&self, frame: Bytes) -> impl Future<Output = io::Result<()>> + Send {
+        self.send_from(Location::caller(), frame)
     }
 
     async fn receive(&self) -> io::Result<Option<Bytes>> {

@@ -7,14 +7,18 @@ use std::time::Duration;
 use crashlab_env::Env;
 
 use super::env::{Process, SimEnv};
-use super::events::{EventKind, Incident, IncidentKind, Lane};
+use super::record::{Effect, Incident, IncidentKind, Lane, Moment, Payload, Strike};
 use super::{DISK_PROBES, State, World};
-use crate::dice::{Dice, derive};
+use crate::Invariant;
 use crate::disk::{Disk, Fate, Survival};
-use crate::plan::Fault;
+use crate::plan::{Fault, FaultKind};
+use crate::random::{Rng, derive};
+use crate::words::lookup;
 
 /// Long enough for a dead process's destructors to have run.
 const RESTART_MIN: Duration = Duration::from_micros(200);
+/// How far a node's calendar starts from the true one, either way.
+const SKEW_MAX_MS: u64 = 250;
 
 /// A machine in the simulated world.
 #[derive(Clone, Debug)]
@@ -30,7 +34,9 @@ pub struct Node {
 pub struct Crashed;
 
 pub(super) struct NodeState {
-    pub(super) name: String,
+    /// Drawn from its name, and the source of all its randomness.
+    pub(super) seed: u64,
+    pub(super) is_service: bool,
     pub(super) disk: Disk,
     pub(super) process: Option<Arc<Process>>,
     pub(super) boots: u64,
@@ -39,18 +45,18 @@ pub(super) struct NodeState {
     pub(super) off_until: Duration,
     pub(super) slow_until: Duration,
     /// Draws the disk's latencies.
-    pub(super) dice: Dice,
+    pub(super) rng: Rng,
     pub(super) calls: u32,
     /// How far its calendar is from the true one.
     pub(super) clock_offset_ms: i64,
     /// The faults that a service has yet to act on, and when each ends.
-    pub(super) trouble: Vec<(Fault, Duration)>,
+    pub(super) armed: Vec<(Fault, Duration)>,
 }
 
 impl NodeState {
     pub(super) fn heal(&mut self) {
         self.disk.heal();
-        self.trouble.clear();
+        self.armed.clear();
         self.slow_until = Duration::ZERO;
     }
 }
@@ -61,7 +67,8 @@ impl Node {
     }
 
     /// Boots a process, once the node is up, and runs `main` in it. When `main` returns the
-    /// process exits and its other tasks die. Call it in a loop to restart after crashes.
+    /// process exits and its other tasks die. To restart it after crashes, use
+    /// [`host`](Self::host).
     pub async fn run<F>(&self, main: impl FnOnce(SimEnv) -> F) -> Result<F::Output, Crashed>
     where
         F: Future + Send + 'static,
@@ -75,7 +82,7 @@ impl Node {
             }
             self.world.0.engine.sleep_until(down_until).await;
         }
-        self.world.event(self.lane, EventKind::Node, format_args!("process starts"));
+        self.world.event(self.lane, 0, || Payload::ProcessStarted);
         let env = self.world.process_on(self.lane);
         let _exit = Exit(self, &env);
         env.spawn(main(env.clone())).await.map_err(|_| Crashed)
@@ -88,12 +95,24 @@ impl Node {
 
     /// Kills the process now. If the caller is one of its tasks, it stops at its next await.
     pub fn kill(&self) {
-        self.world.kill(&mut self.world.0.state.lock(), self.lane, Duration::ZERO);
+        self.strike(FaultKind::Kill, |state| {
+            self.world.stop_process(state, self.lane, Duration::ZERO).then_some(Effect::Plain)
+        });
     }
 
     /// Cuts the power now.
     pub fn power_loss(&self, survival: &Survival) {
-        self.world.cut_power(&mut self.world.0.state.lock(), self.lane, survival, Duration::ZERO);
+        self.strike(FaultKind::PowerLoss, |state| {
+            Some(self.world.cut_power(state, self.lane, survival, Duration::ZERO))
+        });
+    }
+
+    /// Makes a fault that is not in the plan.
+    fn strike(&self, kind: FaultKind, fault: impl FnOnce(&mut State) -> Option<Effect>) {
+        let state = &mut *self.world.0.state.lock();
+        if let Some(effect) = fault(state) {
+            self.world.struck(state, self.lane, Strike { kind, step: None }, effect);
+        }
     }
 }
 
@@ -104,41 +123,69 @@ impl Drop for Exit<'_> {
     fn drop(&mut self) {
         let Self(Node { world, lane }, env) = self;
         if env.process().is_alive() {
-            let mut state = world.0.state.lock();
-            world.record_text(&mut state, *lane, EventKind::Node, format_args!("process exits"));
-            world.stop_process(&mut state, *lane, Duration::ZERO);
+            world.event(*lane, 0, || Payload::ProcessExited);
+            world.stop_process(&mut world.0.state.lock(), *lane, Duration::ZERO);
         }
     }
 }
 
 impl World {
+    /// Cuts the power of the node of this name, which loses everything that it had not synced.
+    pub fn crash(&self, node: &str) {
+        if let Some(lane) = self.known_lane(node) {
+            Node::new(self.clone(), lane).power_loss(&Survival::Nothing);
+        }
+    }
+
+    /// Stops the process on the node of this name for a time. It then goes on where it was.
+    pub fn pause(&self, node: &str, duration: Duration) {
+        if let Some(lane) = self.known_lane(node) {
+            let pause = |state: &mut State| self.pause_process(state, lane, duration);
+            Node::new(self.clone(), lane).strike(FaultKind::Pause, pause);
+        }
+    }
+
+    /// A name that is not in use ends the run, so that a misspelt fault cannot pass unnoticed.
+    pub(super) fn known_lane(&self, name: &str) -> Option<Lane> {
+        let names = self.0.state.lock().record.lanes.clone();
+        let found = lookup("node or service", name, names.iter().enumerate(), |(_, name)| name);
+        let refuse =
+            |error: crate::Error| self.fail(Invariant::SIMULATED.broken(error.to_string()));
+        found.map(|(lane, _)| Lane(lane)).map_err(refuse).ok()
+    }
+
     /// The lane of this name, made on first use.
     pub(super) fn lane(&self, name: &str) -> Lane {
         let mut state = self.0.state.lock();
-        Lane(state.nodes.iter().position(|node| node.name == name).unwrap_or_else(|| {
+        Lane(state.record.lanes.iter().position(|known| known == name).unwrap_or_else(|| {
             let setup = &self.0.setup;
             let disk = Disk::new(setup.world.profile);
             let lane = Lane(state.nodes.len());
-            disk.spare(setup.watch.spared.iter().filter(|(on, _)| *on == lane).map(|(_, id)| *id));
-            let skew = (derive(setup.world.schedule.into(), name) % 501) as i64 - 250;
+            disk.spare(
+                setup.options.spared.iter().filter(|(on, _)| *on == lane).map(|(_, id)| *id),
+            );
+            let seed = derive(setup.world.schedule.into(), name);
+            let skew = (seed % (2 * SKEW_MAX_MS + 1)) as i64 - SKEW_MAX_MS as i64;
+            state.record.lanes.push(name.to_owned());
             state.nodes.push(NodeState {
-                name: name.to_owned(),
+                seed,
+                is_service: false,
                 disk,
                 process: None,
                 boots: 0,
                 down_until: Duration::ZERO,
                 off_until: Duration::ZERO,
                 slow_until: Duration::ZERO,
-                dice: Dice::new(derive(setup.world.schedule.into(), name)),
+                rng: Rng::new(seed),
                 calls: 0,
                 clock_offset_ms: if lane == Lane::SCENARIO { 0 } else { skew },
-                trouble: Vec::new(),
+                armed: Vec::new(),
             });
             lane.0
         }))
     }
 
-    /// Whether there was a process to stop. Its handles die before its tasks do, so that their
+    /// Stops the process, and says whether there was one. Its handles die before its tasks do, so that their
     /// destructors reach nothing.
     pub(super) fn stop_process(&self, state: &mut State, lane: Lane, down: Duration) -> bool {
         let node = &mut state.nodes[lane.0];
@@ -160,33 +207,20 @@ impl World {
     }
 
     /// Sets the process's clock to run at 75 to 125% of the true rate.
-    pub(super) fn drift(&self, state: &mut State, lane: Lane, seed: u32) -> bool {
-        let Some(process) = &state.nodes[lane.0].process else { return false };
+    pub(super) fn drift(&self, state: &mut State, lane: Lane, seed: u32) -> Option<Effect> {
         let percent = 75 + seed % 51;
-        process.clock.drift(self.now(), percent);
-        let text = format_args!("the clock runs at {percent}% of its rate");
-        self.record_text(state, lane, EventKind::Fault, text);
-        true
+        state.nodes[lane.0].process.as_ref()?.clock.drift(self.now(), percent);
+        Some(Effect::ClockRate { percent })
     }
 
-    pub(super) fn kill(&self, state: &mut State, lane: Lane, down: Duration) -> bool {
-        let killed = self.stop_process(state, lane, down);
-        if killed {
-            self.record_text(state, lane, EventKind::Fault, format_args!("process killed"));
-        }
-        killed
-    }
-
-    pub(super) fn pause(&self, state: &mut State, lane: Lane, lasts: Duration) -> bool {
-        let Some(process) = state.nodes[lane.0].process.clone() else { return false };
-        process.pause_until(self.now() + lasts);
-        self.record_text(
-            state,
-            lane,
-            EventKind::Fault,
-            format_args!("process paused for {lasts:?}"),
-        );
-        true
+    pub(super) fn pause_process(
+        &self,
+        state: &State,
+        lane: Lane,
+        lasts: Duration,
+    ) -> Option<Effect> {
+        state.nodes[lane.0].process.as_ref()?.pause_until(self.now().saturating_add(lasts));
+        Some(Effect::Lasts(lasts))
     }
 
     pub(super) fn cut_power(
@@ -195,11 +229,11 @@ impl World {
         lane: Lane,
         survival: &Survival,
         down: Duration,
-    ) {
+    ) -> Effect {
         let report = state.nodes[lane.0].disk.power_loss(survival);
         self.stop_machine(state, lane, down);
         let [write_lost, write_torn, name_lost] = DISK_PROBES;
-        let mut taken = 0;
+        let mut lost = 0;
         for change in report.changes.iter().filter(|change| change.fate != Fate::Survived) {
             let probe = match change.fate {
                 _ if change.is_name() => name_lost,
@@ -207,12 +241,11 @@ impl World {
                 _ => write_lost,
             };
             *state.probes.entry(probe.name()).or_default() += 1;
-            taken += 1;
+            lost += 1;
         }
-        let unsynced = report.changes.len();
-        let text = format_args!("power loss: {taken} of {unsynced} unsynced changes lost or torn");
-        self.record_text(state, lane, EventKind::Fault, text);
-        let kind = IncidentKind::PowerLoss;
-        state.recorder.incidents.push(Incident { at: self.now(), lane, kind, report });
+        let effect = Effect::ChangesLost { lost, unsynced: report.changes.len() };
+        let (at, kind) = (Moment::Time(self.now()), IncidentKind::PowerLoss);
+        state.record.incidents.push(Incident { at, lane, kind, report });
+        effect
     }
 }

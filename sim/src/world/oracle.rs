@@ -4,18 +4,18 @@
 //! keeps. Recovery from the copies happens after the scenario has ended, so it cannot disturb the
 //! run's own schedule.
 
-use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
 use std::time::Duration;
 
-use super::events::{EventKind, Incident, IncidentKind, Lane};
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+
+use super::record::{Incident, IncidentKind, Lane, Moment, Payload};
 use super::{Node, SimEnv, State, World};
 use crate::Violation;
-use crate::dice::{mix, scale};
 use crate::disk::{CrashReport, Disk, Survival};
-use crate::words::time;
+use crate::random::{mix, scale};
 
-/// Of this many promises that can be tested at once, as many as the budget are.
+/// `check_images` tests a promise with a probability of the budget out of this.
 const IMAGE_CHECK_ODDS: u64 = 8;
 
 type Check = Box<dyn Fn(SimEnv) -> BoxFuture<'static, Result<(), Violation>> + Send + Sync>;
@@ -35,20 +35,32 @@ pub(super) struct Oracle {
     kept: Vec<Promise>,
     /// Where images are recovered, once that has begun.
     pub(super) lane: Option<Lane>,
-    /// The power loss now being supposed, in words.
-    supposing: Option<String>,
+    /// What survives the power loss that is now being supposed.
+    supposing: Option<Survival>,
 }
 
-impl Oracle {
+impl State {
+    /// Records that the oracle is about to check what a power loss at `at` could have left.
+    fn suppose(&mut self, lane: Lane, at: Duration, survival: Survival, report: CrashReport) {
+        let (at, kind) = (Moment::Time(at), IncidentKind::Supposed);
+        self.record.incidents.push(Incident { at, lane, kind, report });
+        self.oracle.supposing = Some(survival);
+    }
+
+    /// Says in the message which power loss the violation supposes, if any.
     pub(super) fn put_in_context(&self, mut violation: Violation) -> Violation {
-        if let Some(supposition) = &self.supposing {
-            violation.message = format!("{supposition}: {}", violation.message);
+        if let Some((crash, survival)) =
+            self.record.supposed_crash().zip(self.oracle.supposing.as_ref())
+        {
+            let (node, at) = (self.record.name(crash.lane), crash.at);
+            violation.message =
+                format!("if {node} loses power at {at}, {survival}: {}", violation.message);
         }
         violation
     }
 }
 
-/// The distinct ones among three images: no one image is the worst.
+/// Up to three distinct images. No one image is the worst for every mistake, so several are tried.
 fn images(disk: &Disk, seed: u64) -> Vec<(Survival, Disk, CrashReport)> {
     let survivals = [Survival::Nothing, Survival::NamesOnly, Survival::Random(seed)];
     let mut found: Vec<(Survival, Disk, CrashReport)> = Vec::new();
@@ -60,18 +72,6 @@ fn images(disk: &Disk, seed: u64) -> Vec<(Survival, Disk, CrashReport)> {
         }
     }
     found
-}
-
-/// Records a supposed power loss, and gives it in words.
-fn suppose(
-    state: &mut State,
-    lane: Lane,
-    at: Duration,
-    survival: &Survival,
-    report: CrashReport,
-) -> String {
-    state.recorder.incidents.push(Incident { at, lane, kind: IncidentKind::Supposed, report });
-    format!("if {} loses power at {}, {survival}", state.nodes[lane.0].name, time(at))
 }
 
 impl Node {
@@ -90,10 +90,7 @@ impl Node {
         }
         for (survival, image, report) in images(&self.disk(), seed) {
             if let Err(violation) = check(&image) {
-                let mut state = world.0.state.lock();
-                state.oracle.supposing =
-                    Some(suppose(&mut state, self.lane, world.now(), &survival, report));
-                drop(state);
+                world.0.state.lock().suppose(self.lane, world.now(), survival, report);
                 return world.fail(violation);
             }
         }
@@ -150,20 +147,14 @@ impl World {
         self.0.state.lock().oracle.lane = Some(node.lane);
         for promise in promises {
             for (survival, image, report) in images(&promise.disk, promise.rank) {
+                self.event(node.lane, 0, || Payload::Supposed(promise.lane, survival.clone()));
                 {
                     let mut state = self.0.state.lock();
-                    let text = suppose(&mut state, promise.lane, promise.at, &survival, report);
-                    self.record_text(
-                        &mut state,
-                        node.lane,
-                        EventKind::Fault,
-                        format_args!("{text}"),
-                    );
-                    state.oracle.supposing = Some(text);
+                    state.suppose(promise.lane, promise.at, survival, report);
                     state.nodes[node.lane.0].disk = image;
                 }
                 node.run(&promise.check).await.unwrap_or(Ok(()))?;
-                self.0.state.lock().recorder.incidents.pop();
+                self.0.state.lock().record.incidents.pop();
             }
         }
         Ok(())

@@ -1,17 +1,17 @@
 //! Every task is wrapped, so that a panic or a livelock ends the run whether or not anyone joins
 //! the task, and so that a deadlock can list the tasks that are left.
 
-use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Once};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use super::env::Process;
-use super::events::{EventKind, Lane};
+use super::record::lineage::Lineage;
+use super::record::{Effect, Lane, TaskId};
+use super::run::catching;
 use super::{State, World};
 use crate::disk::{Site, site_text};
 use crate::{FaultKind, Invariant};
@@ -23,52 +23,16 @@ const BUSY_WINDOW: Duration = Duration::from_nanos(WINDOW * 80);
 /// A run that takes more polls than this is spinning, even if it sleeps between turns.
 const POLLS_MAX: u64 = 100 * WINDOW;
 
-thread_local! {
-    /// `Some` while a task runs on this thread, holding the text of its latest panic.
-    static CAUGHT: Cell<Option<String>> = const { Cell::new(None) };
-}
-
-/// Makes panics of simulated tasks silent, and keeps their text. Others print as before.
-pub(crate) fn install_panic_hook() {
-    static ONCE: Once = Once::new();
-    ONCE.call_once(|| {
-        let previous = std::panic::take_hook();
-        std::panic::set_hook(Box::new(move |info| {
-            let caught = CAUGHT.try_with(Cell::take).ok().flatten();
-            // A second panic while unwinding aborts, so it must be printed now.
-            if caught.as_ref().is_none_or(|earlier| !earlier.is_empty()) {
-                previous(info);
-            }
-            if caught.is_some() {
-                let place = info.location().map(|at| format!("{}:{}", at.file(), at.line()));
-                let message = info.payload_as_str().unwrap_or("no message");
-                CAUGHT.set(Some(format!("panicked at {}: {message}", place.unwrap_or_default())));
-            }
-        }));
-    });
-}
-
-pub(crate) fn catching<T>(body: impl FnOnce() -> T) -> Result<T, String> {
-    let outer = CAUGHT.replace(Some(String::new()));
-    let result = catch_unwind(AssertUnwindSafe(body));
-    let caught = CAUGHT.replace(outer);
-    // A panic of another thread, passed on by `resume_unwind`, never reaches this thread's hook.
-    result.map_err(|payload| {
-        let text = payload.downcast_ref::<String>().map(String::as_str);
-        let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
-        caught.filter(|own| !own.is_empty()).unwrap_or_else(|| format!("panicked: {text}"))
-    })
-}
-
 /// The live tasks, by where they run and where they were spawned.
 #[derive(Default)]
-pub(super) struct Census {
+pub(super) struct TaskTable {
     pub(super) live: BTreeMap<(Lane, Site), usize>,
+    last_id: TaskId,
     window_start: Duration,
     stalls: Vec<Stall>,
 }
 
-/// It holds the first task of its lane to wait, from a certain poll on.
+/// A stall that has yet to begin. From a certain poll on, it takes the first task of its lane that waits.
 struct Stall {
     lane: Lane,
     from_poll: u64,
@@ -92,30 +56,32 @@ impl World {
         let Stall { lasts, .. } = stalls.remove(due);
         self.0.stall_armed.store(!stalls.is_empty(), Ordering::Relaxed);
         state.healed_at.is_none().then(|| {
-            state.injector.count(FaultKind::Stall);
-            self.record_text(
-                state,
-                lane,
-                EventKind::Fault,
-                format_args!("a task stalls for {lasts:?}"),
-            );
+            self.struck_later(state, lane, FaultKind::Stall, Effect::Lasts(lasts));
+            state.faults_end = state.faults_end.max(self.now() + lasts);
             self.now() + lasts
         })
     }
 }
 
-pub(super) struct Watched<F> {
+pub(super) struct Supervised<F> {
     future: Option<Pin<Box<F>>>,
     process: Arc<Process>,
     key: (Lane, Site),
     stalled_until: Option<Duration>,
+    /// Present while the run is being recorded.
+    lineage: Option<Arc<Lineage>>,
 }
 
-impl<F> Watched<F> {
+impl<F> Supervised<F> {
     pub(super) fn new(process: Arc<Process>, site: Site, future: F) -> Self {
         let key = (process.lane, site);
-        *process.world.0.state.lock().tasks.live.entry(key).or_default() += 1;
-        Self { future: Some(Box::pin(future)), process, key, stalled_until: None }
+        let lineage = {
+            let tasks = &mut process.world.0.state.lock().tasks;
+            *tasks.live.entry(key).or_default() += 1;
+            tasks.last_id.0 += 1;
+            process.world.is_recording().then(|| Lineage::new(tasks.last_id))
+        };
+        Self { future: Some(Box::pin(future)), process, key, stalled_until: None, lineage }
     }
 
     #[cold]
@@ -135,7 +101,7 @@ impl<F> Watched<F> {
     }
 }
 
-impl<F: Future<Output = ()>> Future for Watched<F> {
+impl<F: Future<Output = ()>> Future for Supervised<F> {
     type Output = ();
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
@@ -156,10 +122,16 @@ impl<F: Future<Output = ()>> Future for Watched<F> {
         let Some(future) = this.future.as_mut().filter(|_| !world.is_over()) else {
             return Poll::Pending;
         };
-        let polled = catching(|| future.as_mut().poll(cx)).unwrap_or_else(|panic| {
-            world.fail(Invariant::NO_PANIC.broken(panic));
-            Poll::Ready(())
-        });
+        let mut poll = |cx: &mut Context<'_>| {
+            catching(|| future.as_mut().poll(cx)).unwrap_or_else(|panic| {
+                world.fail(Invariant::NO_PANIC.broken(panic));
+                Poll::Ready(())
+            })
+        };
+        let polled = match &this.lineage {
+            Some(lineage) => lineage.enter(cx.waker(), poll),
+            None => poll(cx),
+        };
         if polled.is_pending() && shared.stall_armed.load(Ordering::Relaxed) {
             this.stalled_until = world.take_stall(lane, polls);
         }
@@ -167,7 +139,7 @@ impl<F: Future<Output = ()>> Future for Watched<F> {
     }
 }
 
-impl<F> Drop for Watched<F> {
+impl<F> Drop for Supervised<F> {
     fn drop(&mut self) {
         // The executor would abort the process on a panic here.
         if let Err(panic) = catching(|| self.future = None) {

@@ -7,14 +7,15 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crashlab_env::{Env, Task};
 
-use super::events::{EventKind, Lane};
+use super::record::{Lane, Operation, Payload};
 use super::{SimEnv, World};
 use crate::Violation;
 use crate::plan::{Step, StepId};
+use crate::random::hash_of;
 
 /// How an operation ended, with a few words for the trace. One that never ends, because its
 /// process crashed, is recorded as unknown.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Reply {
     /// It took effect.
@@ -39,14 +40,14 @@ impl Display for Reply {
 #[derive(Default)]
 pub(super) struct History {
     pub(super) invoked: u64,
-    pub(super) in_flight: BTreeMap<StepId, Arc<str>>,
+    pub(super) in_flight: BTreeMap<StepId, Arc<Operation>>,
 }
 
 /// The operations of a run that have not started yet. Clones share one position, so a restarted
 /// process goes on where the crashed one stopped.
 #[derive(Debug)]
 pub struct Workload<Op> {
-    steps: Arc<[Step<Op>]>,
+    steps: Arc<[(Step<Arc<Op>>, Arc<Operation>)]>,
     next: Arc<AtomicUsize>,
 }
 
@@ -57,8 +58,16 @@ impl<Op> Clone for Workload<Op> {
 }
 
 impl<Op: Clone + Display> Workload<Op> {
-    pub(crate) fn new(steps: Vec<Step<Op>>) -> Self {
-        Self { steps: steps.into(), next: Arc::default() }
+    pub(crate) fn new(steps: Vec<Step<Op>>, subjects: impl Fn(&Op) -> Vec<String>) -> Self
+    where
+        Op: Send + Sync + 'static,
+    {
+        let shared = |Step { id, client, pause, op }| {
+            let (subjects, op) = (subjects(&op), Arc::new(op));
+            let operation = Arc::new(Operation { step: id, op: op.clone(), subjects });
+            (Step { id, client, pause, op }, operation)
+        };
+        Self { steps: steps.into_iter().map(shared).collect(), next: Arc::default() }
     }
 
     /// Starts the remaining operations in order, each as a task of `env`, and waits for them.
@@ -70,7 +79,7 @@ impl<Op: Clone + Display> Workload<Op> {
         F: Future<Output = Result<Reply, Violation>> + Send + 'static,
     {
         let mut clients: BTreeMap<u8, Task<()>> = BTreeMap::new();
-        while let Some(step) = self.steps.get(self.next.load(Ordering::Relaxed)) {
+        while let Some((step, operation)) = self.steps.get(self.next.load(Ordering::Relaxed)) {
             if let Some(previous) = clients.remove(&step.client) {
                 _ = previous.await;
             }
@@ -81,8 +90,8 @@ impl<Op: Clone + Display> Workload<Op> {
                 return;
             }
             self.next.fetch_add(1, Ordering::Relaxed);
-            let call = Invocation::new(env, step.id, step.op.to_string().into());
-            let reply = perform(step.op.clone());
+            let call = InFlight::new(env, operation);
+            let reply = perform(Op::clone(&step.op));
             clients.insert(step.client, env.spawn(async move { call.finish(reply.await) }));
         }
         for task in clients.into_values() {
@@ -92,42 +101,43 @@ impl<Op: Clone + Display> Workload<Op> {
 }
 
 /// An operation in flight. Dropped unfinished, it records an unknown outcome.
-struct Invocation {
+struct InFlight {
     world: World,
     lane: Lane,
     id: StepId,
 }
 
-impl Invocation {
-    fn new(env: &SimEnv, id: StepId, text: Arc<str>) -> Self {
-        let (world, lane) = (env.world().clone(), env.process().lane);
-        let mut state = world.0.state.lock();
-        state.history.invoked += 1;
-        state.history.in_flight.insert(id, text.clone());
-        world.record_text(&mut state, lane, EventKind::Op, format_args!("{text}"));
-        drop(state);
+impl InFlight {
+    fn new(env: &SimEnv, operation: &Arc<Operation>) -> Self {
+        let (world, lane, id) = (env.world().clone(), env.process().lane, operation.step);
+        {
+            let history = &mut world.0.state.lock().history;
+            history.invoked += 1;
+            history.in_flight.insert(id, operation.clone());
+        }
+        world.event(lane, id.0.into(), || Payload::Invoked(operation.clone()));
         world.on_operation(id);
         Self { world, lane, id }
     }
 
     fn finish(self, result: Result<Reply, Violation>) {
         match result {
-            Ok(reply) => self.close(&reply),
+            Ok(reply) => self.close(reply),
             Err(violation) => self.world.fail(violation),
         }
     }
 
-    fn close(&self, reply: &Reply) {
-        let mut state = self.world.0.state.lock();
-        if let Some(text) = state.history.in_flight.remove(&self.id) {
-            let line = format_args!("{text}: {reply}");
-            self.world.record_text(&mut state, self.lane, EventKind::Op, line);
+    fn close(&self, reply: Reply) {
+        let operation = self.world.0.state.lock().history.in_flight.remove(&self.id);
+        if let Some(operation) = operation {
+            let detail = hash_of((self.id, &reply));
+            self.world.event(self.lane, detail, || Payload::Replied(operation, reply));
         }
     }
 }
 
-impl Drop for Invocation {
+impl Drop for InFlight {
     fn drop(&mut self) {
-        self.close(&Reply::Unknown(String::new()));
+        self.close(Reply::Unknown(String::new()));
     }
 }

@@ -5,6 +5,7 @@ mod crashes;
 mod determinism;
 mod net;
 mod object_store;
+mod scripts;
 mod supervision;
 mod untrusted;
 

@@ -5,11 +5,11 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::dice::{mix, scale};
 use crate::disk::{BLOCK, SECTOR};
+use crate::random::{mix, scale};
 
 /// Which unsynced changes survive a power loss, within what the profile permits.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Survival {

@@ -6,11 +6,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::choice::{Aspect, Chooser};
-use crate::dice::{Dice, mix};
 use crate::disk::change::{Change, ChangeId, Fate};
 use crate::disk::data::{Data, pieces};
 use crate::disk::file::{Edit, EditKind, FileNode};
 use crate::disk::{BLOCK, Profile, SECTOR};
+use crate::random::{Rng, mix};
 
 /// What one edit's change of length came to.
 #[derive(Clone, Copy)]
@@ -76,7 +76,7 @@ impl Contents<'_, '_> {
         let possible = self.profile == Profile::Posix && !self.spared.contains(&edit.id);
         if possible && !range.is_empty() && self.chooser.pick(Aspect::Fill, self.key, 2) == 1 {
             let len = (range.end - range.start) as usize;
-            data.write(range.start, &Dice::new(mix(edit.id.0, range.start)).bytes(len));
+            data.write(range.start, &Rng::new(mix(edit.id.0, range.start)).bytes(len));
         }
     }
 

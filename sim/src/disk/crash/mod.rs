@@ -17,7 +17,7 @@ use super::file::FileNode;
 use super::names::{Dir, Ino, Names};
 use super::state::State;
 use super::{BLOCK, Profile};
-use crate::dice::{derive, mix};
+use crate::random::{derive, mix};
 
 pub(super) fn crash(state: &State, survival: &Survival) -> (State, CrashReport) {
     let (after, changes) = settle(state, &mut Chooser::new(survival, state.tears_sectors));

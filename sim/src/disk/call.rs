@@ -1,0 +1,95 @@
+//! A disk call as data, and the hook that sees each call before it takes effect.
+
+use std::ops::Range;
+use std::path::PathBuf;
+use std::{fmt, io};
+
+use parking_lot::MutexGuard;
+
+use super::Site;
+
+/// What a call does.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Action {
+    /// Opens a file that must exist.
+    Open,
+    /// Opens a file, and may create or truncate it.
+    Create,
+    CreateDir,
+    RemoveFile,
+    RemoveDir,
+    RenameTo(PathBuf),
+    List,
+    SyncDir,
+    Lock,
+    Size,
+    Read(Range<u64>),
+    Write(Range<u64>),
+    Sync,
+    SetLen(u64),
+    Allocate(u64),
+}
+
+impl Action {
+    pub(crate) fn open(mode: super::OpenMode) -> Self {
+        use super::OpenMode::{Read, Write};
+        if matches!(mode, Read | Write) { Self::Open } else { Self::Create }
+    }
+
+    pub(crate) fn read(offset: u64, len: usize) -> Self {
+        Self::Read(offset..offset.saturating_add(len as u64))
+    }
+
+    pub(crate) fn write(offset: u64, len: usize) -> Self {
+        Self::Write(offset..offset.saturating_add(len as u64))
+    }
+
+    pub(crate) fn is_sync(&self) -> bool {
+        matches!(self, Self::Sync | Self::SyncDir)
+    }
+
+    /// Whether it leaves the disk as it was.
+    pub(crate) fn only_reads(&self) -> bool {
+        matches!(self, Self::Open | Self::List | Self::Size | Self::Read(_))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Call {
+    pub(crate) action: Action,
+    /// An open file goes by its latest name.
+    pub(crate) path: String,
+}
+
+/// Saved explorer cases hold these words, and compare them when they are replayed.
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let path = &self.path;
+        match &self.action {
+            Action::Open | Action::Create => write!(f, "open {path}"),
+            Action::CreateDir => write!(f, "create_dir {path}"),
+            Action::RemoveFile => write!(f, "remove_file {path}"),
+            Action::RemoveDir => write!(f, "remove_dir {path}"),
+            Action::RenameTo(to) => write!(f, "rename {path} to {}", to.display()),
+            Action::List => write!(f, "list {path}"),
+            Action::SyncDir => write!(f, "sync_dir {path}"),
+            Action::Lock => write!(f, "lock {path}"),
+            Action::Size => write!(f, "size of {path}"),
+            Action::Read(range) if range.end == u64::MAX => write!(f, "read {path}"),
+            Action::Read(range) => write!(f, "read {path} {range:?}"),
+            Action::Write(range) => write!(f, "write {path} {range:?}"),
+            Action::Sync => write!(f, "sync {path}"),
+            Action::SetLen(len) => write!(f, "set_len {path} 0..{len}"),
+            Action::Allocate(len) => write!(f, "allocate {path} 0..{len}"),
+        }
+    }
+}
+
+/// Held until a call has had its effect, so that the calls of threads do not overlap.
+pub(crate) type Turn<'a> = MutexGuard<'a, ()>;
+
+/// Sees each blocking call of a process.
+pub(crate) trait Tap: Send + Sync {
+    /// An error fails the call, which then has no effect.
+    fn before(&self, call: Call, site: Site) -> io::Result<Turn<'_>>;
+}

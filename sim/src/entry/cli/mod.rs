@@ -1,0 +1,133 @@
+//! The command line.
+
+mod args;
+mod corpus;
+mod draw;
+mod inspect;
+mod results;
+mod run;
+mod score;
+mod single;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{CommandFactory, FromArgMatches};
+use serde_json::Value;
+
+use crate::report::campaign::examine_in_worker;
+use crate::report::{Failure, Invocation, Reporter, Reproducer};
+use crate::search::worker;
+use crate::terminal::{colourful, result_was_lost, say, warn};
+use crate::verdict::is_untrusted;
+use crate::world::engine;
+use crate::world::run::WATCHDOG;
+use crate::{Error, Suite};
+use args::{Cli, Command, One};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Status {
+    Held = 0,
+    Broken = 1,
+    BadInput = 2,
+    Untrusted = 3,
+}
+
+impl Status {
+    fn of(failures: &[Failure]) -> Self {
+        Self::of_invariants(failures.iter().map(|failure| &*failure.invariant))
+    }
+
+    fn of_invariants<'a>(broken: impl Iterator<Item = &'a str>) -> Self {
+        let status = |name| if is_untrusted(name) { Self::Untrusted } else { Self::Broken };
+        broken.map(status).max().unwrap_or(Self::Held)
+    }
+}
+
+/// What every command needs.
+struct Session<'a> {
+    suite: &'a Suite,
+    json: bool,
+}
+
+impl Session<'_> {
+    fn reporter(&self, out: PathBuf, shrink: bool) -> Reporter {
+        Reporter {
+            build: self.suite.build.clone(),
+            invocation: Invocation::of_program(),
+            out,
+            shrink,
+        }
+    }
+
+    /// Prints for people. With `--json`, stdout belongs to the one object.
+    fn tell(&self, text: impl std::fmt::Display) {
+        if !self.json {
+            say(text);
+        }
+    }
+
+    fn tell_failure(&self, failure: &Failure) {
+        self.tell(failure.text(colourful()));
+    }
+
+    fn emit(&self, object: &Value) {
+        if self.json {
+            say(format_args!("{object:#}"));
+        }
+    }
+
+    fn load(&self, one: &One) -> Result<Reproducer, Error> {
+        let reproducer = one.reproducer(self.suite)?;
+        reproducer.remark(self.suite).inspect(|remark| warn(format_args!("note: {remark}")));
+        Ok(reproducer)
+    }
+
+    fn dispatch(&self, command: &Command) -> Result<Status, Error> {
+        match command {
+            Command::List => Ok(self.list()),
+            Command::Show(one) => self.show(&self.load(one)?),
+            Command::Merge(args) => self.merge(args),
+            _ if !engine::AVAILABLE => Err(Error::FlagsMissing),
+            _ if let Err(reason) = &*WATCHDOG => Err(Error::Usage(reason.clone())),
+            Command::Run(args) => self.run(args),
+            Command::Score(args) => self.score(args),
+            Command::Replay(args) => self.replay(args),
+            Command::Shrink { one, out } => self.shrink(&self.load(one)?, out.dir()?),
+            Command::Sweep { one, follow_up } => self.sweep(self.load(one)?, follow_up),
+            Command::Corpus { action, corpus } => self.corpus(action, corpus.clone()),
+            Command::Worker => {
+                worker::serve(self.suite, |request| examine_in_worker(self.suite, request))
+                    .map(|()| Status::Held)
+            }
+        }
+    }
+}
+
+impl Suite {
+    /// The whole command line, as the body of `main`. A search starts this same program again as
+    /// its workers, so nothing before this call should have side effects.
+    pub fn main(&self) -> ExitCode {
+        let version = format!("{} ({})", self.build.commit, self.build.toolchain);
+        let matches = Cli::command().name(self.name).version(version).try_get_matches();
+        let status = match matches.and_then(|matches| Cli::from_arg_matches(&matches)) {
+            Ok(cli) => Session { suite: self, json: cli.json }.dispatch(&cli.command),
+            Err(error) if error.use_stderr() => error.exit(),
+            Err(help) => {
+                let help = help.render();
+                let text = if colourful() { help.ansi().to_string() } else { help.to_string() };
+                say(text.trim_end());
+                Ok(Status::Held)
+            }
+        };
+        let status = match status {
+            Ok(Status::Held) if result_was_lost() => Status::BadInput,
+            Ok(status) => status,
+            Err(error) => {
+                warn(format_args!("error: {error}"));
+                Status::BadInput
+            }
+        };
+        ExitCode::from(status as u8)
+    }
+}

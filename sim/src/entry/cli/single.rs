@@ -1,0 +1,151 @@
+//! `replay`, `shrink` and `sweep`: commands that work on one plan.
+
+use std::path::PathBuf;
+
+use serde_json::json;
+
+use super::args::{FollowUp, ReplayArgs};
+use super::{Session, Status};
+use crate::Error;
+use crate::report::{Failure, Reproducer, Source, digest_text};
+use crate::search::{Coverage, Sweep};
+use crate::terminal::{say, warn};
+use crate::trial::{Trial, divergence};
+use crate::words::{count, time};
+use crate::world::RunOptions;
+use crate::world::record::Origin;
+use crate::world::run::has_hung;
+
+impl Session<'_> {
+    pub(super) fn replay(&self, args: &ReplayArgs) -> Result<Status, Error> {
+        let reproducer @ Reproducer { trial, plan, .. } = &self.load(&args.one)?;
+        let (id, until) = (trial.id(), args.until.map(u64::from));
+        let record = args.trace.is_some() || args.check_determinism || until.is_some();
+        let options = RunOptions { record, until, ..RunOptions::default() };
+        let mut outcome = trial.run(plan, options.clone())?;
+        if args.check_determinism && !has_hung() {
+            outcome.violation =
+                divergence(&outcome, &trial.run(plan, options)?).or(outcome.violation);
+        }
+        let events = outcome.record.count;
+        if let (Some(until), None, false) = (until, &outcome.snapshot, has_hung()) {
+            return Err(Error::Usage(format!(
+                "--until {until}: the run has only {}",
+                count(events, "event")
+            )));
+        }
+        if let (Source::File(..), None, None) = (&reproducer.source, &outcome.violation, until) {
+            let fired = |id| outcome.firings.iter().any(|firing| firing.fault == id);
+            for fault in plan.faults.iter().filter(|fault| !fired(fault.id)) {
+                warn(format_args!(
+                    "note: the trigger of fault {} ({}) never came",
+                    fault.id.0, fault.kind
+                ));
+            }
+        }
+        if args.trace.as_ref().is_some_and(|filter| filter.lines(&outcome).next().is_none()) {
+            warn("note: no event matches the trace filter; try `--trace debug`");
+        }
+        for line in args.trace.iter().flat_map(|filter| filter.lines(&outcome)) {
+            if self.json { warn(line) } else { say(line) }
+        }
+
+        let digest = digest_text(outcome.record.digest);
+        let reporter = self.reporter(PathBuf::new(), false);
+        let failures: Vec<Failure> =
+            outcome.violation.iter().map(|v| reporter.stated(reproducer, v)).collect();
+        if let Some(state) = &outcome.snapshot {
+            self.tell(format_args!("{id} stopped at event #{events}, {state}"));
+            if let Some(Origin::Stack(stack)) = outcome.record.events.last().map(|e| &e.origin) {
+                self.tell(format_args!("its stack:\n{stack}"));
+            }
+        } else if failures.is_empty() {
+            let (operations, simulated) =
+                (count(outcome.operations, "operation"), time(outcome.simulated));
+            let faults = count(outcome.record.faults().values().sum::<u64>(), "fault");
+            self.tell(format_args!(
+                "PASSED {id}\n  {operations}, {faults}, {events} events, {simulated} simulated"
+            ));
+            self.tell(format_args!("  build   {}", self.suite.build.commit));
+        }
+        failures.iter().for_each(|failure| self.tell_failure(failure));
+        self.tell(format_args!("  digest  {digest}"));
+        self.emit(&json!({
+            "id": id, "digest": digest, "build": self.suite.build.commit, "events": events,
+            "excused": outcome.excused, "state": outcome.snapshot, "failures": failures,
+        }));
+        Ok(Status::of(&failures))
+    }
+
+    pub(super) fn shrink(&self, reproducer: &Reproducer, out: PathBuf) -> Result<Status, Error> {
+        let id = reproducer.trial.id();
+        let failures = Vec::from_iter(self.reporter(out, true).investigate(reproducer)?);
+        match failures.first() {
+            Some(failure) => self.tell_failure(failure),
+            None => self.tell(format_args!("PASSED {id}\n  there is nothing to shrink")),
+        }
+        self.emit(
+            &json!({ "id": id, "steps_before": reproducer.plan.steps(), "failures": failures }),
+        );
+        Ok(Status::of(&failures))
+    }
+
+    pub(super) fn sweep(
+        &self,
+        reproducer: Reproducer,
+        follow_up: &FollowUp,
+    ) -> Result<Status, Error> {
+        let reporter = self.reporter(follow_up.out.dir()?, !follow_up.no_shrink);
+        let id = reproducer.trial.id();
+        let effort = reproducer.trial.effort();
+        let sweep = Sweep::new(&reproducer.trial, &reproducer.plan, effort)?;
+        let (coverage, failing) = sweep.run_on(follow_up.jobs.get())?;
+        if coverage.crash_points == 0 && failing.is_none() {
+            return Err(Error::Usage(format!(
+                "{id} makes no disk call that a power loss could precede"
+            )));
+        }
+        self.tell(format_args!(
+            "{id}, with its own faults left out: {}",
+            describe(&coverage, effort.first.random)
+        ));
+        let mut failures = Vec::new();
+        if let Some(plan) = failing {
+            let reproducer = Reproducer { plan, source: Source::Derived("sweep"), ..reproducer };
+            failures.push(reporter.investigate_failing(&reproducer)?);
+        }
+        match failures.first() {
+            Some(failure) => self.tell_failure(failure),
+            None => self.tell("every invariant held"),
+        }
+        self.emit(&json!({
+            "id": id,
+            "crash_points": coverage.crash_points,
+            "images": coverage.images,
+            "sampled_points": coverage.sampled_points,
+            "second_crashes": coverage.second_crashes,
+            "recovery_points": coverage.recovery_points,
+            "failures": failures,
+        }));
+        Ok(Status::of(&failures))
+    }
+}
+
+fn describe(coverage: &Coverage, random_images: usize) -> String {
+    let Coverage { crash_points, images, sampled_points, second_crashes, recovery_points, .. } =
+        coverage;
+    let extent = match sampled_points {
+        0 => "every image was tried at every point".to_owned(),
+        _ => format!(
+            "every image was tried at {} points; the other {sampled_points} have too many, \
+             and got a sample of {}",
+            crash_points - sampled_points,
+            random_images + 3
+        ),
+    };
+    format!(
+        "{}, {}\n  {extent}\n  {second_crashes} second crashes struck among {recovery_points} points inside recovery",
+        count(*crash_points, "crash point"),
+        count(*images, "image"),
+    )
+}

@@ -1,0 +1,6 @@
+//! The ways in: the command line, `cargo test`, the explorer's builder, and scripts.
+
+mod cli;
+pub mod explorer;
+pub(crate) mod script;
+mod test;

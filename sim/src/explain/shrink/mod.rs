@@ -1,0 +1,274 @@
+//! Makes a failing plan as small as it can while it still breaks the same invariant.
+//!
+//! Passes repeat until none helps. The work is bounded by a count of runs and events and never by
+//! wall time, so one input always gives one result.
+
+mod perturb;
+mod values;
+
+use crate::Error;
+use crate::disk::Survival;
+use crate::plan::{Anchor, FaultKind, Micros, Plan, StepId, When, WorldSettings};
+use crate::search::Sweep;
+use crate::terminal::Progress;
+use crate::trial::{Effort, Trial};
+use crate::words::count;
+use crate::world::run::has_hung;
+use crate::world::{Outcome, RunOptions};
+use perturb::perturbed;
+use values::{replaced, simpler};
+
+/// The budget, in events. Each run counts with its events, its polls and a fixed cost.
+const WORK_MAX: u64 = 30_000_000;
+const WORK_PER_RUN: u64 = 1_000;
+/// Plans up to this size are worth many tries for each deletion.
+const SMALL: usize = 40;
+/// Enough for the oracle to test every promise of a plan that is being shrunk, so that a deletion
+/// cannot move its sample away from the broken one.
+const EVERY_PROMISE: u16 = 200;
+const RANDOM_IMAGES: u64 = 200;
+/// How many variations of a plan are tried, by what was deleted from it.
+const TRIES_FOR_TAIL: u64 = 100;
+const TRIES_FOR_CHUNK: u64 = 3;
+const TRIES_FOR_STEP: u64 = 40;
+const TRIES_FOR_PAIR: u64 = 12;
+
+pub(crate) fn shrink(trial: &dyn Trial, plan: &Plan, progress: &Progress) -> Result<Plan, Error> {
+    let outcome = trial.run(plan, RunOptions::default())?;
+    let mut shrinker = Shrinker { trial, best: plan.clone(), outcome, work: 0, progress };
+    if shrinker.outcome.violation.is_some() {
+        shrinker.run();
+    }
+    Ok(shrinker.best)
+}
+
+struct Shrinker<'a> {
+    trial: &'a dyn Trial,
+    best: Plan,
+    /// The run of `best`.
+    outcome: Outcome,
+    work: u64,
+    progress: &'a Progress,
+}
+
+impl Shrinker<'_> {
+    fn run(&mut self) {
+        let supposed = self.outcome.record.supposed_crash().is_some();
+        self.edit(|plan| plan.world.oracle_budget = if supposed { EVERY_PROMISE } else { 0 });
+        self.name_probes();
+        loop {
+            let before = self.best.steps();
+            self.drop_unused();
+            self.reanchor_faults();
+            self.keep_only_the_end();
+            self.delete_chunks(|plan| plan.faults.iter().map(|fault| fault.id).collect());
+            self.delete_chunks(|plan| plan.operations.iter().map(|step| step.id).collect());
+            self.simplify_faults();
+            if self.best.steps() == before && before <= SMALL && self.trial.is_scheduled() {
+                self.delete_with_retries();
+            }
+            // Tidying narrows the windows that races need, so it waits until no step will go.
+            if self.best.steps() == before {
+                let untidy = self.best.clone();
+                self.simplify_pacing();
+                self.simplify_settings();
+                self.simplify_operations();
+                if self.best != untidy {
+                    self.delete_chunks(|plan| plan.operations.iter().map(|step| step.id).collect());
+                }
+            }
+            if self.best.steps() == before {
+                return;
+            }
+        }
+    }
+
+    /// Adopts `candidate` if it breaks the same invariant.
+    fn attempt(&mut self, candidate: Plan) -> bool {
+        if self.work >= WORK_MAX || has_hung() || candidate == self.best {
+            return false;
+        }
+        // A candidate that the scenario refuses is merely not a smaller case.
+        let Ok(outcome) = self.trial.run(&candidate, RunOptions::default()) else { return false };
+        self.work += WORK_PER_RUN + outcome.record.count + outcome.polls / 4;
+        self.progress.advance(1);
+        let still_fails = outcome.invariant() == self.outcome.invariant();
+        if still_fails {
+            self.progress.describe(format_args!("runs, {} left", count(candidate.steps(), "step")));
+            (self.best, self.outcome) = (candidate, outcome);
+        }
+        still_fails
+    }
+
+    fn edit(&mut self, change: impl FnOnce(&mut Plan)) -> bool {
+        let mut candidate = self.best.clone();
+        change(&mut candidate);
+        self.attempt(candidate)
+    }
+
+    /// A deletion shifts the timing, so the failure may need another schedule or another crash point.
+    fn attempt_varied(&mut self, candidate: Plan, rounds: u64) -> bool {
+        candidate.steps() < self.best.steps()
+            && (self.attempt(candidate.clone())
+                || match self.trial.is_scheduled() {
+                    true => (0..rounds).any(|round| self.attempt(perturbed(&candidate, round))),
+                    false => self.sweep(&candidate).is_some_and(|found| self.attempt(found)),
+                })
+    }
+
+    /// Looks for a failure of the candidate's operations that has no more faults than the best has.
+    fn sweep(&mut self, candidate: &Plan) -> Option<Plan> {
+        if candidate.operations == self.best.operations || self.work >= WORK_MAX {
+            return None;
+        }
+        let crashes =
+            |plan: &Plan| plan.faults.iter().filter(|fault| fault.kind.is_crash()).count();
+        let (before, usual) = (crashes(&self.best), self.trial.effort());
+        let second_crashes = if before > 1 { usual.second_crashes } else { 0 };
+        let effort =
+            Effort { second_crashes, fails_calls: self.best.faults.len() > before, ..usual };
+        let (coverage, found) =
+            Sweep::new(self.trial, candidate, effort).and_then(|s| s.run()).ok()?;
+        self.work += WORK_PER_RUN * (coverage.checks + coverage.failed_calls);
+        found.filter(|found| (crashes(found) == 0) == (before == 0))
+    }
+
+    /// A failure is mostly made just before it shows. Short plans are cheap, so each gets many
+    /// tries: one that needs a narrow race would otherwise lose it at every deletion.
+    fn keep_only_the_end(&mut self) {
+        let ids: Vec<StepId> = self.best.operations.iter().map(|step| step.id).collect();
+        _ = [8, 16, 32, 64].into_iter().filter(|kept| 2 * kept <= ids.len()).any(|kept| {
+            let early = self.best.without(&ids[..ids.len() - kept]);
+            let orphans = self
+                .best
+                .faults
+                .iter()
+                .zip(&early.faults)
+                .filter(|(old, new)| old.after != new.after);
+            let orphans: Vec<StepId> = orphans.map(|(fault, _)| fault.id).collect();
+            self.attempt_varied(early.without(&orphans), TRIES_FOR_TAIL)
+        });
+    }
+
+    /// Drops operations that never started and faults that never fired.
+    fn drop_unused(&mut self) {
+        let unstarted = self.best.operations.iter().skip(self.outcome.operations as usize);
+        let fired = |id| self.outcome.firings.iter().any(|firing| firing.fault == id);
+        let unfired = self.best.faults.iter().map(|fault| fault.id).filter(|id| !fired(*id));
+        let unused: Vec<StepId> = unstarted.map(|step| step.id).chain(unfired).collect();
+        self.attempt(self.best.without(&unused));
+    }
+
+    /// Says which probe each fault fired at, where the plan leaves that open.
+    fn name_probes(&mut self) {
+        let mut plan = self.best.clone();
+        for fault in plan.faults.iter_mut().filter(|f| matches!(f.when, When::NewProbe(_))) {
+            let firing = self.outcome.firings.iter().find(|firing| firing.fault == fault.id);
+            if let Some(name) = firing.and_then(|firing| firing.probe) {
+                fault.when = When::Probe { name: name.to_owned(), hit: 1 };
+            }
+        }
+        self.attempt(plan);
+    }
+
+    /// Ties each fault to the operation during which it fired, so that earlier ones can go.
+    fn reanchor_faults(&mut self) {
+        for index in 0..self.best.faults.len() {
+            let fault = &self.best.faults[index];
+            let firing = self.outcome.firings.iter().find(|firing| firing.fault == fault.id);
+            let Some(firing) =
+                firing.filter(|f| f.after != fault.after && fault.after != Anchor::End).cloned()
+            else {
+                continue;
+            };
+            // A probe says more than a count of calls, and outlasts more deletions.
+            let by_probe = match &fault.when {
+                When::Probe { name, .. } => Some(When::Probe { name: name.clone(), hit: 1 }),
+                _ => None,
+            };
+            _ = by_probe.into_iter().chain([firing.when]).any(|when| {
+                self.edit(|plan| {
+                    (plan.faults[index].after, plan.faults[index].when) = (firing.after, when)
+                })
+            });
+        }
+    }
+
+    fn delete_chunks(&mut self, ids: fn(&Plan) -> Vec<StepId>) {
+        let mut size = ids(&self.best).len();
+        while size > 0 {
+            for chunk in ids(&self.best).rchunks(size) {
+                self.attempt_varied(
+                    self.best.without(chunk),
+                    if size > 2 { TRIES_FOR_CHUNK } else { 0 },
+                );
+            }
+            size = if size == 1 { 0 } else { size.div_ceil(2) };
+        }
+    }
+
+    /// Deletes single steps and pairs, trying many variations of what is left.
+    fn delete_with_retries(&mut self) {
+        let ids: Vec<StepId> = self.best.ids().collect();
+        let singles = ids.chunks(1).map(|one| (one, TRIES_FOR_STEP));
+        for (chunk, rounds) in singles.chain(ids.windows(2).map(|two| (two, TRIES_FOR_PAIR))) {
+            self.attempt_varied(self.best.without(chunk), rounds);
+        }
+    }
+
+    fn simplify_pacing(&mut self) {
+        self.edit(|plan| plan.operations.iter_mut().for_each(|step| step.client = 0));
+        self.edit(|plan| plan.operations.iter_mut().for_each(|step| step.pause = Micros(0)));
+        for index in 0..self.best.operations.len().min(SMALL) {
+            self.edit(|plan| plan.operations[index].pause = Micros(0));
+            if self.best.operations[index].client > 0 {
+                _ = self.edit(|plan| plan.operations[index].client = 0)
+                    || self.edit(|plan| plan.operations[index].client = 1);
+            }
+        }
+    }
+
+    fn simplify_faults(&mut self) {
+        for index in 0..self.best.faults.len().min(SMALL) {
+            self.edit(|plan| {
+                let fault = &mut plan.faults[index];
+                (fault.after, fault.when) = (Anchor::End, When::AT_ONCE);
+            });
+            self.edit(|plan| plan.faults[index].when = When::AT_ONCE);
+            self.edit(|plan| plan.faults[index].lasts = Micros(0));
+            let fault = &self.best.faults[index];
+            if fault.kind == FaultKind::PowerLoss && fault.survival != Some(Survival::Nothing) {
+                _ = self.edit(|plan| plan.faults[index].survival = Some(Survival::Nothing))
+                    || self.edit(|plan| plan.faults[index].survival = Some(Survival::NamesOnly));
+            }
+            // The choices of a random image stay put when one change is spared, which a cause needs.
+            if matches!(self.best.faults[index].survival, Some(Survival::Chosen(_))) {
+                _ = (0..RANDOM_IMAGES).any(|seed| {
+                    self.edit(|plan| plan.faults[index].survival = Some(Survival::Random(seed)))
+                });
+            }
+        }
+    }
+
+    fn simplify_settings(&mut self) {
+        let usual = WorldSettings::default();
+        self.edit(|plan| plan.world.buggify_percent = usual.buggify_percent);
+        self.edit(|plan| plan.world.disk_latency = usual.disk_latency);
+        let defaults = self.trial.default_settings();
+        for (key, value) in defaults.as_object().into_iter().flatten() {
+            self.edit(|plan| plan.settings = replaced(&plan.settings, key, value.clone()));
+        }
+    }
+
+    fn simplify_operations(&mut self) {
+        for index in 0..self.best.operations.len().min(SMALL) {
+            // After a success the list is built again, and the candidates that failed are skipped.
+            let mut failed = 0;
+            while let Some(op) = simpler(&self.best.operations[index].op).into_iter().nth(failed) {
+                if !self.edit(|plan| plan.operations[index].op = op) {
+                    failed += 1;
+                }
+            }
+        }
+    }
+}

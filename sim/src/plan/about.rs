@@ -1,0 +1,121 @@
+//! What a scenario declares about itself: its invariants, faults, probes and time limits.
+
+use std::time::Duration;
+
+use crashlab_env::{Bug, Probe};
+
+use super::FaultKind;
+use crate::Invariant;
+
+/// A node or service that faults can strike.
+#[derive(Clone, Debug)]
+pub struct Target {
+    pub(crate) name: String,
+    pub(crate) kinds: Vec<FaultKind>,
+    pub(crate) probes: Vec<Probe>,
+}
+
+impl Target {
+    /// The target of this name takes these kinds, as far as the scenario declares them.
+    pub fn new(name: impl Into<String>, kinds: &[FaultKind]) -> Self {
+        Self { name: name.into(), kinds: kinds.to_vec(), probes: Vec::new() }
+    }
+
+    /// Aims its faults at these probes, and not at all of the scenario's. A node's faults see only
+    /// the probes that it hits itself.
+    #[must_use]
+    pub fn aim(mut self, probes: &[Probe]) -> Self {
+        self.probes.extend(probes);
+        self
+    }
+}
+
+/// What a scenario declares, so that a fault never fired or a probe never reached can be reported.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct About {
+    pub(crate) name: &'static str,
+    pub(crate) summary: &'static str,
+    pub(crate) invariants: Vec<Invariant>,
+    pub(crate) faults: Vec<FaultKind>,
+    pub(crate) probes: Vec<Probe>,
+    pub(crate) shares: Vec<(Probe, &'static str)>,
+    pub(crate) bugs: Vec<(Bug, Invariant)>,
+    pub(crate) tick: Duration,
+    pub(crate) timeout: Option<Duration>,
+    pub(crate) time_limit: Duration,
+    pub(crate) converge_limit: Duration,
+    pub(crate) test_seeds: u64,
+}
+
+impl About {
+    /// A scenario with a lower-case kebab-case name and a one-line summary.
+    pub fn new(name: &'static str, summary: &'static str) -> Self {
+        Self {
+            name,
+            summary,
+            invariants: Vec::new(),
+            faults: Vec::new(),
+            probes: Vec::new(),
+            shares: Vec::new(),
+            bugs: Vec::new(),
+            tick: Duration::from_millis(1),
+            timeout: None,
+            time_limit: Duration::from_secs(3600),
+            converge_limit: Duration::from_secs(60),
+            test_seeds: 500,
+        }
+    }
+
+    /// Adds invariants that its checkers test.
+    pub fn invariants(mut self, invariants: &[Invariant]) -> Self {
+        self.invariants.extend(invariants);
+        self
+    }
+
+    /// Adds kinds of fault that it must survive.
+    pub fn faults(mut self, kinds: &[FaultKind]) -> Self {
+        self.faults.extend(kinds);
+        self
+    }
+
+    /// Adds probes that it can reach. Faults are aimed at these.
+    pub fn probes(mut self, probes: &[Probe]) -> Self {
+        self.probes.extend(probes);
+        self
+    }
+
+    /// Adds a probe that a run hits at most once. A search prints the share of seeds that did, as
+    /// "in 95.0% of seeds `words`".
+    pub fn share(mut self, probe: Probe, words: &'static str) -> Self {
+        self.shares.push((probe, words));
+        self.probes(&[probe])
+    }
+
+    /// Adds a planted bug, with the invariant that it usually breaks.
+    pub fn bug(mut self, bug: Bug, breaks: Invariant) -> Self {
+        self.bugs.push((bug, breaks));
+        self
+    }
+
+    /// Roughly how long an operation takes, which scales pauses and outages. 1 ms by default.
+    pub fn tick(self, tick: Duration) -> Self {
+        Self { tick, ..self }
+    }
+
+    /// The longest lease or deadline of the code under test. Some pauses and outages then outlast it.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+
+    /// The simulated time allowed before [`World::heal`] (an hour by default), and after it
+    /// (a minute).
+    pub fn time_limits(self, under_faults: Duration, to_converge: Duration) -> Self {
+        Self { time_limit: under_faults, converge_limit: to_converge, ..self }
+    }
+
+    /// How many seeds `cargo test` runs. 500 by default.
+    pub fn test_seeds(self, test_seeds: u64) -> Self {
+        Self { test_seeds, ..self }
+    }
+}

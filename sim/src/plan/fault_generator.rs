@@ -1,0 +1,219 @@
+//! Draws the faults of a plan: by the search's tactics, or uniformly for the baseline.
+
+use super::{About, Anchor, DrawOptions, Fault, FaultKind, Micros, StepId, Tactic, Target, When};
+use crate::disk::Survival;
+use crate::random::{Ratio, Rng};
+
+/// A seed aims for this many faults, and up to one more for each few operations.
+const FAULTS_MIN: u64 = 3;
+const OPERATIONS_PER_FAULT: [u64; 4] = [2, 3, 5, 12];
+const OPERATIONS_PER_FAULT_WITHOUT_SWARM: u64 = 4;
+/// The faults that come soon after the previous one.
+const FOLLOW_UPS: Ratio = Ratio(25, 100);
+/// The faults that strike every target that takes their kind.
+const ON_ALL_TARGETS: Ratio = Ratio(15, 100);
+/// The seeds that stall a task for every second operation.
+const MANY_STALLS: Ratio = Ratio::HALF;
+/// The faults that outlast the scenario's timeout. Pauses mostly do, because a pause does harm only
+/// if the others give the process up for dead.
+const LONG_FAULTS: Ratio = Ratio(8, 100);
+const LONG_PAUSES: Ratio = Ratio(60, 100);
+/// Within how many I/O calls a fault strikes, by what it follows.
+const CALLS_AFTER_START: u64 = 30;
+const CALLS_AFTER_OPERATION: u64 = 8;
+const CALLS_AFTER_CRASH: u64 = 40;
+const CALLS_AFTER_FAULT: u64 = 12;
+const CALLS_BEFORE_STALL: u64 = 4;
+
+/// A time that is usually about one tick of the scenario, and sometimes far less or far more.
+pub(super) fn some_ticks(rng: &mut Rng, about: &About) -> Micros {
+    let tenths = rng.one_of([1, 10, 10, 30, 30, 200]);
+    Micros(rng.below(u64::from(Micros::from(about.tick * tenths / 10).0) + 1) as u32)
+}
+
+/// Kinds of fault, each with the targets that take it.
+pub(super) type Kinds<'t> = Vec<(FaultKind, Vec<&'t Target>)>;
+
+pub(super) struct FaultGenerator<'a> {
+    pub(super) rng: Rng,
+    about: &'a About,
+    options: &'a DrawOptions,
+    operations: u64,
+    last_id: StepId,
+}
+
+impl<'a> FaultGenerator<'a> {
+    pub(super) fn new(seed: u64, about: &'a About, options: &'a DrawOptions, ops: usize) -> Self {
+        let (rng, last_id) = (Rng::new(seed), StepId(ops as u32));
+        Self { rng, about, options, operations: ops as u64, last_id }
+    }
+
+    pub(super) fn faults(&mut self, targets: &[Target]) -> Vec<Fault> {
+        let kinds = self.kinds(targets);
+        match self.options.uniform {
+            Some(rate) => self.uniform(&kinds, rate),
+            None => self.aimed(&kinds),
+        }
+    }
+
+    /// The kinds that exist in this seed.
+    pub(super) fn kinds<'t>(&mut self, targets: &'t [Target]) -> Kinds<'t> {
+        let mut kinds = Kinds::new();
+        for kind in &self.about.faults {
+            let drawn = self.rng.chance(Ratio::percent(kind.swarm_percent()))
+                || !self.options.uses(Tactic::Swarm);
+            let victims: Vec<_> = targets.iter().filter(|t| t.kinds.contains(kind)).collect();
+            let wanted = self.options.faults.as_ref().map_or(drawn, |only| only.contains(kind));
+            if wanted && !victims.is_empty() {
+                kinds.push((*kind, victims));
+            }
+        }
+        kinds
+    }
+
+    /// The baseline strikes at any time during the workload, blind to what the code is doing.
+    fn uniform(&mut self, kinds: &Kinds<'_>, rate: u8) -> Vec<Fault> {
+        let mut faults = Vec::new();
+        for op in 1..=self.operations as u32 {
+            if self.rng.chance(Ratio::percent(rate))
+                && let Some((kind, target)) = self.choose(kinds)
+            {
+                let delay = self.rng.below(Micros::from(2 * self.about.tick).0.into());
+                let when = When::Time(Micros(delay as u32));
+                faults.push(self.fault(kind, target, (Anchor::Step(StepId(op)), when)));
+            }
+        }
+        faults
+    }
+
+    fn aimed(&mut self, kinds: &Kinds<'_>) -> Vec<Fault> {
+        let spacing = self.rng.one_of(OPERATIONS_PER_FAULT);
+        let spacing = if self.options.uses(Tactic::Swarm) {
+            spacing
+        } else {
+            OPERATIONS_PER_FAULT_WITHOUT_SWARM
+        };
+        let wanted = FAULTS_MIN + self.rng.below(2 + self.operations / spacing);
+        let mut faults: Vec<Fault> = Vec::new();
+        for _ in 0..wanted {
+            let bursts = self.options.uses(Tactic::Bursts);
+            let follows = self.rng.chance(FOLLOW_UPS) && bursts;
+            let fault = match faults.last().filter(|_| follows) {
+                Some(previous) => self.follow_up(kinds, previous),
+                None => self.independent(kinds),
+            };
+            let is_excess =
+                |fault: &Fault| fault.kind.damages() && faults.iter().any(|f| f.kind.damages());
+            let Some(fault) = fault.filter(|fault| !is_excess(fault)) else { continue };
+            if self.rng.chance(ON_ALL_TARGETS) && bursts {
+                faults.extend(self.on_other_targets(kinds, &fault));
+            }
+            faults.push(fault);
+        }
+        if self.rng.chance(MANY_STALLS) && self.options.uses(Tactic::Stalls) {
+            faults.extend(self.stalls(kinds));
+        }
+        faults
+    }
+
+    /// A stall is cheap and widens any race that it falls in, so a plan can have dozens.
+    fn stalls(&mut self, kinds: &Kinds<'_>) -> Vec<Fault> {
+        let targets = kinds.iter().find(|(kind, _)| *kind == FaultKind::Stall).map(|(_, all)| all);
+        let operations = self.operations;
+        let stall = |_| {
+            let target = *self.rng.pick(targets?)?;
+            let when = match self.rng.chance(Ratio::HALF) {
+                true => When::AT_ONCE,
+                false => self.when(FaultKind::Stall, target, CALLS_BEFORE_STALL),
+            };
+            let (after, lasts) = (self.any_operation(), some_ticks(&mut self.rng, self.about));
+            Some(Fault { lasts, ..self.fault(FaultKind::Stall, target, (after, when)) })
+        };
+        (0..operations / 2).filter_map(stall).collect()
+    }
+
+    /// The same fault on the other targets that take it. A plan cannot know which node will reach
+    /// a probe.
+    fn on_other_targets(&mut self, kinds: &Kinds<'_>, fault: &Fault) -> Vec<Fault> {
+        let victims = kinds.iter().filter(|(kind, _)| *kind == fault.kind).flat_map(|(_, all)| all);
+        let others = victims.filter(|target| target.name != fault.target && !fault.kind.damages());
+        others
+            .map(|target| self.fault(fault.kind, target, (fault.after, fault.when.clone())))
+            .collect()
+    }
+
+    /// A fault that follows no other. One crash in ten comes at the end of the workload.
+    pub(super) fn independent(&mut self, kinds: &Kinds<'_>) -> Option<Fault> {
+        let (kind, target) = self.choose(kinds)?;
+        let trigger = match self.rng.below(20) {
+            0 | 1 if kind.is_crash() => (Anchor::End, When::AT_ONCE),
+            3.. if self.operations > 0 => {
+                (self.any_operation(), self.when(kind, target, CALLS_AFTER_OPERATION))
+            }
+            _ => (Anchor::Start, self.when(kind, target, CALLS_AFTER_START)),
+        };
+        Some(self.fault(kind, target, trigger))
+    }
+
+    /// Faults come in bursts: a crash soon after an error, or a fault during recovery.
+    pub(super) fn follow_up(&mut self, kinds: &Kinds<'_>, previous: &Fault) -> Option<Fault> {
+        let (kind, targets) = self.rng.pick(kinds)?;
+        let same = targets.iter().find(|target| target.name == previous.target);
+        let target = same.or(self.rng.pick(targets))?;
+        let calls = if previous.kind.is_crash() { CALLS_AFTER_CRASH } else { CALLS_AFTER_FAULT };
+        let when = self.when(*kind, target, calls);
+        Some(self.fault(*kind, target, (Anchor::Step(previous.id), when)))
+    }
+
+    pub(super) fn any_operation(&mut self) -> Anchor {
+        match self.operations {
+            0 => Anchor::Start,
+            count => Anchor::Step(StepId(1 + self.rng.below(count) as u32)),
+        }
+    }
+
+    fn choose<'t>(&mut self, kinds: &Kinds<'t>) -> Option<(FaultKind, &'t Target)> {
+        let (kind, targets) = self.rng.pick(kinds)?;
+        Some((*kind, *self.rng.pick(targets)?))
+    }
+
+    /// Picks one of five kinds of trigger, which are about equally likely.
+    fn when(&mut self, kind: FaultKind, target: &Target, calls: u64) -> When {
+        let probes = if target.probes.is_empty() { &self.about.probes } else { &target.probes };
+        let aims = self.options.uses(Tactic::Probes) && !probes.is_empty();
+        let waits = self.options.uses(Tactic::Unsynced) && kind.needs_unsynced_data();
+        let call = 1 + self.rng.below(calls) as u32;
+        match (self.rng.below(10), self.rng.pick(probes)) {
+            (0 | 1, _) => When::Time(some_ticks(&mut self.rng, self.about)),
+            (2 | 3, Some(probe)) if aims => {
+                When::Probe { name: probe.name().to_owned(), hit: self.rng.one_of([1, 1, 1, 2]) }
+            }
+            (4 | 5, _) if aims => When::NewProbe(1 + self.rng.below(6) as u32),
+            (6 | 7, _) if waits => When::Unsynced(call.div_ceil(2)),
+            _ => When::Call(call),
+        }
+    }
+
+    fn fault(&mut self, kind: FaultKind, target: &Target, (after, when): (Anchor, When)) -> Fault {
+        self.last_id.0 += 1;
+        let survival = match (kind, self.rng.below(8)) {
+            (FaultKind::PowerLoss, 0) => Some(Survival::Nothing),
+            (FaultKind::PowerLoss, 1) => Some(Survival::NamesOnly),
+            _ => None,
+        };
+        let (lasts, seed) = (self.duration(kind), self.rng.word() as u32);
+        let (id, target) = (self.last_id, target.name.clone());
+        Fault { id, kind, target, after, when, lasts, seed, survival }
+    }
+
+    fn duration(&mut self, kind: FaultKind) -> Micros {
+        let long = if kind == FaultKind::Pause { LONG_PAUSES } else { LONG_FAULTS };
+        match self.about.timeout {
+            _ if !kind.lasts() => Micros(0),
+            Some(timeout) if self.rng.chance(long) => {
+                (timeout + timeout * self.rng.below(500) as u32 / 1000).into()
+            }
+            _ => some_ticks(&mut self.rng, self.about),
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! The options that change what a seed draws.
+
+use clap::ValueEnum;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::FaultKind;
+use crate::Error;
+use crate::words::quoted;
+
+/// One of the ways in which the search beats chance. Each can be left out, to measure it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Tactic {
+    /// Each seed has only some kinds of fault, at a rate of its own
+    Swarm,
+    /// Faults are aimed at probes
+    Probes,
+    /// Faults of a disk wait for unsynced data
+    Unsynced,
+    /// Faults come in bursts
+    Bursts,
+    /// Some seeds stall many tasks, to open races
+    Stalls,
+    /// Promises are tested against supposed power losses
+    Oracle,
+}
+
+/// What the user has fixed with `--faults`, `--set` and the like. The same seed draws another plan
+/// under other options.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct DrawOptions {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) faults: Option<Vec<FaultKind>>,
+    #[serde(skip_serializing_if = "serde_json::Map::is_empty")]
+    pub(crate) set: serde_json::Map<String, Value>,
+    /// The baseline's faults in 100 operations, if it is the baseline that draws them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) uniform: Option<u8>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) without: Vec<Tactic>,
+    /// How many workloads a run joins end to end, if more than one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) length: Option<u8>,
+}
+
+impl DrawOptions {
+    pub(crate) fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub(super) fn uses(&self, tactic: Tactic) -> bool {
+        self.uniform.is_none() && !self.without.contains(&tactic)
+    }
+
+    /// The command-line options that give this, each with a space before it.
+    pub(crate) fn arguments(&self) -> String {
+        let mut text = String::new();
+        if let Some(kinds) = &self.faults {
+            let names: Vec<_> = kinds.iter().map(|kind| kind.name()).collect();
+            let names = if names.is_empty() { "none".to_owned() } else { names.join(",") };
+            text += &format!(" --faults {names}");
+        }
+        for (key, value) in &self.set {
+            text += &format!(" --set {}", quoted(&super::text::setting(key, value)));
+        }
+        if let Some(rate) = self.uniform {
+            text += &format!(" --search uniform --rate {rate}");
+        }
+        if let Some(length) = self.length {
+            text += &format!(" --length {length}");
+        }
+        for tactic in self.without.iter().filter_map(Tactic::to_possible_value) {
+            text += &format!(" --without {}", tactic.get_name());
+        }
+        text
+    }
+
+    /// Overwrites those fields of `settings` that are pinned.
+    pub(super) fn pin<T: Serialize + DeserializeOwned>(&self, mut settings: T) -> Result<T, Error> {
+        for (key, value) in &self.set {
+            let bad = |error| Error::Usage(format!("bad value for --set {key}: {error}"));
+            let mut fields = serde_json::to_value(&settings).map_err(bad)?;
+            if let Some(field) = fields.get_mut(key) {
+                *field = value.clone();
+                settings = serde_json::from_value(fields).map_err(bad)?;
+            }
+        }
+        Ok(settings)
+    }
+}

@@ -1,0 +1,92 @@
+//! The report: one HTML file that needs nothing else.
+//!
+//! The template escapes all text. The timeline, the chart and the trace are drawn by a script from
+//! embedded JSON, which it inserts only as text.
+
+mod disk;
+
+use std::collections::BTreeMap;
+
+use askama::Template;
+use serde_json::{Value, json};
+
+use super::Failure;
+use crate::Error;
+use crate::explain::Cause;
+use crate::plan::PlanText;
+use crate::world::Outcome;
+use crate::world::record::{Moment, Payload};
+use disk::DiskView;
+
+#[derive(Template)]
+#[template(path = "report.html")]
+struct Page<'a> {
+    failure: &'a Failure,
+    message: &'a str,
+    promise: &'a str,
+    cause: &'a str,
+    replay_case: Option<String>,
+    plan: &'a PlanText,
+    disks: Vec<DiskView>,
+    has_series: bool,
+    has_holders: bool,
+    data: Value,
+}
+
+/// `outcome` is the recorded run of the shrunk plan.
+pub(super) fn render(
+    failure: &Failure,
+    replay_case: Option<String>,
+    plan: &PlanText,
+    outcome: &Outcome,
+    cause: &Cause,
+) -> Result<String, Error> {
+    let data = data(outcome);
+    let page = Page {
+        failure,
+        message: failure.shrunk_message.as_ref().unwrap_or(&failure.message),
+        promise: outcome.violation.as_ref().map_or("", |violation| violation.invariant.promise()),
+        cause: &cause.text,
+        replay_case,
+        plan,
+        disks: disk::views(outcome, cause),
+        has_series: data["series"] != json!([]),
+        has_holders: data["holders"] != json!([]),
+        data,
+    };
+    page.render().map_err(|error| Error::Usage(format!("cannot render the report: {error}")))
+}
+
+fn data(Outcome { record, .. }: &Outcome) -> Value {
+    let position = |at: Moment| match at {
+        Moment::Time(time) => time.as_nanos() as f64 / 1e3,
+        Moment::Call(call) => call.into(),
+    };
+    let mut events = Vec::new();
+    let [mut series, mut holders]: [BTreeMap<&str, Vec<Value>>; 2] = Default::default();
+    for event in &record.events {
+        let (at, kind, text) =
+            (position(event.at), event.payload.kind().name(), record.text(&event.payload));
+        events.push(json!([event.number, at, event.lane.0, kind, text, event.origin.line()]));
+        match &event.payload {
+            // The value goes as text, since a timestamp does not fit a JavaScript number.
+            Payload::Published { series: name, value } => {
+                series.entry(name).or_default().push(json!([at, value.to_string()]))
+            }
+            Payload::Assigned { subject, holder } => {
+                holders.entry(subject).or_default().push(json!([at, holder]))
+            }
+            _ => {}
+        }
+    }
+    let last_number = record.events.iter().rev().find_map(|event| event.number);
+    json!({
+        "counts_calls": record.events.iter().any(|event| matches!(event.at, Moment::Call(_))),
+        "lanes": record.lanes,
+        "events": events,
+        "unrecorded": record.count - last_number.unwrap_or_default(),
+        "series": series.into_iter().collect::<Vec<_>>(),
+        "holders": holders.into_iter().collect::<Vec<_>>(),
+        "supposed": record.supposed_crash().map(|crash| json!([position(crash.at), crash.lane.0])),
+    })
+}

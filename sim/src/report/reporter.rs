@@ -1,0 +1,230 @@
+//! From a failing plan to a [`Failure`]: it is run again, shrunk, explained and saved.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::stored::write_file;
+use super::{Case, Failure, Invocation, Reproducer, Source, html};
+use crate::explain::{explain, fingerprint, shrink};
+use crate::plan::{DrawOptions, Plan};
+use crate::random::derive;
+use crate::search::FailedRun;
+use crate::terminal::{Progress, lose_result};
+use crate::trial::{Build, Suite, Trial, TrialId, divergence};
+use crate::verdict::is_untrusted;
+use crate::world::{Outcome, RunOptions};
+use crate::{Error, Invariant, Violation};
+
+/// How failures are followed up, and where their files go.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Reporter {
+    pub(crate) build: Build,
+    pub(crate) invocation: Invocation,
+    pub(crate) out: PathBuf,
+    pub(crate) shrink: bool,
+}
+
+impl Reporter {
+    fn failure(&self, id: TrialId, invariant: &str, message: &str, steps: usize) -> Failure {
+        Failure {
+            id,
+            invariant: invariant.to_owned(),
+            message: message.to_owned(),
+            steps,
+            case: None,
+            report: None,
+            cause: None,
+            replay: String::new(),
+            build: self.build.commit.clone(),
+            shrunk_message: None,
+            shrunk_steps: None,
+            steps_before: steps,
+            fingerprint: None,
+            violation: None,
+        }
+    }
+
+    /// A failure as a search saw it, with nothing run again.
+    pub(crate) fn listed(&self, run: &FailedRun, options: &DrawOptions) -> Failure {
+        let id = TrialId::Seed(run.attempt.id.clone());
+        let replay = self.invocation.replay_seed(&id, options) + self.rerun_flag(&run.invariant);
+        Failure { replay, ..self.failure(id, &run.invariant, &run.message, run.steps) }
+    }
+
+    /// A failure as one run of `reproducer` showed it.
+    pub(crate) fn stated(
+        &self,
+        reproducer: &Reproducer<impl Trial>,
+        violation: &Violation,
+    ) -> Failure {
+        let (id, invariant) = (reproducer.trial.id(), violation.invariant.name());
+        let mut failure =
+            self.failure(id.clone(), invariant, &violation.message, reproducer.plan.steps());
+        failure.replay = self.invocation.replay_seed(&id, &reproducer.options);
+        if let Source::File(path, case) = &reproducer.source {
+            (failure.replay, failure.case) =
+                (self.invocation.replay_file(path), Some(path.clone()));
+            if let (TrialId::Seed(id), Some(saved)) = (id, &case.id)
+                && saved.bug != id.bug
+            {
+                failure.replay += &format!(" --bug {}", id.bug.as_deref().unwrap_or("none"));
+            }
+        }
+        failure.replay += self.rerun_flag(invariant);
+        Failure { violation: Some(violation.clone()), ..failure }
+    }
+
+    /// One run alone cannot show that two differ.
+    fn rerun_flag(&self, invariant: &str) -> &'static str {
+        let diverged = invariant == Invariant::DETERMINISTIC.name();
+        if diverged && matches!(self.invocation, Invocation::Program(_)) {
+            " --check-determinism"
+        } else {
+            ""
+        }
+    }
+
+    /// Follows up what a search found.
+    pub(crate) fn follow_up(
+        &self,
+        suite: &Suite,
+        run: &FailedRun,
+        options: &DrawOptions,
+    ) -> Result<Failure, Error> {
+        match is_untrusted(&run.invariant) {
+            true => self.unexamined(suite, run, options),
+            false => {
+                self.investigate_failing(&Reproducer::of_attempt(suite, &run.attempt, options)?)
+            }
+        }
+    }
+
+    /// A failure that is not to be run again. It gets a case only if its ID cannot reproduce it.
+    pub(crate) fn unexamined(
+        &self,
+        suite: &Suite,
+        run: &FailedRun,
+        options: &DrawOptions,
+    ) -> Result<Failure, Error> {
+        let mut failure = self.listed(run, options);
+        if !run.attempt.mutations.is_empty() {
+            let reproducer = Reproducer::of_attempt(suite, &run.attempt, options)?;
+            self.save_case(&mut failure, &reproducer, None, &Outcome::default())?;
+            failure.replay += self.rerun_flag(&run.invariant);
+        }
+        Ok(failure)
+    }
+
+    /// Investigates a plan that has been seen to fail.
+    pub(crate) fn investigate_failing(
+        &self,
+        reproducer: &Reproducer<impl Trial>,
+    ) -> Result<Failure, Error> {
+        Ok(self.investigate(reproducer)?.unwrap_or_else(|| {
+            let message = "the run is not deterministic: it failed once, and then passed";
+            self.stated(reproducer, &Invariant::DETERMINISTIC.broken(message))
+        }))
+    }
+
+    /// Runs `reproducer`, and if it fails, shrinks, explains and saves it.
+    pub(crate) fn investigate(
+        &self,
+        reproducer: &Reproducer<impl Trial>,
+    ) -> Result<Option<Failure>, Error> {
+        let Reproducer { trial, plan, .. } = reproducer;
+        let outcome = trial.record(plan)?;
+        let mut violation = outcome.violation.clone();
+        if trial.is_scheduled() && !outcome.invariant().is_some_and(is_untrusted) {
+            violation = divergence(&outcome, &trial.record(plan)?).or(violation);
+        }
+        let Some(violation) = violation else { return Ok(None) };
+        let mut failure = self.stated(reproducer, &violation);
+        match is_untrusted(&failure.invariant) {
+            true => {}
+            false if self.shrink => self.examine(&mut failure, reproducer)?,
+            false => self.save_case(&mut failure, reproducer, None, &outcome)?,
+        }
+        Ok(Some(failure))
+    }
+
+    fn examine(
+        &self,
+        failure: &mut Failure,
+        reproducer: &Reproducer<impl Trial>,
+    ) -> Result<(), Error> {
+        let trial = &reproducer.trial;
+        let progress = Progress::new(format_args!("shrinking {}", failure.id), None);
+        let small = shrink(trial, &reproducer.plan, &progress)?;
+        drop(progress);
+        let (outcome, text) = (trial.record(&small)?, trial.describe(&small)?);
+        let mut cause = explain(trial, &small, &text, &outcome)?;
+        if trial.run(&small, RunOptions { afresh: true, ..RunOptions::default() })?.invariant()
+            != outcome.invariant()
+        {
+            cause.text += "\nA second run went otherwise, so the case may not replay.";
+        }
+        (failure.steps, failure.shrunk_steps) = (text.steps.len(), Some(text.lines()));
+        (failure.cause, failure.fingerprint) =
+            (Some(cause.text.clone()), Some(fingerprint(&outcome, &cause)));
+        if let Some(violation) = &outcome.violation {
+            (failure.shrunk_message, failure.violation) =
+                (Some(violation.message.clone()), Some(violation.clone()));
+        }
+        self.save_case(failure, reproducer, Some(small), &outcome)?;
+        let replay_case = failure.case.as_deref().map(|case| self.invocation.replay_file(case));
+        let page = html::render(failure, replay_case, &text, &outcome, &cause)?;
+        let path = self.directory(reproducer).join("index.html");
+        failure.report = kept(write_file(&path, &page), path);
+        Ok(())
+    }
+
+    /// Saves the `shrunk` plan, or else the reproducer's own.
+    fn save_case(
+        &self,
+        failure: &mut Failure,
+        reproducer: &Reproducer<impl Trial>,
+        shrunk: Option<Plan>,
+        outcome: &Outcome,
+    ) -> Result<(), Error> {
+        let Reproducer { trial, options, plan, source } = reproducer;
+        let name = if shrunk.is_some() { "case.json" } else { "unshrunk.json" };
+        let path = self.directory(reproducer).join(name);
+        let case = Case::new(
+            &self.build,
+            trial,
+            options,
+            shrunk.unwrap_or_else(|| plan.clone()),
+            outcome,
+        )?;
+        failure.case = kept(case.save(&path), path);
+        if let (Source::Derived(_), Some(path)) = (source, &failure.case) {
+            failure.replay = self.invocation.replay_file(path);
+            failure.message = case.message.unwrap_or(failure.message.clone());
+        }
+        Ok(())
+    }
+
+    /// Each ID, and each way of deriving a plan from it, has its own, so that no report replaces another.
+    fn directory(&self, reproducer: &Reproducer<impl Trial>) -> PathBuf {
+        let Reproducer { trial, options, plan, source } = reproducer;
+        let hash = |text: &str| format!("-{:06x}", derive(0, text) >> 40);
+        let safe = |c: char| if c.is_ascii_alphanumeric() || c == '+' { c } else { '-' };
+        let mut name: String = trial.id().to_string().chars().take(200).map(safe).collect();
+        if !options.is_empty() {
+            name += &hash(&options.arguments());
+        }
+        let plan = || hash(&serde_json::to_string(plan).unwrap_or_default());
+        self.out.join(match (trial.id(), source) {
+            (TrialId::Explorer(own), _) if own != name || own.is_empty() => name + &hash(&own),
+            (TrialId::Explorer(_), _) | (_, Source::Seed) => name,
+            (_, Source::File(..)) => format!("{name}-case{}", plan()),
+            (_, Source::Derived(command)) => format!("{name}-{command}{}", plan()),
+        })
+    }
+}
+
+/// A file that cannot be written must not hide the failure that it was for.
+fn kept(written: Result<(), Error>, path: PathBuf) -> Option<PathBuf> {
+    written.map_err(lose_result).ok().map(|()| path)
+}

@@ -1,0 +1,74 @@
+//! The user's side of a blocking trial: a setup, a workload and a check.
+
+use std::fmt::Debug;
+
+use super::history::{History, Ops};
+use super::recording::Recording;
+use crate::disk::{ChangeId, Disk, Mount};
+use crate::plan::{Fault, StepId};
+use crate::world::run::catching;
+use crate::{Invariant, Violation};
+
+/// What a workload or a check returns. An error that is a [`Violation`] keeps its invariant.
+pub type Verdict = Result<(), Box<dyn std::error::Error + Send + Sync>>;
+
+const RECOVERABLE: Invariant = Invariant::new("recoverable", "After any crash, the check passes");
+const WORKS: Invariant = Invariant::new("works", "The workload succeeds while nothing fails");
+
+type Setup<'a> = Box<dyn Fn(&Mount) -> Verdict + 'a>;
+type Workload<'a, Op> = Box<dyn Fn(&Mount, &mut Ops<'_, Op>) -> Verdict + 'a>;
+type Check<'a, Op> = Box<dyn Fn(&Mount, &History<Op>) -> Verdict + 'a>;
+
+pub(crate) struct Program<'a, Op> {
+    pub(crate) name: String,
+    pub(crate) operations: Vec<Op>,
+    pub(crate) setup: Setup<'a>,
+    pub(crate) workload: Workload<'a, Op>,
+    pub(crate) check: Check<'a, Op>,
+    /// The file of the test. A panic there is the check's own verdict, and not the engine's.
+    pub(crate) test_file: &'static str,
+}
+
+impl<Op: Debug> Program<'_, Op> {
+    /// Runs the setup and then the workload, on an empty disk.
+    pub(super) fn work(
+        &self,
+        disk: Disk,
+        ops: &[(StepId, Op)],
+        failure: Option<&Fault>,
+        spared: impl Iterator<Item = ChangeId>,
+    ) -> Recording {
+        if let Some(violation) = self.judge(WORKS, || (self.setup)(&disk.mount())) {
+            let mut nothing = Recording::default();
+            nothing.violation = Some(violation);
+            return nothing;
+        }
+        disk.kill_process();
+        disk.sync_everything();
+        disk.spare(spared);
+        Recording::of(disk, failure.cloned(), |mount, recorder| {
+            let workload = || (self.workload)(mount, &mut Ops { rest: ops.iter(), recorder });
+            // An error is the right answer to a failed call.
+            self.judge(WORKS, workload)
+                .filter(|broken| failure.is_none() || broken.invariant != WORKS)
+        })
+    }
+
+    pub(super) fn check(&self, mount: &Mount, history: &History<Op>) -> Option<Violation> {
+        self.judge(RECOVERABLE, || (self.check)(mount, history))
+    }
+
+    fn judge(&self, invariant: Invariant, body: impl FnOnce() -> Verdict) -> Option<Violation> {
+        match catching(body) {
+            Ok(verdict) => verdict.err().map(|error| match error.downcast::<Violation>() {
+                Ok(violation) => *violation,
+                Err(error) => invariant.broken(error.to_string()),
+            }),
+            Err(panic) => {
+                let is_own = panic.starts_with(&format!("panicked at {}:", self.test_file));
+                let is_verdict = is_own && invariant == RECOVERABLE;
+                Some(if is_verdict { invariant } else { Invariant::NO_PANIC }.broken(panic))
+            }
+        }
+    }
+}

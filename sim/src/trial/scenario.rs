@@ -1,0 +1,117 @@
+//! What a user writes to test async code: a scenario.
+
+use std::fmt::{Debug, Display};
+
+use proptest::strategy::{Just, Strategy};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::Violation;
+use crate::plan::{About, FaultKind, Target};
+use crate::world::{Workload, World};
+
+/// A workload with its checkers. The harness adds the faults, searches, shrinks and explains.
+///
+/// This one appends to a file, and checks at each start that the file has every acknowledged byte.
+///
+/// ```
+/// use crashlab_env::{Env, File, Fs, OpenMode};
+/// use crashlab_sim::*;
+/// use proptest::prelude::*;
+///
+/// const KEPT: Invariant = Invariant::new("kept", "An acknowledged byte survives any crash");
+///
+/// struct Appends;
+///
+/// impl Scenario for Appends {
+///     type Settings = ();
+///     type Op = u8;
+///
+///     fn about() -> About {
+///         let about = About::new("appends", "Bytes are appended to one file");
+///         about.invariants(&[KEPT]).faults(&[FaultKind::PowerLoss]).test_seeds(50)
+///     }
+///
+///     fn operations(_: &()) -> impl Strategy<Value = Vec<u8>> {
+///         prop::collection::vec(any::<u8>(), 1..10)
+///     }
+///
+///     async fn run(world: World, _: (), workload: Workload<u8>) -> Result<(), Violation> {
+///         let (sent, stored) = (SharedState::new(Vec::new()), SharedState::new(0));
+///         let (input, acknowledged) = (sent.clone(), stored.clone());
+///         world.node("node-1").host(move |env| append(env, input.clone(), acknowledged.clone()));
+///         let perform = |byte| {
+///             sent.update(|sent| sent.push(byte));
+///             async { Ok(Reply::Unknown("sent".into())) }
+///         };
+///         workload.drive(&world.env(), perform).await;
+///         world.heal().await;
+///         stored.until(|stored| (*stored == sent.lock().len()).then_some(())).await;
+///         Ok(())
+///     }
+/// }
+///
+/// async fn append(
+///     env: SimEnv,
+///     sent: SharedState<Vec<u8>>,
+///     stored: SharedState<usize>,
+/// ) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+///     let file = env.fs().open("log".as_ref(), OpenMode::Create).await?;
+///     env.fs().sync_dir("/".as_ref()).await?;
+///     let (found, mut length) = (file.size().await?, *stored.lock());
+///     if found < length as u64 {
+///         Err(KEPT.broken(format!("{length} bytes were acknowledged, and {found} are left")))?;
+///     }
+///     loop {
+///         let byte = sent.until(|sent| sent.get(length).copied()).await;
+///         file.write_and_sync(length as u64, vec![byte].into()).await?;
+///         length += 1;
+///         stored.update(|stored| *stored = length);
+///     }
+/// }
+///
+/// Suite::new("example", "1.0").with::<Appends>().test("appends");
+/// ```
+pub trait Scenario: 'static {
+    /// What varies from seed to seed, as a struct with named fields. `--set` pins a field, and
+    /// shrinking moves each towards its default.
+    type Settings: Clone + Debug + Default + Serialize + DeserializeOwned + Send + Sync;
+    /// One operation. It must make sense whichever others are deleted. Shrinking also lowers its
+    /// numbers, clears its flags and shortens its lists.
+    type Op: Clone + Debug + Display + Serialize + DeserializeOwned + Send + Sync;
+
+    /// The name, invariants, faults, probes and planted bugs.
+    fn about() -> About;
+
+    /// Draws the settings. By default every seed has the default ones.
+    fn settings() -> impl Strategy<Value = Self::Settings> {
+        Just(Self::Settings::default())
+    }
+
+    /// Draws the operations.
+    fn operations(settings: &Self::Settings) -> impl Strategy<Value = Vec<Self::Op>>;
+
+    /// What faults can strike. By default one node, `node-1`, and its disk.
+    fn targets(_settings: &Self::Settings) -> Vec<Target> {
+        vec![Target::new("node-1", &[FaultKind::NODE_AND_DISK, FaultKind::TIME].concat())]
+    }
+
+    /// What an operation is about, in the names that violations [use](Violation::about), such as
+    /// `region 2`. An explanation shows the operations that share a subject with its violation.
+    fn subjects(_op: &Self::Op) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// Refuses values that the strategies never draw and [`run`](Self::run) cannot take. They
+    /// come from `--set`, edited cases and shrinking.
+    fn validate(_settings: &Self::Settings, _operations: &[&Self::Op]) -> Result<(), String> {
+        Ok(())
+    }
+
+    /// Runs the workload and judges it. This task is outside every node, so it outlives crashes.
+    fn run(
+        world: World,
+        settings: Self::Settings,
+        workload: Workload<Self::Op>,
+    ) -> impl Future<Output = Result<(), Violation>> + Send + 'static;
+}

@@ -1,0 +1,109 @@
+//! One event: when and where it happened, and what led to it.
+
+use std::backtrace::Backtrace;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Payload;
+use crate::disk::{Site, site_text};
+use crate::words::time;
+
+/// A row of the timeline: the scenario itself, a node or a service.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Lane(pub(crate) usize);
+
+impl Lane {
+    pub(crate) const SCENARIO: Self = Self(0);
+}
+
+/// An event's index in its record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct EventId(pub(crate) usize);
+
+/// Numbers the tasks of a run in the order in which they were spawned.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct TaskId(pub(crate) u64);
+
+/// A point in a run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Moment {
+    /// The simulated time since the start.
+    Time(Duration),
+    /// Blocking code has no clock, so its runs are measured in disk calls.
+    Call(u32),
+}
+
+impl Moment {
+    /// Its distance from the start, in nanoseconds or in calls.
+    pub(crate) fn ticks(self) -> u64 {
+        match self {
+            Self::Time(time) => time.as_nanos() as u64,
+            Self::Call(call) => call.into(),
+        }
+    }
+}
+
+impl fmt::Display for Moment {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Time(at) => f.pad(&time(*at)),
+            Self::Call(call) => f.pad(&format!("call {call}")),
+        }
+    }
+}
+
+/// Where in the source an event happened.
+#[derive(Clone, Debug)]
+pub(crate) enum Origin {
+    Unknown,
+    Line(Site),
+    Stack(Arc<Backtrace>),
+}
+
+impl Origin {
+    /// It as `file:line`.
+    pub(crate) fn line(&self) -> Option<String> {
+        match self {
+            Self::Line(site) => Some(site_text(site)),
+            Self::Unknown | Self::Stack(_) => None,
+        }
+    }
+}
+
+/// Something that an event touches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Entity<'a> {
+    /// A file or a directory.
+    File(&'a str),
+    /// A key, or a prefix of keys, in an object store or a meta store.
+    Key(&'a str),
+    /// Something that the scenario names, such as `region 2`.
+    Subject(&'a str),
+}
+
+impl Entity<'_> {
+    /// Whether it has this name, or lies in the directory that does.
+    pub(crate) fn is_named(self, name: &str) -> bool {
+        match self {
+            Self::Subject(subject) => subject == name,
+            Self::File(path) | Self::Key(path) => std::path::Path::new(path).starts_with(name),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Event {
+    /// Counts from 1. A log line has none.
+    pub(crate) number: Option<u64>,
+    pub(crate) at: Moment,
+    pub(crate) lane: Lane,
+    pub(crate) task: Option<TaskId>,
+    /// The event that led to this one: the task's previous event, or a later one of the task that
+    /// spawned it, woke it or sent it a message.
+    pub(crate) parent: Option<EventId>,
+    pub(crate) origin: Origin,
+    pub(crate) payload: Payload,
+    /// The digest up to and including this event.
+    pub(crate) digest: u64,
+}

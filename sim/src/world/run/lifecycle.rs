@@ -1,0 +1,136 @@
+//! The life of a world: built from a plan, supervised until it has a verdict, and torn down.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::log::RECORDING;
+use super::{CrashPoint, Outcome, Setup};
+use crate::plan::Anchor;
+use crate::words::time;
+use crate::world::engine::Engine;
+use crate::world::record::{Lane, Record};
+use crate::world::{Shared, State, World};
+use crate::{Invariant, Violation};
+
+/// Runs `scenario` in a new world.
+pub(super) async fn live<F>(
+    engine: Engine,
+    setup: Setup,
+    polls: Arc<AtomicU64>,
+    scenario: impl FnOnce(World) -> F + Send + 'static,
+) -> Outcome
+where
+    F: Future<Output = Result<(), Violation>> + Send + 'static,
+{
+    let record = Record { recording: setup.options.record, ..Record::default() };
+    let world = World(Arc::new(Shared {
+        engine,
+        setup,
+        state: Mutex::new(State { record, ..State::default() }),
+        polls,
+        current: Default::default(),
+        stall_armed: Default::default(),
+        over: Default::default(),
+        changed: Default::default(),
+    }));
+    let setup = &world.0.setup;
+    RECORDING.set(setup.options.record.then(|| world.clone()));
+    world.lane("scenario");
+    setup.targets.iter().for_each(|name| _ = world.lane(name));
+    world.load_faults(&setup.faults);
+    world.reach(Anchor::Start);
+
+    let inner = world.clone();
+    let main = world.spawn(async move {
+        let verdict = async {
+            scenario(inner.clone()).await?;
+            inner.stop_nodes(1);
+            inner.consult_oracle().await
+        };
+        match verdict.await {
+            Ok(()) => inner.end(),
+            Err(violation) => inner.fail(violation),
+        }
+    });
+    world.supervise().await;
+    let simulated = world.now();
+    drop(main);
+    RECORDING.set(None);
+    world.tear_down(simulated).await
+}
+
+impl World {
+    async fn supervise(&self) {
+        let setup = &self.0.setup;
+        while !self.is_over() {
+            // Healing does not cut short a pause or a downtime that has begun.
+            let healed_at = {
+                let state = self.0.state.lock();
+                state.healed_at.map(|at| at.max(state.faults_end))
+            };
+            let deadline = healed_at.map_or(setup.time_limit, |at| at + setup.converge_limit);
+            tokio::select! {
+                biased;
+                () = self.0.changed.notified() => continue,
+                () = self.0.engine.sleep_until(deadline) => {}
+            }
+            let left = self.0.state.lock().describe_waiting();
+            self.fail(match healed_at {
+                None => Invariant::NO_DEADLOCK
+                    .broken(format!("the workload had not ended after {}{left}", time(deadline))),
+                Some(_) => Invariant::CONVERGES.broken(format!(
+                    "the run had not settled {} after faults stopped{left}",
+                    time(setup.converge_limit)
+                )),
+            });
+        }
+    }
+
+    /// Stops the faults, and the processes from lane `first` on.
+    fn stop_nodes(&self, first: usize) {
+        let mut state = self.0.state.lock();
+        state.injector.stop();
+        for lane in (first..state.nodes.len()).map(Lane) {
+            self.stop_process(&mut state, lane, Duration::ZERO);
+        }
+    }
+
+    /// Processes and checks refer back to the world, and the executor leaks unfinished tasks, so
+    /// all of them are dropped here.
+    async fn tear_down(self, simulated: Duration) -> Outcome {
+        loop {
+            self.stop_nodes(0);
+            self.sleep(Duration::from_micros(100)).await;
+            let state = self.0.state.lock();
+            let no_tasks = state.tasks.live.values().all(|count| *count == 0);
+            if no_tasks && state.nodes.iter().all(|node| node.process.is_none()) {
+                break;
+            }
+        }
+        let state = std::mem::take(&mut *self.0.state.lock());
+        Outcome {
+            violation: state.violation,
+            excused: state.excused,
+            operations: state.history.invoked,
+            simulated,
+            polls: self.0.polls.load(Ordering::Relaxed),
+            probes: state.probes,
+            firings: state.injector.firings,
+            record: state.record,
+            crash_points: state.crash_points,
+            snapshot: state.snapshot,
+            reused: false,
+        }
+    }
+
+    pub(in crate::world) fn survey_call(&self, state: &mut State, lane: Lane) {
+        let (node, operations) = (&state.nodes[lane.0], state.history.invoked);
+        if state.healed_at.is_none() {
+            let (call, disk) = (node.calls, node.disk.fork());
+            state.crash_points.push(CrashPoint { lane, call, before: None, operations, disk });
+        }
+    }
+}

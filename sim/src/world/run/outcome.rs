@@ -1,0 +1,81 @@
+//! What goes into a run, and what comes out.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::disk::{ChangeId, Disk};
+use crate::plan::{Fault, StepId, WorldSettings};
+use crate::world::Firing;
+use crate::world::record::{Lane, Record};
+use crate::{Invariant, Violation};
+
+/// Everything about a simulated run but the scenario's own code.
+pub(crate) struct Setup {
+    pub(crate) world: WorldSettings,
+    pub(crate) faults: Vec<Fault>,
+    /// Their lanes are made first and in this order, so that none shifts when a fault is deleted.
+    pub(crate) targets: Vec<String>,
+    pub(crate) bug: Option<&'static str>,
+    pub(crate) time_limit: Duration,
+    pub(crate) converge_limit: Duration,
+    pub(crate) options: RunOptions,
+}
+
+/// How a run is observed or experimented on.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct RunOptions {
+    /// Keep the events, and the `tracing` output of the code under test.
+    pub(crate) record: bool,
+    /// Stop at the event with this number.
+    pub(crate) until: Option<u64>,
+    /// Changes that survive whatever would have lost them.
+    pub(crate) spared: Vec<(Lane, ChangeId)>,
+    /// List the crash points.
+    pub(crate) survey: bool,
+    /// Run everything again, even if the trial has kept part of an earlier run.
+    pub(crate) afresh: bool,
+}
+
+/// The moment just before an I/O call, at which a crash could strike.
+#[derive(Clone, Debug)]
+pub(crate) struct CrashPoint {
+    pub(crate) lane: Lane,
+    /// Counts the lane's calls from the start of the run.
+    pub(crate) call: u32,
+    /// Where several points come before one call, the operation whose start tells this one apart.
+    pub(crate) before: Option<StepId>,
+    /// How many operations had started.
+    pub(crate) operations: u64,
+    /// A copy of the disk as it was then.
+    pub(crate) disk: Disk,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Outcome {
+    pub(crate) violation: Option<Violation>,
+    pub(crate) record: Record,
+    pub(crate) excused: bool,
+    /// How many operations started.
+    pub(crate) operations: u64,
+    pub(crate) simulated: Duration,
+    pub(crate) polls: u64,
+    pub(crate) probes: BTreeMap<&'static str, u64>,
+    pub(crate) firings: Vec<Firing>,
+    /// Those of the fault phase, if a survey was asked for.
+    pub(crate) crash_points: Vec<CrashPoint>,
+    /// The state of the world at the event that the run was told to stop at.
+    pub(crate) snapshot: Option<String>,
+    /// Whether the verdict was taken from an earlier run that reached the same state.
+    pub(crate) reused: bool,
+}
+
+impl Outcome {
+    /// A run that gave no result of its own.
+    pub(crate) fn untrusted(reason: impl Into<String>) -> Self {
+        Self { violation: Some(Invariant::SIMULATED.broken(reason)), ..Self::default() }
+    }
+
+    pub(crate) fn invariant(&self) -> Option<&'static str> {
+        self.violation.as_ref().map(|violation| violation.invariant.name())
+    }
+}

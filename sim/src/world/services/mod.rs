@@ -1,0 +1,230 @@
+//! A remote service, and the unreliable way to it: latency, partitions, and the faults that any
+//! request can meet.
+
+mod meta_store;
+mod object_store;
+mod shared_log;
+
+use std::panic::Location;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use tokio::sync::oneshot;
+
+pub use meta_store::{MetaChange, SimMeta};
+pub use object_store::{ObjectChange, Objects, SimStore};
+pub use shared_log::SimLog;
+
+use super::record::{Effect, Lane, Origin, Payload, Request, Strike};
+use super::{SimEnv, World};
+use crate::plan::{Fault, FaultKind};
+use crate::random::{Ratio, Rng};
+
+/// A message to or from a service takes at least this long.
+const LATENCY_MIN: Duration = Duration::from_micros(200);
+/// A request takes up to this much longer, and a slow one up to ten times as much.
+const LATENCY_SPREAD_US: u64 = 800;
+const SLOW_REQUESTS: Ratio = Ratio(1, 20);
+/// How long it takes a caller to get an error that a fault causes.
+const ERROR_LATENCY: Duration = Duration::from_millis(1);
+
+/// What a fault does to a call.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum CallFault {
+    Outage,
+    Throttle,
+    Slow,
+    Error,
+    Hang,
+    LostReply,
+    LateWrite,
+    /// It is not about one call, so the service itself acts on it.
+    Internal,
+}
+
+impl CallFault {
+    pub(super) fn of(kind: FaultKind) -> Option<Self> {
+        Some(match kind {
+            FaultKind::StoreOutage | FaultKind::MetaOutage | FaultKind::LogOutage => Self::Outage,
+            FaultKind::StoreThrottle => Self::Throttle,
+            FaultKind::StoreSlow | FaultKind::MetaSlow | FaultKind::LogSlow => Self::Slow,
+            FaultKind::StoreError => Self::Error,
+            FaultKind::StoreHang | FaultKind::MetaHang | FaultKind::LogHang => Self::Hang,
+            FaultKind::StoreLostReply | FaultKind::MetaLostReply | FaultKind::LogLostReply => {
+                Self::LostReply
+            }
+            FaultKind::StoreLateWrite | FaultKind::MetaLateWrite | FaultKind::LogLateWrite => {
+                Self::LateWrite
+            }
+            FaultKind::MetaCompaction | FaultKind::WatchLag => Self::Internal,
+            _ => return None,
+        })
+    }
+}
+
+/// Whether a fault strikes every call until it ends, and not just one.
+fn lasts_over_calls(kind: FaultKind) -> bool {
+    kind.lasts() && CallFault::of(kind) != Some(CallFault::LateWrite)
+}
+
+/// What happens to one call.
+#[derive(Default)]
+struct Fate {
+    /// The time from the call to its effect, or `None` if it has no effect.
+    effect_after: Option<Duration>,
+    /// The error that the caller gets at once instead of the result.
+    error: Option<&'static str>,
+    hangs: bool,
+}
+
+/// A request as it leaves its caller.
+struct Call {
+    origin: Origin,
+    /// A hash of the data that it writes. It is absent for a call that only reads.
+    writes: Option<u64>,
+    /// Present while the run is being recorded.
+    request: Option<Arc<Request>>,
+}
+
+/// The error type of a service's calls.
+trait ServiceError: std::fmt::Display + Send + 'static {
+    fn unavailable(why: String) -> Self;
+}
+
+#[derive(Clone)]
+struct Service {
+    world: World,
+    lane: Lane,
+}
+
+impl Service {
+    fn new(world: &World, name: &str) -> Self {
+        let lane = world.lane(name);
+        world.0.state.lock().nodes[lane.0].is_service = true;
+        Self { world: world.clone(), lane }
+    }
+
+    #[track_caller]
+    fn request(&self, writes: Option<u64>, request: impl FnOnce() -> Request) -> Call {
+        let request = self.world.is_recording().then(|| Arc::new(request()));
+        Call { origin: Origin::Line(Location::caller()), writes, request }
+    }
+
+    /// Finds the first fault in force that `applies`, records that it struck, and says when it ends.
+    fn strike(
+        &self,
+        mut applies: impl FnMut(FaultKind, &mut Rng) -> bool,
+    ) -> Option<(Fault, Duration)> {
+        let (world, now) = (&self.world, self.world.now());
+        let state = &mut *world.0.state.lock();
+        let node = &mut state.nodes[self.lane.0];
+        node.armed.retain(|(fault, end)| !lasts_over_calls(fault.kind) || now < *end);
+        let index = node.armed.iter().position(|(fault, _)| applies(fault.kind, &mut node.rng))?;
+        let (fault, end) = node.armed[index].clone();
+        if !lasts_over_calls(fault.kind) {
+            node.armed.remove(index);
+        }
+        let strike = Strike { kind: fault.kind, step: Some(fault.id) };
+        world.struck(state, self.lane, strike, Effect::Plain);
+        Some((fault, end))
+    }
+
+    fn fate(&self, writes: bool) -> Fate {
+        self.world.on_call(self.lane);
+        let latency = {
+            let rng = &mut self.world.0.state.lock().nodes[self.lane.0].rng;
+            let spread = if rng.chance(SLOW_REQUESTS) { 10 } else { 1 } * LATENCY_SPREAD_US;
+            LATENCY_MIN + Duration::from_micros(rng.below(spread))
+        };
+        let mut fate = Fate { effect_after: Some(latency), ..Fate::default() };
+        let strikes = self.strike(|kind, rng| match CallFault::of(kind) {
+            Some(CallFault::Throttle) => rng.chance(Ratio::HALF),
+            Some(CallFault::LostReply | CallFault::LateWrite) => writes,
+            other => other != Some(CallFault::Internal),
+        });
+        let Some((fault, end)) = strikes else { return fate };
+        match CallFault::of(fault.kind) {
+            Some(CallFault::Slow) => fate.effect_after = Some(latency + (end - self.world.now())),
+            Some(CallFault::Hang) => {
+                fate.hangs = true;
+                fate.effect_after.take_if(|_| fault.seed.is_multiple_of(2));
+            }
+            Some(CallFault::LostReply) => fate.error = Some("the connection was reset"),
+            Some(CallFault::LateWrite) => {
+                fate.error = Some("the request timed out");
+                fate.effect_after = Some(latency + fault.effect_time());
+            }
+            Some(CallFault::Throttle) => {
+                fate = Fate { error: Some("503 slow down"), ..Fate::default() }
+            }
+            _ => fate = Fate { error: Some("500 internal error"), ..Fate::default() },
+        }
+        fate
+    }
+
+    /// Sends a request from the process of `env`. `effect` runs at the service, and gets the
+    /// caller's name.
+    async fn call<T: Send + 'static, E: ServiceError>(
+        &self,
+        env: &SimEnv,
+        call: Call,
+        effect: impl FnOnce(&str) -> Result<T, E> + Send + 'static,
+    ) -> Result<T, E> {
+        let (caller, world) = (env.process().lane, &self.world);
+        if !env.process().is_alive() {
+            return std::future::pending().await;
+        }
+        let sent = |request: &Arc<Request>| Payload::Request(self.lane, request.clone());
+        self.record(caller, &call, sent);
+        let Fate { effect_after, error, hangs } = self.fate(call.writes.is_some());
+        let (reply, result) = oneshot::channel();
+        if let Some(delay) = effect_after {
+            // The request is on its way, and the sender's death no longer stops it.
+            let (service, delay) = (self.clone(), delay + world.held_back(caller, self.lane));
+            let arrival = async move {
+                service.world.travel(caller, service.lane, delay).await;
+                _ = reply.send(service.serve(caller, &call, effect));
+            };
+            world.spawn(arrival).detach();
+        }
+        let result = match error {
+            _ if hangs => std::future::pending().await,
+            Some(error) => world.sleep(ERROR_LATENCY).map(|()| Err(error)).await,
+            None => result.await.map_err(|_| "the service has gone"),
+        };
+        self.reply_to(env).await;
+        result.map_err(|why| E::unavailable(why.to_owned()))?
+    }
+
+    fn serve<T, E: ServiceError>(
+        &self,
+        caller: Lane,
+        call: &Call,
+        effect: impl FnOnce(&str) -> Result<T, E>,
+    ) -> Result<T, E> {
+        // It is recorded first, so that it comes before whatever a checker makes of its effect.
+        self.record(self.lane, call, |request| Payload::Served(caller, request.clone(), None));
+        let name = self.world.0.state.lock().record.name(caller).to_owned();
+        effect(&name).inspect_err(|error| {
+            let events = &mut self.world.0.state.lock().record.events;
+            if let Some(Payload::Served(.., refusal)) = events.last_mut().map(|e| &mut e.payload) {
+                *refusal = Some(error.to_string());
+            }
+        })
+    }
+
+    fn record(&self, lane: Lane, call: &Call, payload: impl FnOnce(&Arc<Request>) -> Payload) {
+        let (state, detail) = (&mut *self.world.0.state.lock(), call.writes.unwrap_or_default());
+        let payload = || call.request.as_ref().map(payload);
+        self.world.record(state, lane, call.origin.clone(), detail, payload);
+    }
+
+    /// Waits as long as a message takes from the service to the process of `env`.
+    async fn reply_to(&self, env: &SimEnv) {
+        let caller = env.process().lane;
+        self.world
+            .travel(self.lane, caller, LATENCY_MIN + self.world.held_back(self.lane, caller))
+            .await;
+    }
+}

@@ -1,0 +1,271 @@
+//! A simulated object store: its contents, and the unreliable way to them.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::Bound;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use crashlab_env::{Condition, ETag, Object, ObjectKey, ObjectStore, Page, StoreError};
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{Service, ServiceError};
+use crate::Violation;
+use crate::plan::FaultKind;
+use crate::random::{Ratio, Rng, derive, hash_of};
+use crate::world::record::{Payload, Request};
+use crate::world::{SimEnv, World};
+
+/// The store errors that show as S3's 409, if they meet a create-if-absent.
+const CONFLICTS: Ratio = Ratio(1, 3);
+
+/// A store's contents at one moment. As an [`ObjectStore`] it is read-only and answers at once, so
+/// a checker can run real reading code over it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Objects(pub BTreeMap<ObjectKey, Bytes>);
+
+fn etag(data: &[u8]) -> ETag {
+    ETag(format!("{:016x}", xxh3_64(data)))
+}
+
+impl Objects {
+    /// The objects whose keys start with `prefix`, in order.
+    pub fn under<'a>(
+        &'a self,
+        prefix: &'a str,
+    ) -> impl Iterator<Item = (&'a ObjectKey, &'a Bytes)> {
+        let from = self.0.range::<str, _>((Bound::Included(prefix), Bound::Unbounded));
+        from.take_while(move |(key, _)| key.as_str().starts_with(prefix))
+    }
+
+    fn object(&self, key: &ObjectKey) -> Result<Object, StoreError> {
+        let data = self.0.get(key).ok_or(StoreError::NotFound)?;
+        Ok(Object { etag: etag(data), data: data.clone() })
+    }
+}
+
+#[async_trait]
+impl ObjectStore for Objects {
+    async fn put(&self, _: &ObjectKey, _: Bytes, _: Condition) -> Result<ETag, StoreError> {
+        Err(StoreError::Refused("a snapshot is read-only".to_owned()))
+    }
+
+    async fn get(&self, key: &ObjectKey) -> Result<Object, StoreError> {
+        self.object(key)
+    }
+
+    async fn delete(&self, key: &ObjectKey) -> Result<(), StoreError> {
+        self.put(key, Bytes::new(), Condition::Always).await.map(drop)
+    }
+
+    async fn list(&self, prefix: &str, _: Option<&str>) -> Result<Page, StoreError> {
+        Ok(Page { keys: self.under(prefix).map(|(key, _)| key.clone()).collect(), next: None })
+    }
+}
+
+/// One put or delete in a [`SimStore`], as it takes effect.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct ObjectChange<'a> {
+    /// The world that the store is in.
+    pub world: &'a World,
+    /// What the store holds now.
+    pub objects: &'a Objects,
+    /// The node that made the change.
+    pub author: &'a str,
+    /// The key that changed.
+    pub key: &'a ObjectKey,
+    /// What the key held before.
+    pub before: Option<&'a Bytes>,
+    /// What it holds now, or `None` after a delete.
+    pub after: Option<&'a Bytes>,
+}
+
+type Observer = Box<dyn Fn(ObjectChange<'_>) -> Result<(), Violation> + Send + Sync>;
+
+struct Bucket {
+    objects: Mutex<Arc<Objects>>,
+    observers: Mutex<Vec<Observer>>,
+    page_size: usize,
+    /// Listings come in the order of a hash with this seed, or else in that of the keys.
+    shuffle: Option<u64>,
+}
+
+/// An object store in the simulated world. Faults whose target has its name strike it.
+#[derive(Clone)]
+pub struct SimStore {
+    service: Service,
+    bucket: Arc<Bucket>,
+}
+
+impl fmt::Debug for SimStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.objects().0.keys()).finish()
+    }
+}
+
+impl SimStore {
+    /// An empty store. Its page size, and whether its listings are in order, vary with the seed.
+    pub fn new(world: &World, name: &str) -> Self {
+        let word = derive(world.0.setup.world.schedule.into(), name);
+        let bucket = Bucket {
+            objects: Mutex::default(),
+            observers: Mutex::default(),
+            page_size: [3, 10, 1000, 1000][word as usize % 4],
+            shuffle: (word & 4 == 0).then_some(word),
+        };
+        Self { service: Service::new(world, name), bucket: Arc::new(bucket) }
+    }
+
+    /// The store as the process of `env` reaches it.
+    pub fn client(&self, env: &SimEnv) -> Arc<dyn ObjectStore> {
+        Arc::new(Client { store: self.clone(), env: env.clone() })
+    }
+
+    /// What it holds now.
+    pub fn objects(&self) -> Arc<Objects> {
+        self.bucket.objects.lock().clone()
+    }
+
+    /// Calls `observer` as each put or delete takes effect, with the new contents, the key and the
+    /// key's former data. It must not hold a clone of this store, which would never be freed.
+    pub fn observe(
+        &self,
+        observer: impl Fn(&Objects, &ObjectKey, Option<&Bytes>) + Send + Sync + 'static,
+    ) {
+        self.check(move |change| {
+            observer(change.objects, change.key, change.before);
+            Ok(())
+        });
+    }
+
+    /// Calls `check` as each put or delete takes effect. A violation ends the run. It must not
+    /// hold a clone of this store, which would never be freed.
+    pub fn check(
+        &self,
+        check: impl Fn(ObjectChange<'_>) -> Result<(), Violation> + Send + Sync + 'static,
+    ) {
+        self.bucket.observers.lock().push(Box::new(check));
+    }
+
+    /// Deletes every object under a prefix at once, as an operator might. Observers are not told.
+    pub fn wipe(&self, prefix: &str) {
+        self.service.world.event(self.service.lane, 0, || Payload::Wiped(prefix.to_owned()));
+        Arc::make_mut(&mut self.bucket.objects.lock())
+            .0
+            .retain(|key, _| !key.as_str().starts_with(prefix));
+    }
+
+    /// Puts, or with no `data` deletes.
+    fn write(
+        &self,
+        from: &str,
+        key: &ObjectKey,
+        data: Option<Bytes>,
+        condition: &Condition,
+    ) -> Result<(), StoreError> {
+        let mut objects = self.bucket.objects.lock();
+        let before = objects.0.get(key).cloned();
+        let holds = match condition {
+            Condition::Always => true,
+            Condition::Absent => before.is_none(),
+            Condition::Matches(expected) => {
+                before.as_ref().is_some_and(|old| etag(old) == *expected)
+            }
+        };
+        if !holds {
+            return Err(StoreError::ConditionFailed);
+        }
+        match data {
+            Some(data) => Arc::make_mut(&mut objects).0.insert(key.clone(), data),
+            None => Arc::make_mut(&mut objects).0.remove(key),
+        };
+        let now = objects.clone();
+        drop(objects);
+        let (world, before, after) = (&self.service.world, before.as_ref(), now.0.get(key));
+        let change = ObjectChange { world, objects: &now, author: from, key, before, after };
+        let verdict = self.bucket.observers.lock().iter().try_for_each(|check| check(change));
+        verdict.unwrap_or_else(|violation| world.fail(violation));
+        Ok(())
+    }
+
+    fn page(&self, prefix: &str, after: Option<&str>) -> Page {
+        let rank = |key: &str| self.bucket.shuffle.map(|seed| derive(seed, key));
+        let (objects, after) = (self.objects(), after.map(|key| (rank(key), key)));
+        let keys = objects.under(prefix).map(|(key, _)| (rank(key.as_str()), key));
+        let mut keys: Vec<_> =
+            keys.filter(|(rank, key)| Some((*rank, key.as_str())) > after).collect();
+        keys.sort_unstable();
+        let more = keys.len() > self.bucket.page_size;
+        let keys: Vec<ObjectKey> =
+            keys.into_iter().take(self.bucket.page_size).map(|(_, key)| key.clone()).collect();
+        Page { next: keys.last().filter(|_| more).map(ObjectKey::to_string), keys }
+    }
+}
+
+struct Client {
+    store: SimStore,
+    env: SimEnv,
+}
+
+impl ServiceError for StoreError {
+    fn unavailable(why: String) -> Self {
+        Self::Unavailable(why)
+    }
+}
+
+type Answer<'a, T> = BoxFuture<'a, Result<T, StoreError>>;
+
+// `async_trait` would lose the caller's line, so these are written as what it expands to.
+impl ObjectStore for Client {
+    fn put<'s: 'f, 'k: 'f, 'f>(
+        &'s self,
+        key: &'k ObjectKey,
+        data: Bytes,
+        condition: Condition,
+    ) -> Answer<'f, ETag> {
+        let (service, store, key) = (&self.store.service, self.store.clone(), key.clone());
+        let tag = etag(&data);
+        let request = || Request::Put(key.clone(), data.clone(), condition.clone());
+        let call = service.request(Some(hash_of((&key, &tag.0))), request);
+        Box::pin(async move {
+            let races =
+                |kind, rng: &mut Rng| kind == FaultKind::StoreError && rng.chance(CONFLICTS);
+            if condition == Condition::Absent && service.strike(races).is_some() {
+                // The create met another put, and neither need have taken effect.
+                service.reply_to(&self.env).await;
+                return Err(StoreError::ConditionFailed);
+            }
+            let put = move |from: &str| store.write(from, &key, Some(data), &condition);
+            service.call(&self.env, call, put).await.map(|()| tag)
+        })
+    }
+
+    fn get<'s: 'f, 'k: 'f, 'f>(&'s self, key: &'k ObjectKey) -> Answer<'f, Object> {
+        let (service, store, key) = (&self.store.service, self.store.clone(), key.clone());
+        let call = service.request(None, || Request::Get(key.clone()));
+        service.call(&self.env, call, move |_| store.objects().object(&key)).boxed()
+    }
+
+    fn delete<'s: 'f, 'k: 'f, 'f>(&'s self, key: &'k ObjectKey) -> Answer<'f, ()> {
+        let (service, store, key) = (&self.store.service, self.store.clone(), key.clone());
+        let call = service.request(Some(hash_of(&key)), || Request::Delete(key.clone()));
+        let delete = move |from: &str| store.write(from, &key, None, &Condition::Always);
+        service.call(&self.env, call, delete).boxed()
+    }
+
+    fn list<'s: 'f, 'p: 'f, 'q: 'f, 'f>(
+        &'s self,
+        prefix: &'p str,
+        page: Option<&'q str>,
+    ) -> Answer<'f, Page> {
+        let (service, store) = (&self.store.service, self.store.clone());
+        let (prefix, page) = (prefix.to_owned(), page.map(str::to_owned));
+        let call = service.request(None, || Request::List(prefix.clone()));
+        service.call(&self.env, call, move |_| Ok(store.page(&prefix, page.as_deref()))).boxed()
+    }
+}
