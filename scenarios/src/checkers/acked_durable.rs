@@ -1,0 +1,82 @@
+//! Checks that regions and the source still show what they acknowledged. It does not check that
+//! what they show was ever written: `no_phantom` does.
+
+use super::{ACKED_DURABLE, describe, no_phantom, require_of};
+use crate::models::{Attempt, Existence, Fact, KeyChange, RegionModel, SourceModel, text_of};
+use crate::prelude::*;
+
+pub fn check_absent(region: RegionId, model: &RegionModel) -> Verdict {
+    let rest = format_args!("was durable through entry {}, and is gone", model.promised);
+    require_of(region, model.existence != Existence::Present, ACKED_DURABLE, rest)
+}
+
+pub fn check_recovered(region: RegionId, acked: EntryId, end: EntryId) -> Verdict {
+    let rest =
+        format_args!("acknowledged entry {acked} as durable; after recovery it ends at {end}");
+    require_of(region, end >= acked, ACKED_DURABLE, rest)
+}
+
+/// A region's log has been trimmed or replaced, so every promised entry must have been flushed.
+pub fn check_log_gone(region: RegionId, model: &RegionModel) -> Verdict {
+    let rest = format_args!("acknowledged entry {} as durable; its log lacks it", model.promised);
+    require_of(region, model.promised <= model.watermark, ACKED_DURABLE, rest)
+}
+
+/// A replaced node promised an entry after its successor had opened the region.
+pub fn check_late_promise(region: RegionId, model: &RegionModel, id: EntryId) -> Verdict {
+    let rest = format_args!("acknowledged entry {id} on a replaced node; its successor lacks it");
+    require_of(region, model.entries.contains_key(&id), ACKED_DURABLE, rest)
+}
+
+/// A snapshot or a scan, begun after entry `acked`, ended at entry `end`.
+pub fn check_read_end(region: RegionId, acked: EntryId, end: EntryId) -> Verdict {
+    let rest = format_args!("acknowledged entry {acked}, and a later read ends at entry {end}");
+    require_of(region, end >= acked, ACKED_DURABLE, rest)
+}
+
+/// A region's rows must be those of its entries. A value that no entry wrote is a phantom.
+pub fn check_rows(region: RegionId, model: &RegionModel, found: &Snapshot) -> Verdict {
+    let (entry, expected) = (found.entry, model.rows_at(found.entry));
+    let mut keys = expected.keys().chain(found.rows.keys());
+    let Some(key) = keys.find(|key| expected.get(*key) != found.rows.get(*key)) else {
+        return Ok(());
+    };
+    let (name, value) = (key.escape_ascii(), found.rows.get(key));
+
+    let mut mutations = model.entries.range(..=entry).flat_map(|(_, write)| write.iter());
+    let once_held = value.is_none() || mutations.any(|m| m.key == key && m.value.as_ref() == value);
+    let mut writers = model.entries.range(..=entry).rev();
+    let writer = writers.find(|(_, write)| write.iter().any(|mutation| mutation.key == key));
+    let Some((writer, _)) = writer.filter(|_| once_held) else {
+        return no_phantom::check_value(region, key, value, [expected.clone()]);
+    };
+    let (expected, found) = (describe(expected.get(key)), describe(value));
+    let rest = format_args!(
+        "is at entry {entry} but lacks the write of entry {writer}; {name} should have {expected}, and has {found}"
+    );
+    require_of(region, false, ACKED_DURABLE, rest)
+}
+
+/// Checks what a key was found to hold at some moment from `read.ts` up to `until`. Every
+/// transaction sent since `seen_since` would have been seen downstream if it had committed.
+pub fn check_read(
+    model: &SourceModel,
+    read: KeyChange,
+    until: Ts,
+    found: Option<&str>,
+    seen_since: Ts,
+) -> Verdict {
+    let KeyChange { ts: since, table, key } = read;
+    let same_key = |(change, _): &(&KeyChange, &Fact)| (change.table, change.key) == (table, key);
+    let before = model.facts(Ts(0), since).rfind(same_key);
+    let later = model.facts(since, until).filter(same_key).map(|(_, fact)| fact.row.as_ref());
+    let mut held = later.chain([before.and_then(|(_, fact)| fact.row.as_ref())]);
+    let unseen = |a: &Attempt| a.began < seen_since && (found.is_none() || a.ts.is_none());
+    if held.any(|row| text_of(row) == found) || model.unanswered(table, key, found).any(unseen) {
+        return Ok(());
+    }
+    let expected = before.map_or("no change".to_owned(), |(change, _)| model.describe(*change));
+    let found = found.map_or("no row".to_owned(), |text| format!("{text:.12?}"));
+    let message = format!("k{key} of table {table} should show {expected}, and has {found}");
+    Err(ACKED_DURABLE.broken(message).about(model.subject(table)))
+}

@@ -1,0 +1,150 @@
+//! Checks that whatever is read or stored was written, whole and in its proper form. It does not
+//! check that anything is there, or in what order.
+
+use crashlab_core::region::Transaction;
+
+use super::{NO_PHANTOM, describe, require_of};
+use crate::models::*;
+use crate::prelude::*;
+
+pub fn check_exists(region: RegionId, model: &RegionModel) -> Verdict {
+    let rest = format_args!("was dropped or never created, and is there");
+    require_of(region, model.existence != Existence::Absent, NO_PHANTOM, rest)
+}
+
+/// A key must have the value that it has in one of these states.
+pub fn check_value(
+    region: RegionId,
+    key: &Bytes,
+    found: Option<&Bytes>,
+    states: impl IntoIterator<Item = Rows>,
+) -> Verdict {
+    let held = states.into_iter().any(|rows| rows.get(key) == found);
+    let (name, found) = (key.escape_ascii(), describe(found));
+    let rest = format_args!("shows a value that no entry left there; {name} has {found}");
+    require_of(region, held, NO_PHANTOM, rest)
+}
+
+/// A region has recovered beyond its last known entry, so one unanswered write must explain it.
+pub fn check_unanswered(
+    region: RegionId,
+    model: &mut RegionModel,
+    found: &Snapshot,
+    gapless: bool,
+) -> Verdict {
+    let (known, entry) = (model.last(), found.entry);
+    let explains = |write: &&Write| {
+        let mut rows = model.rows_at(known);
+        apply_write(&mut rows, write);
+        (!gapless || entry == known.next()) && rows == found.rows
+    };
+    let write = model.unknown.values().find(explains).cloned();
+    model.entries.extend(write.clone().map(|write| (entry, write)));
+    let rest = format_args!("is at entry {entry}, which no write in flight after {known} gives");
+    require_of(region, write.is_some(), NO_PHANTOM, rest)
+}
+
+/// A scan from `from` must give the writes that were made. Returns the id after its last entry.
+pub fn check_scan(
+    region: RegionId,
+    model: &RegionModel,
+    from: EntryId,
+    gapless: bool,
+    found: &[(EntryId, Transaction)],
+) -> Verdict<EntryId> {
+    let mut expected = from;
+    for (id, Transaction { mutations, .. }) in found {
+        // Recovery knows an unanswered write only by its effect, so another may have had the same.
+        let same_effect = |write: &Write| {
+            let mut rows = model.rows_at(EntryId(id.0 - 1));
+            let mut others = rows.clone();
+            apply_write(&mut rows, write);
+            apply_write(&mut others, mutations);
+            rows == others
+        };
+        let skipped = *id < expected || model.entries.range(expected..*id).next().is_some();
+        let genuine = (if gapless { *id == expected } else { !skipped })
+            && match model.entries.get(id) {
+                Some(write) => **write == **mutations || same_effect(write),
+                None => model.unknown.values().any(|write| **write == **mutations),
+            };
+        let rest = format_args!("has an entry {id} in its log that is not write {expected}");
+        require_of(region, genuine, NO_PHANTOM, rest)?;
+        expected = id.next();
+    }
+    Ok(expected)
+}
+
+pub fn malformed(change: ObjectChange<'_>, expected: impl Display) -> Violation {
+    let found = change.after.map_or("nothing".into(), |data| String::from_utf8_lossy(data));
+    let (key, found) = (change.key, found.chars().take(200).collect::<String>());
+    let detail = format!("{key} should hold {expected}, and holds {found:?}");
+    NO_PHANTOM.broken(format!("an object is not what should be written there; {detail}"))
+}
+
+/// `place` holds something of a table that the source did not commit at `ts`.
+pub fn uncommitted(place: impl Display, ts: ShownTs) -> Violation {
+    NO_PHANTOM
+        .broken(format!("a change is out of place or was never committed; at {ts} in {place}"))
+}
+
+/// A file must have all of each transaction that it has a row of.
+pub fn check_whole(source: &MockSource, table: TableId, file: &DataFile) -> Verdict {
+    for rows in file.rows.chunk_by(|one, other| one.commit_ts == other.commit_ts) {
+        let (ts, lacks) = (rows[0].commit_ts, |key: &&i64| rows.iter().all(|row| row.key != **key));
+        if let Some(key) =
+            source.commits(table, ts.previous(), ts).flat_map(|c| &c.changed).find(lacks)
+        {
+            let message =
+                format!("a file has only part of a commit; {file} lacks k{key} at {}", at(ts));
+            return Err(NO_PHANTOM.broken(message));
+        }
+    }
+    Ok(())
+}
+
+pub fn phantom(model: &SourceModel, change: KeyChange, why: &str) -> Violation {
+    let message = format!("a change {why}; it is {}", model.describe(change));
+    NO_PHANTOM.broken(message).about(model.subject(change.table))
+}
+
+/// Gives a transaction its commit ts, which makes facts of the rows that it put.
+pub fn settle(model: &mut SourceModel, attempt: usize, change: KeyChange) -> Verdict {
+    let ts = change.ts;
+    let taken = model.attempts.iter().enumerate().any(|(at, a)| at != attempt && a.ts == Some(ts));
+    let Attempt { table, node, began, edits, ts: known, .. } = &mut model.attempts[attempt];
+    if taken || *known.get_or_insert(ts) != ts || ts <= *began {
+        return Err(phantom(model, change, "is not at a commit ts of its own transaction"));
+    }
+    for (key, row) in edits.iter().filter(|(_, row)| row.is_some()) {
+        let put = KeyChange { ts, table: *table, key: *key };
+        model.facts.insert(put, Fact { row: row.clone(), node: Some(*node) });
+    }
+    Ok(())
+}
+
+/// Checks a change that has been seen downstream, where it left this text.
+pub fn witness(
+    model: &mut SourceModel,
+    change: KeyChange,
+    left: Option<&str>,
+    node: Option<NodeId>,
+) -> Verdict {
+    let KeyChange { ts, table, key } = change;
+    match model.facts.get(&change) {
+        Some(fact) if text_of(fact.row.as_ref()) == left => return Ok(()),
+        Some(_) => return Err(phantom(model, change, "has another value than was written")),
+        None => {}
+    }
+    let fits = |a: &&Attempt| a.began < ts && a.ts.is_none_or(|known| known == ts);
+    let found = model.unanswered(table, key, left).find(fits).filter(|_| ts <= model.now());
+    let found = found.ok_or_else(|| phantom(model, change, "was never committed"))?;
+    match model.attempts.iter().position(|attempt| std::ptr::eq(attempt, found)) {
+        Some(attempt) if left.is_some() => settle(model, attempt, change),
+        // Deletes all look alike, so this one does not say whose it is.
+        _ => {
+            model.facts.insert(change, Fact { row: None, node });
+            Ok(())
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! Decides whether a fault explains an error about a file.
+//!
+//! An injected error explains itself. A complaint of damage is excused only if the disk confirms
+//! that rot or a bad block touched the very record complained of.
+
+use std::future::poll_fn;
+use std::path::Path;
+use std::pin::pin;
+
+use crashlab_sim::disk::is_injected;
+
+use super::Excuse;
+use crate::models::{Frame, LOG_DIR, RegionModel, entries, frames};
+use crate::prelude::*;
+
+/// Where the record that starts at an offset of a sound `.log` file ends.
+pub type RecordEnd = fn(&[u8], u64) -> Option<u64>;
+
+/// Returns `None` if no fault explains the error. A bare file name is taken to be in `dir`.
+pub fn explain_file_error(
+    disk: &Disk,
+    dir: &str,
+    error: &FileError,
+    record_end: RecordEnd,
+) -> Option<Excuse> {
+    let inspect =
+        |path: &Path| disk.inspect(path).or_else(|| disk.inspect(Path::new(dir).join(path)));
+    match error {
+        FileError::Io { source, .. } if !is_injected(source) => None,
+        FileError::Io { action: "read", path, .. }
+            if inspect(path).is_some_and(|file| !file.unreadable.is_empty()) =>
+        {
+            Some(Excuse::Damage)
+        }
+        FileError::Io { .. } => Some(Excuse::Transient),
+        FileError::Damaged { path, offset, .. } => {
+            let file = inspect(path)?;
+            // Other files are one record each.
+            let is_log = path.extension().is_some_and(|extension| extension == "log");
+            let end = if is_log { record_end(&file.sound, *offset)? } else { u64::MAX };
+            file.rotten
+                .iter()
+                .any(|rotten| (*offset..end).contains(rotten))
+                .then_some(Excuse::Damage)
+        }
+        _ => None,
+    }
+}
+
+/// Runs `recovery`, calling `look` before each of its steps once the disk is damaged. Rot can
+/// strike during a recovery, which then cuts the evidence off.
+pub async fn watching_for_rot<T>(
+    disk: &Disk,
+    look: impl Fn(),
+    recovery: impl Future<Output = T>,
+) -> T {
+    let mut recovery = pin!(recovery);
+    poll_fn(|cx| {
+        if disk.was_damaged() {
+            look();
+        }
+        recovery.as_mut().poll(cx)
+    })
+    .await
+}
+
+/// The entries that rot in the log's tail may take. Rot beyond the last sync that the log itself
+/// records looks exactly like a torn write, so recovery cuts there.
+pub fn rotten_tail(disk: &Disk) -> Option<Vec<(RegionId, EntryId)>> {
+    let is_segment = |path: &String| path.starts_with(LOG_DIR) && path.ends_with(".log");
+    let newest = disk.files().into_iter().map(|(path, _)| path).rfind(is_segment)?;
+    let file = disk.inspect(newest).filter(|file| !file.rotten.is_empty())?;
+    let frames = frames(&file.sound)?;
+    let is_rotten = |frame: &Frame<'_>| file.rotten.iter().any(|at| frame.range.contains(at));
+    let tail = &frames[frames.iter().position(is_rotten)?..];
+    if tail.iter().any(|frame| !is_rotten(frame) && frame.synced > tail[0].range.start) {
+        return None;
+    }
+    Some(tail.iter().flat_map(|frame| entries(frame.body)).collect())
+}
+
+/// Whether rot in the log's tail explains why a region ends at this entry.
+pub fn rot_took_tail(model: &RegionModel, end: EntryId) -> bool {
+    model.rotten_from.is_some_and(|rotten| rotten <= end.next())
+}

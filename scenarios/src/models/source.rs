@@ -1,0 +1,193 @@
+//! What the source holds, built from its clients' calls and replies and from the meta store.
+//!
+//! A transaction of unknown outcome becomes a fact when one of its rows is seen downstream.
+
+use std::ops::Bound;
+
+use crashlab_core::change::{Replica, Row, Value};
+
+use super::{ShownTs, row_difference};
+use crate::prelude::*;
+
+/// One key's change by one commit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct KeyChange {
+    pub ts: Ts,
+    pub table: TableId,
+    pub key: i64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Fact {
+    /// The row as it was sent, or `None` for a delete.
+    pub row: Option<Row>,
+    /// Unknown for an unanswered delete that was seen downstream.
+    pub node: Option<NodeId>,
+}
+
+#[derive(Debug, Default)]
+pub struct Table {
+    pub name: String,
+    pub created: Ts,
+    pub dropped: Option<Ts>,
+    /// Each with when it was added.
+    pub nodes: Vec<(NodeId, Ts)>,
+    /// When each further column was added, and its default.
+    pub added: Vec<(Ts, i64)>,
+}
+
+/// A transaction that was sent to a data node.
+#[derive(Debug)]
+pub struct Attempt {
+    pub table: TableId,
+    pub node: NodeId,
+    /// The timestamp oracle's ts when it was sent.
+    pub began: Ts,
+    pub edits: BTreeMap<i64, Option<Row>>,
+    pub ts: Option<Ts>,
+    /// It has had no definite answer.
+    pub open: bool,
+}
+
+#[derive(Debug)]
+pub struct Slot {
+    pub table: Option<TableId>,
+    pub start: Ts,
+    pub checkpoint: Ts,
+    pub nodes: BTreeMap<NodeId, Ts>,
+    pub changed_at: Duration,
+}
+
+impl Slot {
+    pub fn checkpoint_on(&self, node: NodeId) -> Ts {
+        self.nodes.get(&node).map_or(self.checkpoint, |ts| self.checkpoint.max(*ts))
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct SourceModel {
+    /// Every timestamp that the timestamp oracle has given.
+    pub stamps: Vec<Ts>,
+    pub tables: BTreeMap<TableId, Table>,
+    pub slots: BTreeMap<String, Slot>,
+    pub floor: Ts,
+    pub attempts: Vec<Attempt>,
+    pub facts: BTreeMap<KeyChange, Fact>,
+}
+
+pub fn text_of(row: Option<&Row>) -> Option<&str> {
+    match row?.get(1)? {
+        Value::Text(text) => Some(text),
+        _ => None,
+    }
+}
+
+/// The key and the text of a row.
+pub fn key_and_text(row: &[Value]) -> Option<(i64, Arc<str>)> {
+    match row {
+        [Value::Int(key), Value::Text(text), ..] => Some((*key, text.clone())),
+        _ => None,
+    }
+}
+
+impl SourceModel {
+    pub fn now(&self) -> Ts {
+        self.stamps.last().copied().unwrap_or_default()
+    }
+
+    /// How many timestamps had been given by `ts`. Unlike `ts`, this does not jump with the clocks.
+    pub fn ordinal(&self, ts: Ts) -> u64 {
+        self.stamps.partition_point(|stamp| *stamp <= ts) as u64
+    }
+
+    /// A timestamp as people read it.
+    pub fn at(&self, ts: Ts) -> ShownTs {
+        ShownTs { ts, prefix: "ts ", number: self.ordinal(ts) as i64 }
+    }
+
+    /// A table as a subject. Operations know only its name, as ids are given during the run.
+    pub fn subject(&self, table: TableId) -> String {
+        format!("table {}", self.tables.get(&table).map_or("?", |table| &table.name))
+    }
+
+    pub fn describe(&self, KeyChange { ts, table, key }: KeyChange) -> String {
+        format!("the change of k{key} in table {table} at {}", self.at(ts))
+    }
+
+    /// The lowest ts that a slot has passed, and its name.
+    pub fn slowest_slot(&self) -> Option<(Ts, &str)> {
+        let passed = |slot: &Slot| {
+            let nodes =
+                slot.table.iter().filter_map(|table| self.tables.get(table)).flat_map(|t| &t.nodes);
+            nodes
+                .map(|(node, added)| slot.checkpoint_on(*node).max(*added))
+                .min()
+                .unwrap_or(slot.checkpoint)
+        };
+        self.slots.iter().map(|(name, slot)| (passed(slot), name.as_str())).min()
+    }
+
+    /// The tables that exist at `ts`.
+    pub fn tables_at(&self, ts: Ts) -> impl Iterator<Item = (TableId, &Table)> {
+        let exists =
+            move |table: &Table| table.created <= ts && table.dropped.is_none_or(|at| at > ts);
+        self.tables.iter().filter(move |(_, table)| exists(table)).map(|(id, table)| (*id, table))
+    }
+
+    pub fn named(&self, name: &TableName, ts: Ts) -> Option<TableId> {
+        self.tables_at(ts).find(|(_, table)| table.name == name.table).map(|(id, _)| id)
+    }
+
+    /// The changes in `(after, through]` that are known to have been committed.
+    pub fn facts(
+        &self,
+        after: Ts,
+        through: Ts,
+    ) -> impl DoubleEndedIterator<Item = (&KeyChange, &Fact)> {
+        let last = |ts| KeyChange { ts, table: TableId(u64::MAX), key: i64::MAX };
+        self.facts.range((Bound::Excluded(last(after)), Bound::Included(last(through.max(after)))))
+    }
+
+    /// The unanswered transactions that would leave this text in a key.
+    pub fn unanswered(
+        &self,
+        table: TableId,
+        key: i64,
+        left: Option<&str>,
+    ) -> impl Iterator<Item = &Attempt> {
+        let leaves =
+            move |a: &Attempt| a.edits.get(&key).is_some_and(|row| text_of(row.as_ref()) == left);
+        self.attempts.iter().filter(move |a| a.open && a.table == table && leaves(a))
+    }
+
+    /// How `replica` differs from what the commits in `(start, ts]` give. A table that has had no
+    /// rows may be absent.
+    pub fn difference(&self, start: Ts, ts: Ts, replica: &Replica) -> Option<String> {
+        if let Some(name) = replica.tables().keys().find(|name| self.named(name, ts).is_none()) {
+            return Some(format!("it has {name}, which does not exist"));
+        }
+        self.tables_at(ts).find_map(|(id, table)| {
+            let defaults =
+                table.added.iter().filter(|(at, _)| *at <= ts).map(|(_, n)| Value::Int(*n));
+            let mut expected = BTreeMap::new();
+            for (change, fact) in self.facts(start, ts).filter(|(change, _)| change.table == id) {
+                let padded = |row: &Row| {
+                    row.iter().cloned().chain(defaults.clone().skip(row.len() - 2)).collect()
+                };
+                expected.insert(change.key, fact.row.as_ref().map::<Row, _>(padded));
+            }
+            let found = replica.tables().iter().find(|(name, _)| name.table == table.name);
+            let found = found.into_iter().flat_map(|(_, table)| table.rows.values());
+            row_difference(&table.name, expected.values().flatten().collect(), found.collect())
+        })
+    }
+}
+
+/// What one slot's consumer has made durable.
+#[derive(Default)]
+pub struct Delivered {
+    pub changes: BTreeSet<KeyChange>,
+    pub positions: BTreeMap<NodeId, Ts>,
+    /// What its reader has called complete.
+    pub complete: Ts,
+}

@@ -1,0 +1,153 @@
+//! Follows one changefeed's sink and redo log: each object as it lands, what each watermark covers,
+//! and what recovery from the objects alone would give.
+
+use crashlab_core::redo::{Changefeed, Event, FileName, apply, decode_file};
+use crashlab_core::sink::Consumer;
+
+use super::observe_metadata;
+use crate::checkers::*;
+use crate::models::*;
+use crate::prelude::*;
+
+pub fn observe_coverage(model: &SourceModel, output: &FeedOutput) -> Verdict {
+    if let Some(&missing) = output.first_missing(model) {
+        let claims = [
+            ("the published checkpoint", Some(output.published)),
+            ("the sink's metadata", output.stored),
+            ("the redo meta's checkpoint", output.meta.map(|meta| meta.checkpoint)),
+        ];
+        for (claim, ts) in claims {
+            ts.map_or(Ok(()), |ts| checkpoint_covered::check_change(model, missing, claim, ts))?;
+        }
+        if let Some(slot) = output.slot(model) {
+            slot_safe::check_change(model, missing, "its slot", slot.checkpoint)?;
+        }
+    }
+    redo_covers_watermark::check_logs(model, output)
+}
+
+/// `path` is the object's key within the sink.
+pub fn observe_sink(
+    model: &mut SourceModel,
+    output: &mut FeedOutput,
+    options: &SinkOptions,
+    path: &str,
+    change: ObjectChange<'_>,
+) -> Verdict {
+    let name = path.rsplit('/').next().unwrap_or(path);
+    let Some(data) = change.after else { return files_immutable::check(change) };
+    if path == "metadata" {
+        let checkpoint = observe_metadata(&mut output.stored, change, |ts| model.at(ts))?;
+        let series = format_args!("{} sink metadata", output.feed);
+        change.world.publish(series, model.ordinal(checkpoint));
+        return Ok(());
+    } else if name == "CDC.index" {
+        return Ok(());
+    }
+    files_immutable::check(change)?;
+    if name.starts_with("schema_") {
+        return Ok(());
+    }
+    let malformed = || no_phantom::malformed(change, "rows of a table that existed at their ts");
+    let rows = parse_rows(options, data).ok_or_else(malformed)?;
+    for ParsedRow { name, commit_ts: ts, key, text } in rows {
+        let row = KeyChange { ts, table: model.named(&name, ts).ok_or_else(malformed)?, key };
+        no_phantom::witness(model, row, text.as_deref(), None)?;
+        redo_covers_watermark::check_sink(model, output, row)?;
+        output.in_sink.insert(row);
+    }
+    Ok(())
+}
+
+/// `path` is the object's key within the redo log.
+pub fn observe_redo(
+    model: &mut SourceModel,
+    output: &mut FeedOutput,
+    path: &str,
+    change: ObjectChange<'_>,
+) -> Verdict {
+    if path.ends_with(".meta") {
+        return observe_redo_meta(model, output, path, change);
+    }
+    output.logs.remove(path);
+    if change.after.is_none() {
+        output.doomed.remove(path);
+    }
+    let (Ok(Some(name)), Some(data)) = (FileName::parse(path), change.after) else { return Ok(()) };
+    let mut changes = Vec::new();
+    // A file whose staged copy rotted counts for nothing.
+    for event in decode_file(&name, data).unwrap_or_default() {
+        let Event::Row(row) = event else { continue };
+        let (old, new) = row.change.images();
+        let malformed = || no_phantom::malformed(change, "rows that begin with `id` and `v`");
+        let (key, text) = new.or(old).and_then(|row| key_and_text(row)).ok_or_else(malformed)?;
+        let logged = KeyChange { ts: row.commit_ts, table: row.table, key };
+        no_phantom::witness(model, logged, new.map(|_| &*text), None)?;
+        changes.push(logged);
+    }
+    output.logs.insert(path.to_owned(), changes);
+    Ok(())
+}
+
+fn observe_redo_meta(
+    model: &SourceModel,
+    output: &mut FeedOutput,
+    path: &str,
+    change: ObjectChange<'_>,
+) -> Verdict {
+    output.metas.remove(path);
+    if let Some(data) = change.after {
+        let malformed = || no_phantom::malformed(change, "two timestamps from byte 16 on");
+        let field = |at| number(data, at, 8).map(Ts).ok_or_else(malformed);
+        output.metas.insert(path.to_owned(), Meta { checkpoint: field(16)?, resolved: field(24)? });
+    }
+    let (merged, at) = (output.metas.values().copied().reduce(Meta::merge), |ts| model.at(ts));
+    if let Some(before) = output.meta.filter(|_| !output.removed) {
+        watermark_monotonic::check_redo_meta(before, merged.unwrap_or_default(), at)?;
+    }
+    let highest = output.meta.into_iter().chain(merged).reduce(Meta::merge);
+    if let Some(Meta { checkpoint, resolved }) = highest.filter(|_| highest != output.meta) {
+        change.world.publish(format_args!("{} redo meta", output.feed), model.ordinal(resolved));
+        watermark_order::check(
+            "a redo checkpoint",
+            at(checkpoint),
+            "its resolved ts",
+            at(resolved),
+        )?;
+        watermark_order::check("the redo meta", at(resolved), "the source", at(model.now()))?;
+    }
+    output.meta = highest;
+    Ok(())
+}
+
+/// Runs the core's consumer on the objects under `uri`, and then applies the redo log on top.
+pub fn observe_recovery(
+    model: &SourceModel,
+    output: &FeedOutput,
+    options: &SinkOptions,
+    objects: &Objects,
+    uri: &str,
+) -> Verdict {
+    let part = |kind| {
+        let prefix = format!("{uri}/{kind}/");
+        let strip = |key: &ObjectKey| ObjectKey::new(&key.as_str()[prefix.len()..]).ok();
+        let under = objects.under(&prefix);
+        Objects(under.filter_map(|(key, data)| Some((strip(key)?, data.clone()))).collect())
+    };
+    let mut consumer = Consumer::new(options.clone()).map_err(recoverable::failed)?;
+    let caught_up = recoverable::at_once(consumer.catch_up(&part("sink")))?;
+    if let Some(checkpoint) = caught_up.map_err(recoverable::failed)? {
+        let may_be_ddl = model.facts(checkpoint.previous(), checkpoint).next().is_none();
+        let difference = |ts| model.difference(output.start, ts, consumer.replica());
+        table_order::check_consumer(model.at(checkpoint), may_be_ddl, difference)?;
+    }
+    if output.meta.is_none() || output.removed {
+        return Ok(());
+    }
+    let changefeed = Changefeed::new(&output.id, &output.feed).map_err(recoverable::failed)?;
+    let mut replica = consumer.replica().clone();
+    let applied = recoverable::at_once(apply(&part("redo"), &changefeed, &mut replica))?;
+    let resolved = applied.map_err(recoverable::failed)?.resolved;
+    let difference = model.difference(output.start, resolved, &replica);
+    redo_covers_watermark::check_applied(model.at(resolved), difference)
+}

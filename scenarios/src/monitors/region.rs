@@ -1,0 +1,46 @@
+//! Checks a region that has just been opened, and brings its model up to date. An open promises
+//! that what it shows is durable, so every write of unknown outcome is settled from then on.
+
+use crate::checkers::*;
+use crate::excuses::rot_took_tail;
+use crate::models::{Existence, RegionModel};
+use crate::prelude::*;
+
+pub struct Opened {
+    pub found: Snapshot,
+    /// The newest id in the region's log, if it keeps one.
+    pub log_end: Option<EntryId>,
+    /// Whether the region numbers its own entries. A shared store's ids have gaps.
+    pub gapless: bool,
+}
+
+pub fn observe_open(
+    world: &World,
+    id: RegionId,
+    model: &mut RegionModel,
+    opened: Opened,
+) -> Verdict {
+    let Opened { found: ref found @ Snapshot { entry, watermark, .. }, log_end, gapless } = opened;
+    no_phantom::check_exists(id, model)?;
+    history_intact::check_opened(id, model)?;
+    log_end.map_or(Ok(()), |end| durability_barrier::check(id, watermark, end))?;
+    if entry < model.promised && rot_took_tail(model, entry) {
+        world.excuse(format_args!("rot took the tail of region {id} after entry {entry}"));
+    } else {
+        acked_durable::check_recovered(id, model.promised, entry)?;
+    }
+    watermark_monotonic::check_region(id, model.watermark, watermark)?;
+
+    model.entries.split_off(&entry.next());
+    // Where the store gives the ids, a new region's watermark is no entry.
+    let is_entry = gapless || model.existence == Existence::Present || entry > watermark;
+    if is_entry && entry > model.last() && entry != model.watermark {
+        no_phantom::check_unanswered(id, model, found, gapless)?;
+    }
+    acked_durable::check_rows(id, model, found)?;
+
+    model.unknown.clear();
+    (model.existence, model.rotten_from) = (Existence::Present, None);
+    (model.promised, model.watermark) = (entry, watermark);
+    Ok(())
+}

@@ -1,0 +1,113 @@
+//! Follows the store of the `sink` scenario. Of each data file it reads the keys, their order and
+//! one column; the consumer's tables are compared in full elsewhere.
+
+use crashlab_core::sink::Atomicity;
+
+use crate::checkers::*;
+use crate::models::*;
+use crate::prelude::*;
+
+pub struct SinkMonitor {
+    options: SinkOptions,
+    /// Each table's files in the order of reading: by version, then by date and number.
+    files: BTreeMap<TableId, BTreeMap<(u64, ObjectKey), DataFile>>,
+    /// Each table's newest commit that is stored whole, along with all before it.
+    complete: BTreeMap<TableId, Ts>,
+    /// What `metadata` says.
+    pub checkpoint: Option<Ts>,
+}
+
+impl SinkMonitor {
+    pub fn new(options: SinkOptions) -> Self {
+        Self { options, files: BTreeMap::new(), complete: BTreeMap::new(), checkpoint: None }
+    }
+
+    /// Observes that `claim`, such as a checkpoint, calls a table stored up to `ts`.
+    pub fn covers(&self, source: &MockSource, table: TableId, ts: Ts, claim: &str) -> Verdict {
+        let complete = self.complete.get(&table).copied().unwrap_or_default();
+        checkpoint_covered::check_table(source, table, complete, claim, ts)
+    }
+
+    pub fn observe(&mut self, source: &MockSource, change: ObjectChange<'_>) -> Verdict {
+        let ObjectChange { objects, key, before, after, .. } = change;
+        match key.as_str().rsplit_once('/').unwrap_or(("", key.as_str())) {
+            (_, "metadata") => {
+                let now = observe_metadata(&mut self.checkpoint, change, at)?;
+                watermark_order::check(
+                    "the sink's metadata",
+                    at(now),
+                    "the source",
+                    at(source.now),
+                )?;
+                tables()
+                    .try_for_each(|table| self.covers(source, table, now, "the sink's metadata"))
+            }
+            (directory, "CDC.index") => {
+                let name = after.and_then(|data| str::from_utf8(data).ok()?.strip_suffix('\n'));
+                let file = directory
+                    .strip_suffix("meta")
+                    .zip(name)
+                    .map(|(dir, name)| [dir, name].concat());
+                let exists = file.is_some_and(|file| objects.0.contains_key(file.as_str()));
+                let expected = "the name of a data file that is already stored, and a newline";
+                if exists { Ok(()) } else { Err(no_phantom::malformed(change, expected)) }
+            }
+            (directory, _) if before.is_some() => {
+                let table =
+                    self.files.iter().find(|(_, files)| files.values().any(|f| f.key == *key));
+                let subject = table.map_or(directory.to_owned(), |(id, _)| format!("table {id}"));
+                files_immutable::check(change).map_err(about(subject))
+            }
+            (_, name) if name.starts_with("schema_") => Ok(()),
+            (directory, _) => self.observe_data(source, directory, change),
+        }
+    }
+
+    fn observe_data(
+        &mut self,
+        source: &MockSource,
+        directory: &str,
+        change: ObjectChange<'_>,
+    ) -> Verdict {
+        let ObjectChange { world, objects, key, author, after, .. } = change;
+        let malformed = || no_phantom::malformed(change, "rows of one version of a known table");
+        let segments: Vec<&str> = directory.split('/').collect();
+        let [schema, name, version, ..] = segments[..] else { return Err(malformed()) };
+        let rows = after.and_then(|data| self.parse(data)).unwrap_or_default();
+        let table = rows.first().map(|row| row.table).ok_or_else(malformed)?;
+        let file =
+            DataFile { key: key.clone(), author: author.to_owned(), written: world.now(), rows };
+        let check = || {
+            let schema = format!("{schema}/{name}/meta/schema_{version}_");
+            table_order::check_schema_first(objects, key, &schema)?;
+            table_order::check_file(&file)?;
+            if self.options.atomicity == Atomicity::Table {
+                no_phantom::check_whole(source, table, &file)?;
+            }
+            let files = self.files.entry(table).or_default();
+            files.insert((version.parse().map_err(|_| malformed())?, key.clone()), file);
+            self.complete.insert(table, table_order::read_through(source, table, files.values())?);
+            Ok(())
+        };
+        check().map_err(about(format_args!("table {table}")))
+    }
+
+    fn parse(&self, file: &[u8]) -> Option<Vec<FileRow>> {
+        let row = |ParsedRow { name, commit_ts, key, text }| {
+            Some(FileRow { table: table_of(&name, key)?, commit_ts, key, text })
+        };
+        parse_rows(&self.options, file)?.into_iter().map(row).collect()
+    }
+}
+
+/// Reads a sink's new `metadata` into `stored`, and gives its checkpoint.
+pub fn observe_metadata(
+    stored: &mut Option<Ts>,
+    change: ObjectChange<'_>,
+    at: impl Fn(Ts) -> ShownTs,
+) -> Verdict<Ts> {
+    let now = change.after.and_then(|data| parse_checkpoint(data));
+    let now = now.ok_or_else(|| no_phantom::malformed(change, "JSON with a checkpoint-ts"))?;
+    let before = stored.replace(now).unwrap_or(now);
+    watermark_monotonic::check("the sink's metadata", at(before), at(now)).map(|()| now)
+}

@@ -1,0 +1,112 @@
+//! Follows the source's keys in the meta store (the timestamp oracle, the catalog, the slots and
+//! the floor), and its clients' replies.
+
+use serde_json::Value;
+
+use crate::checkers::{acked_durable, no_phantom, slot_safe, watermark_monotonic};
+use crate::models::{Attempt, Fact, KeyChange, Slot, SourceModel, Table};
+use crate::prelude::*;
+
+const PREFIX: &str = "crashlab/source/v1/";
+
+fn ts(value: &Value) -> Ts {
+    Ts(value.as_u64().unwrap_or_default())
+}
+
+/// Says whether a slot has changed.
+pub fn observe_source_keys(
+    model: &mut SourceModel,
+    slot_ttl: Duration,
+    change: MetaChange<'_>,
+) -> Verdict<bool> {
+    let (MetaChange { author, changes, .. }, now) = (change, change.world.now());
+    let mut slot_changed = false;
+    for (key, stored) in &changes.keys {
+        let Some(key) = key.strip_prefix(PREFIX) else { continue };
+        let value = stored.as_ref().and_then(|stored| serde_json::from_slice(&stored.value).ok());
+        match (key.split_once('/').unwrap_or((key, "")), value.unwrap_or(Value::Null)) {
+            (("oracle", _), stamp) => {
+                watermark_monotonic::check_timestamp(model.now(), ts(&stamp["ts"]))?;
+                model.stamps.push(ts(&stamp["ts"]));
+            }
+            (("floor", _), floor) => {
+                watermark_monotonic::check(
+                    "the floor",
+                    model.at(model.floor),
+                    model.at(ts(&floor)),
+                )?;
+                model.floor = ts(&floor);
+            }
+            (("catalog", _), change) => observe_catalog(model, &change),
+            (("slot", name), Value::Null) => {
+                let idle = model.slots.remove(name).map(|slot| now - slot.changed_at);
+                if let Some(idle) = idle.filter(|_| author.is_some_and(|a| a.starts_with("data-")))
+                {
+                    slot_safe::check_expiry(name, idle, slot_ttl)?;
+                }
+            }
+            (("slot", name), value) => {
+                let (old, checkpoint) = (model.slots.remove(name), ts(&value["checkpoint"]));
+                let nodes = value["nodes"].as_object().into_iter().flatten();
+                let nodes = nodes
+                    .filter_map(|(id, at)| Some((NodeId(id.parse().ok()?), ts(&at["checkpoint"]))));
+                let new = Slot {
+                    table: value["table"].as_u64().map(TableId),
+                    start: old.as_ref().map_or(checkpoint, |old| old.start),
+                    checkpoint,
+                    nodes: nodes.collect(),
+                    changed_at: now,
+                };
+                if let Some(old) = old {
+                    let what = format_args!("slot {name}");
+                    watermark_monotonic::check(what, old.checkpoint, checkpoint)?;
+                    for (node, before) in old.nodes {
+                        watermark_monotonic::check(what, before, new.checkpoint_on(node))?;
+                    }
+                }
+                model.slots.insert(name.to_owned(), new);
+                slot_changed = true;
+            }
+            _ => {}
+        }
+    }
+    slot_safe::check_floor(model).map(|()| slot_changed)
+}
+
+fn observe_catalog(model: &mut SourceModel, change: &Value) {
+    let (at, name) = (ts(&change["ts"]), change["table"].as_str().unwrap_or_default());
+    let created = || Table { name: name.to_owned(), created: at, ..Table::default() };
+    let table = model.tables.entry(TableId(ts(&change["id"]).0)).or_insert_with(created);
+    let nodes = change["nodes"].as_array().into_iter().flatten().skip(table.nodes.len());
+    table.nodes.extend(nodes.map(|node| (NodeId(ts(&node[0]).0), at)));
+    if change["kind"] == "drop-table" {
+        table.dropped = Some(at);
+    } else if change["kind"] == "add-column" {
+        let column = &change["columns"][2 + table.added.len()];
+        table.added.push((at, column["default"]["int"].as_i64().unwrap_or_default()));
+    }
+}
+
+/// Records that a transaction was acknowledged. `existed` says which of its keys had a row.
+pub fn observe_commit(
+    model: &mut SourceModel,
+    attempt: usize,
+    ts: Ts,
+    existed: &[bool],
+) -> Verdict {
+    model.attempts[attempt].open = false;
+    let Attempt { table, node, .. } = model.attempts[attempt];
+    let edits: Vec<_> =
+        model.attempts[attempt].edits.iter().map(|(key, row)| (*key, row.is_none())).collect();
+    for ((key, deletes), existed) in edits.into_iter().zip(existed) {
+        let change = KeyChange { ts, table, key };
+        no_phantom::settle(model, attempt, change)?;
+        if *existed && deletes {
+            model.facts.insert(change, Fact { row: None, node: Some(node) });
+        } else if !existed {
+            let earlier = KeyChange { ts: ts.previous(), ..change };
+            acked_durable::check_read(model, earlier, earlier.ts, None, Ts::MAX)?;
+        }
+    }
+    Ok(())
+}

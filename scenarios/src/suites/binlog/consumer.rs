@@ -1,0 +1,129 @@
+//! A consumer's process. It reads one table through a slot, makes the records durable some batches
+//! at a time, and then confirms them.
+
+use crashlab_core::binlog::{Mode, Reader, ReaderOptions, SlotName, Source, Start};
+
+use super::plan::Settings;
+use super::{State, Subscription, consumer_name};
+use crate::checkers::about;
+use crate::excuses::excuse_reader_error;
+use crate::fixtures::source::RealSource;
+use crate::monitors::{observe_batch, observe_slots};
+use crate::prelude::*;
+
+#[derive(Clone)]
+pub struct ConsumerProcess {
+    pub number: u8,
+    pub settings: Settings,
+    pub source: RealSource,
+    pub shared: SharedState<State>,
+}
+
+impl ConsumerProcess {
+    pub async fn live(self, env: SimEnv) -> Verdict {
+        let (source, mut options) = (self.source.client_on(&env), self.settings.reader());
+        let current =
+            |state: &State| state.subscriptions.get(&self.number).filter(|w| !w.suspended).cloned();
+        loop {
+            let wanted = self.shared.until(current).await;
+            let ended = tokio::select! {
+                biased;
+                () = self.shared.until(|state| (current(state).as_ref() != Some(&wanted)).then_some(())) => continue,
+                result = self.follow(&env, &source, &wanted, &options) => result,
+            };
+            let subject = self.source.model.lock().subject(wanted.table);
+            let error = match ended {
+                Ok(violation) => return Err(about(subject)(violation)),
+                Err(error) => error,
+            };
+            env.world().note_about(&subject, format_args!("the reader fails: {error}"));
+            self.shared.lock().errors.insert(self.number, error.to_string());
+            let has_slot = self.source.model.lock().slots.contains_key(&wanted.slot);
+            let verdict = excuse_reader_error(&self.source.model.lock(), &wanted.slot, &error);
+            verdict.map_err(about(subject))?;
+            match error {
+                SourceError::TooFewTasks { nodes, .. } => options.mode = Mode::Parallel(nodes),
+                SourceError::NoSlot(_) | SourceError::NotRetained { .. } if !has_slot => {
+                    self.shared.update(|state| state.renew(self.number, &wanted));
+                }
+                _ if error.is_outage() => env.sleep(Duration::from_millis(50)).await,
+                _ => {}
+            }
+        }
+    }
+
+    /// Drops the slots that it has given up, and registers the one that it wants.
+    async fn subscribe(
+        &self,
+        source: &Source<SimEnv>,
+        wanted: &Subscription,
+    ) -> Result<(), SourceError> {
+        let ours = format!("{}-", consumer_name(self.number));
+        let slots: Vec<String> = self.source.model.lock().slots.keys().cloned().collect();
+        for former in slots.iter().filter(|name| name.starts_with(&ours) && **name != wanted.slot) {
+            source.drop_slot(&SlotName::new(former)?).await?;
+        }
+        let name = SlotName::new(&wanted.slot)?;
+        if !self.shared.lock().downstreams.contains_key(&wanted.slot) {
+            let start = wanted.from_floor.then(|| self.source.model.lock().floor);
+            match source.register_slot(&name, Some(wanted.table), start).await {
+                // An earlier try has landed.
+                Ok(_) | Err(SourceError::Refused(_)) => {}
+                Err(error) => return Err(error),
+            }
+            self.shared.lock().downstreams.entry(wanted.slot.clone()).or_default();
+        }
+        Ok(())
+    }
+
+    /// Reads until a checker or the reader fails.
+    async fn follow(
+        &self,
+        env: &SimEnv,
+        source: &Source<SimEnv>,
+        wanted: &Subscription,
+        options: &ReaderOptions,
+    ) -> Result<Violation, SourceError> {
+        self.subscribe(source, wanted).await?;
+        let (table, settings) = (wanted.table, &self.settings);
+        let stored = self.shared.lock().downstreams.get(&wanted.slot).map(|d| d.positions.clone());
+        let positions = stored.filter(|_| settings.specified).unwrap_or_default();
+        let start = Start::Slot(SlotName::new(&wanted.slot)?, positions);
+        let mut reader = Reader::start(source.clone(), table, start, options.clone()).await?;
+        let nodes: Vec<u64> = reader.positions().keys().map(|node| node.0).collect();
+        let note = format!("a reader of table {table} starts on data nodes {nodes:?}");
+        env.world().note_about(self.source.model.lock().subject(table), note);
+        loop {
+            let mut volatile = Vec::new();
+            for _ in 0..settings.flush_batches.max(1) {
+                let before = reader.positions().clone();
+                let batch = reader.next().await?;
+                let after = before.get(&batch.node).copied().unwrap_or_default();
+                let model = &mut self.source.model.lock();
+                match observe_batch(model, table, after, settings.selective, batch) {
+                    Ok(changes) => volatile.extend(changes),
+                    Err(violation) => return Ok(violation),
+                }
+            }
+            if !volatile.is_empty() {
+                env.sleep(Duration::from_millis(settings.write_ms.into())).await;
+            }
+            {
+                let (model, mut state) = (self.source.model.lock(), self.shared.lock());
+                let downstream = state.downstreams.entry(wanted.slot.clone()).or_default();
+                downstream.changes.extend(volatile);
+                for (node, ts) in reader.positions() {
+                    let stored = downstream.positions.entry(*node).or_default();
+                    *stored = (*stored).max(*ts);
+                }
+                downstream.complete = downstream.complete.max(reader.complete());
+                let series = format_args!("consumer-{} complete", self.number);
+                env.world().publish(series, model.ordinal(downstream.complete));
+                if let Err(violation) = observe_slots(&model, &state.downstreams) {
+                    return Ok(violation);
+                }
+            }
+            reader.confirm(reader.positions()).await?;
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! The `binlog` scenario: clients write to real data nodes, and two consumers follow their tables
+//! through slots. Only what the consumers store is a model.
+
+mod consumer;
+mod plan;
+
+use crashlab_core::binlog;
+
+use crate::checkers::{CHECKPOINT_COVERED, SLOT_SAFE, TABLE_ORDER, acked_durable};
+use crate::fixtures::source::{self, RealSource};
+use crate::models::{Delivered, SourceModel};
+use crate::monitors::observe_slots;
+use crate::prelude::*;
+use consumer::ConsumerProcess;
+use plan::{CONSUMERS, Op, Settings};
+
+/// What a consumer should be doing.
+#[derive(Clone, PartialEq)]
+struct Subscription {
+    slot: String,
+    table: TableId,
+    from_floor: bool,
+    suspended: bool,
+}
+
+#[derive(Default)]
+struct State {
+    subscriptions: BTreeMap<u8, Subscription>,
+    slots_named: u64,
+    /// By slot.
+    downstreams: BTreeMap<String, Delivered>,
+    /// Each consumer's latest error.
+    errors: BTreeMap<u8, String>,
+}
+
+impl State {
+    fn subscribe(&mut self, consumer: u8, table: TableId, from_floor: bool) {
+        self.slots_named += 1;
+        let slot = format!("{}-{}", consumer_name(consumer), self.slots_named);
+        self.subscriptions
+            .insert(consumer, Subscription { slot, table, from_floor, suspended: false });
+    }
+
+    /// Replaces a subscription whose slot has expired, or could not start where it wanted.
+    fn renew(&mut self, consumer: u8, wanted: &Subscription) {
+        if self.subscriptions.get(&consumer) == Some(wanted) {
+            self.subscribe(consumer, wanted.table, false);
+        }
+    }
+
+    fn unsettled(&self, model: &SourceModel, last: Ts) -> Option<String> {
+        self.subscriptions.iter().find_map(|(consumer, Subscription { slot, .. })| {
+            let complete = self.downstreams.get(slot).map(|d| d.complete).unwrap_or_default();
+            let error = self.errors.get(consumer).map_or("none", String::as_str);
+            (complete < last).then(|| {
+                let (name, from, to) =
+                    (consumer_name(*consumer), model.at(complete), model.at(last));
+                format!("{name} to go from {from} to {to} (its latest error: {error})")
+            })
+        })
+    }
+}
+
+fn consumer_name(consumer: u8) -> String {
+    format!("consumer-{consumer}")
+}
+
+pub struct Binlog;
+
+impl Scenario for Binlog {
+    from_plan!();
+
+    fn about() -> About {
+        let summary = "Data nodes and their readers: slots, retention, both modes and added nodes";
+        // Nothing here watches the meta store.
+        let mut meta_faults = FaultKind::META_STORE.to_vec();
+        meta_faults.retain(|kind| ![FaultKind::WatchLag, FaultKind::MetaCompaction].contains(kind));
+        source::declare(
+            About::new("binlog", summary).invariants(&[CHECKPOINT_COVERED, TABLE_ORDER]),
+        )
+        .faults(&meta_faults)
+        .probes(binlog::READER_PROBES)
+        .bug(binlog::NODES_WITHOUT_TASK, CHECKPOINT_COVERED)
+        .bug(binlog::NODE_LIST_CACHED, CHECKPOINT_COVERED)
+        .bug(binlog::CONFIRMS_BEFORE_DURABLE, SLOT_SAFE)
+        .tick(Duration::from_millis(50))
+        .timeout(source::DEADLINE)
+        .test_seeds(300)
+    }
+
+    fn targets(settings: &Settings) -> Vec<Target> {
+        // A consumer keeps nothing on a disk.
+        let faults =
+            [&[FaultKind::Kill, FaultKind::PowerLoss], FaultKind::NETWORK, FaultKind::TIME]
+                .concat();
+        let consumers =
+            (1..=CONSUMERS).map(|consumer| Target::new(consumer_name(consumer), &faults));
+        source::targets(settings.topology()).chain(consumers).collect()
+    }
+
+    async fn run(world: World, settings: Settings, workload: Workload<Op>) -> Verdict {
+        let (meta, shared) = (SimMeta::new(&world, "meta"), SharedState::new(State::default()));
+        let (source, _nodes) = RealSource::start(&world, &meta, settings.topology(), {
+            let shared = shared.clone();
+            move |model| observe_slots(model, &shared.lock().downstreams)
+        });
+        for number in 1..=CONSUMERS {
+            let (settings, source, shared) = (settings.clone(), source.clone(), shared.clone());
+            let process = ConsumerProcess { number, settings, source, shared };
+            world.node(&consumer_name(number)).host(move |env| process.clone().live(env));
+        }
+
+        let driver = async {
+            source.create_tables().await?;
+            let first = Op::Subscribe { consumer: 1, table: 1, from_floor: false };
+            perform(source.clone(), shared.clone(), first).await?;
+            while shared.lock().downstreams.is_empty() {
+                source.pause().await;
+            }
+            workload.drive(&world.env(), |op| perform(source.clone(), shared.clone(), op)).await;
+            world.heal().await;
+            shared.update(|state| {
+                state.subscriptions.values_mut().for_each(|wanted| wanted.suspended = false)
+            });
+            let (reads, last) = source.read_all().await?;
+            source.settle(last, || shared.lock().unsettled(&source.model.lock(), last)).await;
+            let (model, state) = (source.model.lock(), shared.lock());
+            reads.iter().try_for_each(|(change, found)| {
+                let following =
+                    state.subscriptions.values().filter(|wanted| wanted.table == change.table);
+                let since =
+                    following.filter_map(|wanted| Some(model.slots.get(&wanted.slot)?.start)).min();
+                acked_durable::check_read(
+                    &model,
+                    *change,
+                    last,
+                    found.as_deref(),
+                    since.unwrap_or(Ts::MAX),
+                )
+            })
+        };
+        source.unless_damaged(driver, || Ok(())).await
+    }
+}
+
+async fn perform(source: RealSource, shared: SharedState<State>, op: Op) -> Verdict<Reply> {
+    match op {
+        Op::Source(op) => {
+            let reply = source.perform(op).await?;
+            return observe_slots(&source.model.lock(), &shared.lock().downstreams).map(|()| reply);
+        }
+        Op::Subscribe { consumer, table, from_floor } => match source.table(table) {
+            Some(table) => shared.update(|state| state.subscribe(consumer, table, from_floor)),
+            None => return Ok(Reply::Failed("there is no such table".to_owned())),
+        },
+        Op::SuspendOrResume { consumer } => shared.update(|state| {
+            state.subscriptions.entry(consumer).and_modify(|wanted| wanted.suspended ^= true);
+        }),
+    }
+    Ok(Reply::Acknowledged(String::new()))
+}

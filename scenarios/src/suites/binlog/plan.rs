@@ -1,0 +1,158 @@
+//! The scenario's settings and operations, and how they are drawn.
+
+use crashlab_core::binlog::{Mode, ReaderOptions};
+use proptest::prelude::*;
+
+use crate::fixtures::source::plan::{DATA_NODES_MAX, SourceOp, Topology};
+use crate::fixtures::source::reader_options;
+use crate::fixtures::storage::Backend;
+use crate::models::within;
+use crate::prelude::*;
+use crate::suites::swarm::{self, one_of};
+
+pub const CONSUMERS: u8 = 2;
+
+settings! {
+    data_nodes: u8 = 2,
+    tables: u8 = 1,
+    spread: bool = false,
+    early_ack: bool = false,
+    tiny_log: bool = false,
+    slot_ttl_s: u16 = 3_600,
+    parallel: bool = false,
+    /// The tasks of a parallel reader, or the workers of a coordinated one.
+    tasks: u8 = 3,
+    /// Reads only `v` and `id`, in that order, and no before images.
+    selective: bool = false,
+    redistribution: bool = true,
+    batch_records: u16 = 5_000,
+    queue_depth: u8 = 16,
+    /// A consumer resumes from the positions that it has stored, and not from its slot's.
+    specified: bool = false,
+    /// A consumer makes its batches durable this many at a time, which takes `write_ms`.
+    flush_batches: u8 = 1,
+    write_ms: u8 = 5,
+}
+
+impl Settings {
+    pub fn topology(&self) -> Topology {
+        let Self { data_nodes, tables, spread, early_ack, tiny_log, slot_ttl_s, .. } = *self;
+        Topology {
+            data_nodes,
+            tables,
+            spread,
+            provider: Backend::Local,
+            early_ack,
+            tiny_log,
+            slot_ttl_s,
+        }
+    }
+
+    pub fn reader(&self) -> ReaderOptions {
+        let mut options = reader_options(self.batch_records);
+        let mode = if self.parallel { Mode::Parallel } else { Mode::Coordinated };
+        (options.mode, options.queue_depth) = (mode(self.tasks.into()), self.queue_depth.into());
+        (options.redistribution, options.before_images) = (self.redistribution, !self.selective);
+        options
+            .columns
+            .extend(["v", "id"].map(String::from).into_iter().filter(|_| self.selective));
+        options
+    }
+}
+
+/// Consumer 1 follows table 1 from the start.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case", deny_unknown_fields)]
+pub enum Op {
+    Source(SourceOp),
+    /// Gives up its slot for a new one, which starts now or at the floor.
+    Subscribe {
+        consumer: u8,
+        table: u8,
+        from_floor: bool,
+    },
+    /// Stops reading, and leaves its slot idle; or goes on.
+    SuspendOrResume {
+        consumer: u8,
+    },
+}
+
+impl fmt::Display for Op {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Source(op) => write!(f, "{op}"),
+            Self::Subscribe { consumer, table, from_floor } => {
+                let from = if *from_floor { "its oldest record" } else { "now" };
+                write!(f, "consumer-{consumer} follows table t{table} from {from}")
+            }
+            Self::SuspendOrResume { consumer } => write!(f, "consumer-{consumer} stops or goes on"),
+        }
+    }
+}
+
+prop_compose! {
+    pub fn settings()(
+        data_nodes in 1..=DATA_NODES_MAX,
+        tables in 1..=2_u8,
+        [spread, early_ack, tiny_log] in any::<[bool; 3]>(),
+        slot_ttl_s in one_of(&[3, 3_600, 3_600]),
+        [parallel, selective, specified] in any::<[bool; 3]>(),
+        tasks in 1..=4_u8,
+        redistribution in 0..4,
+        batch_records in one_of(&[1, 3, 5_000]),
+        queue_depth in one_of(&[1, 16]),
+        flush_batches in one_of(&[1, 2, 5]),
+        write_ms in one_of(&[0, 5, 60]),
+    ) -> Settings {
+        Settings {
+            data_nodes,
+            tables,
+            spread,
+            early_ack,
+            tiny_log,
+            slot_ttl_s,
+            parallel,
+            tasks,
+            selective,
+            redistribution: redistribution > 0,
+            batch_records,
+            queue_depth,
+            specified,
+            flush_batches,
+            write_ms,
+        }
+    }
+}
+
+pub fn operations(settings: &Settings) -> impl Strategy<Value = Vec<Op>> + use<> {
+    let source = swarm::wrapped(SourceOp::kinds(settings.tables), Op::Source);
+    let subscribe = (1..=CONSUMERS, 1..=settings.tables, any::<bool>())
+        .prop_map(|(consumer, table, from_floor)| Op::Subscribe { consumer, table, from_floor });
+    let suspend = (1..=CONSUMERS).prop_map(|consumer| Op::SuspendOrResume { consumer });
+    swarm::operations_up_to(
+        &[10, 30, 30, 80],
+        source.chain([(2, subscribe.boxed()), (2, suspend.boxed())]).collect(),
+    )
+}
+
+pub fn validate(settings: &Settings, operations: &[&Op]) -> Result<(), String> {
+    settings.topology().validate()?;
+    within("tasks", settings.tasks, 1..=u8::MAX)?;
+    within("queue_depth", settings.queue_depth, 1..=u8::MAX)?;
+    within("flush_batches", settings.flush_batches, 0..=5)?;
+    within("write_ms", settings.write_ms, 0..=60)?;
+    operations.iter().try_for_each(|op| match op {
+        Op::Source(op) => op.validate(),
+        Op::Subscribe { consumer, .. } | Op::SuspendOrResume { consumer } => {
+            within("a consumer's number", *consumer, 1..=CONSUMERS)
+        }
+    })
+}
+
+pub fn subjects(op: &Op) -> Vec<String> {
+    match op {
+        Op::Source(op) => vec![op.subject()],
+        Op::Subscribe { table, .. } => vec![format!("table t{table}")],
+        Op::SuspendOrResume { .. } => Vec::new(),
+    }
+}

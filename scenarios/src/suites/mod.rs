@@ -1,0 +1,64 @@
+//! One folder a scenario: its plan and its driver. Drivers only pass observations to checkers.
+
+/// Declares a scenario's `Settings`, each with the default that a saved case may leave out.
+macro_rules! settings {
+    ($($(#[$doc:meta])* $name:ident: $type:ty = $default:expr,)*) => {
+        #[derive(Clone, Debug, Serialize, Deserialize)]
+        #[serde(default, deny_unknown_fields)]
+        pub struct Settings {
+            $($(#[$doc])* pub $name: $type,)*
+        }
+
+        impl Default for Settings {
+            fn default() -> Self {
+                Self { $($name: $default,)* }
+            }
+        }
+    };
+}
+
+/// The items of `Scenario` that a folder's `plan` module supplies.
+macro_rules! from_plan {
+    () => {
+        type Settings = Settings;
+        type Op = Op;
+
+        fn settings() -> impl Strategy<Value = Settings> {
+            plan::settings()
+        }
+
+        fn operations(settings: &Settings) -> impl Strategy<Value = Vec<Op>> {
+            plan::operations(settings)
+        }
+
+        fn subjects(op: &Op) -> Vec<String> {
+            plan::subjects(op)
+        }
+
+        fn validate(settings: &Settings, operations: &[&Op]) -> Result<(), String> {
+            plan::validate(settings, operations)
+        }
+    };
+}
+
+pub mod binlog;
+pub mod pipeline;
+pub mod redo;
+pub mod scheduler;
+pub mod sink;
+pub mod swarm;
+pub mod wal;
+
+use crate::prelude::*;
+
+/// Performs a workload's wait. Whether it would ever end is checked only once faults have stopped.
+async fn await_within(
+    world: &World,
+    limit: Duration,
+    reached: impl Future<Output = ()> + Send,
+) -> Reply {
+    match world.env().timeout(limit, reached).await {
+        Ok(()) => Reply::Acknowledged(String::new()),
+        Err(timeout) => Reply::Failed(timeout.to_string()),
+    }
+}

@@ -1,0 +1,122 @@
+//! What a capture's pipeline gets from its process: a part of the object store for each changefeed,
+//! and a place to report errors. Each data file is checked against `single-writer` as it is issued.
+
+use async_trait::async_trait;
+use crashlab_core::capture::FeedName;
+use crashlab_core::pipeline::{Host, PipelineError};
+use crashlab_env::{Condition, ETag, Object, Page};
+
+use super::Run;
+use crate::checkers::{about, single_writer};
+use crate::excuses::excuse_pipeline_error;
+use crate::fixtures::cluster::{FORMER_WRITER, has_lease, node_name};
+use crate::prelude::*;
+
+#[derive(Clone)]
+pub struct CaptureHost {
+    pub run: Run,
+    pub env: SimEnv,
+    pub node: u8,
+}
+
+impl CaptureHost {
+    fn part(&self, uri: &str, kind: &str, capture: Option<CaptureId>) -> Arc<dyn ObjectStore> {
+        let (store, prefix) = (self.run.store.client(&self.env), format!("{uri}/{kind}/"));
+        Arc::new(PrefixedStore {
+            process: self.clone(),
+            store,
+            uri: uri.to_owned(),
+            prefix,
+            capture,
+        })
+    }
+
+    fn observe_write(&self, uri: &str, capture: CaptureId, key: &ObjectKey) -> Option<()> {
+        let segments: Vec<_> = key.as_str().split('/').collect();
+        let [schema, table, version, ..] = segments[..] else { return None };
+        let version = Ts(version.parse().ok()?);
+        let table = self.run.source.model.lock().named(&TableName::new(schema, table), version)?;
+        let (feed, holder) = {
+            let monitor = self.run.monitor.lock();
+            let output = monitor.outputs.get(uri)?;
+            (output.feed.clone(), monitor.schedule.holding(&output.feed, table).next())
+        };
+        if holder == Some(capture) {
+            return None;
+        } else if has_lease(&self.run.meta, capture) {
+            let violation =
+                single_writer::second_writer(format_args!("{key} of {feed}"), capture, holder);
+            self.env.world().fail(violation.about(self.run.source.model.lock().subject(table)));
+        }
+        holder.map(|_| self.env.probe(FORMER_WRITER))
+    }
+}
+
+#[async_trait]
+impl Host for CaptureHost {
+    async fn sink(
+        &self,
+        capture: CaptureId,
+        uri: &str,
+    ) -> Result<(Arc<dyn ObjectStore>, SinkOptions), PipelineError> {
+        Ok((self.part(uri, "sink", Some(capture)), self.run.settings.sink()))
+    }
+
+    async fn redo(&self, uri: &str) -> Result<(Arc<dyn ObjectStore>, RedoOptions), PipelineError> {
+        Ok((self.part(uri, "redo", None), self.run.settings.redo()))
+    }
+
+    fn report(&self, feed: &FeedName, error: &PipelineError) {
+        let world = self.env.world();
+        world.note_about(feed, format_args!("{feed} meets an error: {error}"));
+        self.run.monitor.lock().latest_error =
+            Some(format!("{} met: {error}", node_name(self.node)));
+        let verdict = excuse_pipeline_error(self.env.disk(), &self.run.source.model.lock(), error);
+        verdict.map_err(about(feed)).unwrap_or_else(|violation| world.fail(violation));
+    }
+}
+
+/// The objects under one prefix.
+struct PrefixedStore {
+    process: CaptureHost,
+    store: Arc<dyn ObjectStore>,
+    uri: String,
+    prefix: String,
+    /// Present for a sink.
+    capture: Option<CaptureId>,
+}
+
+impl PrefixedStore {
+    fn key(&self, key: &ObjectKey) -> Result<ObjectKey, StoreError> {
+        ObjectKey::new(&[&self.prefix, key.as_str()].concat())
+            .map_err(|bad| StoreError::Refused(bad.to_string()))
+    }
+}
+
+#[async_trait]
+impl ObjectStore for PrefixedStore {
+    async fn put(
+        &self,
+        key: &ObjectKey,
+        data: Bytes,
+        condition: Condition,
+    ) -> Result<ETag, StoreError> {
+        self.capture.and_then(|capture| self.process.observe_write(&self.uri, capture, key));
+        self.store.put(&self.key(key)?, data, condition).await
+    }
+
+    async fn get(&self, key: &ObjectKey) -> Result<Object, StoreError> {
+        self.store.get(&self.key(key)?).await
+    }
+
+    async fn delete(&self, key: &ObjectKey) -> Result<(), StoreError> {
+        self.store.delete(&self.key(key)?).await
+    }
+
+    async fn list(&self, prefix: &str, page: Option<&str>) -> Result<Page, StoreError> {
+        let Page { keys, next } = self.store.list(&[&self.prefix, prefix].concat(), page).await?;
+        let keys =
+            keys.iter().filter_map(|key| ObjectKey::new(&key.as_str()[self.prefix.len()..]).ok());
+        Ok(Page { keys: keys.collect(), next })
+    }
+}

@@ -1,0 +1,154 @@
+//! Mock table pipelines. Like the real sink, each goes on writing what it has admitted after it is
+//! told to stop. Each write is checked against `single-writer` as it is issued.
+
+use crashlab_core::capture::{
+    Catalog, Driver, DriverError, Duties, FeedName, TablePipeline, Tables,
+};
+use crashlab_core::scheduler::FeedInfo;
+
+use crate::checkers::single_writer;
+use crate::fixtures::cluster::{FORMER_WRITER, has_lease};
+use crate::models::SchedulerModel;
+use crate::prelude::*;
+
+#[derive(Clone)]
+pub struct MockDriver {
+    pub env: SimEnv,
+    pub node: u8,
+    pub write_ms: u16,
+    pub meta: SimMeta,
+    pub model: Arc<Mutex<SchedulerModel>>,
+}
+
+/// One changefeed on one capture.
+struct Feed {
+    driver: MockDriver,
+    capture: CaptureId,
+    feed: String,
+}
+
+impl Driver for MockDriver {
+    fn own(
+        &self,
+        capture: CaptureId,
+        feed: &FeedName,
+        _: &FeedInfo,
+        _: Ts,
+    ) -> Result<Box<dyn Duties>, DriverError> {
+        Ok(Box::new(Feed { driver: self.clone(), capture, feed: feed.to_string() }))
+    }
+
+    fn process(
+        &self,
+        capture: CaptureId,
+        feed: &FeedName,
+        _: &FeedInfo,
+    ) -> Result<Box<dyn Tables>, DriverError> {
+        Ok(Box::new(Feed { driver: self.clone(), capture, feed: feed.to_string() }))
+    }
+}
+
+impl Duties for Feed {
+    fn catalog(&mut self, ts: Ts) -> Catalog {
+        self.driver.model.lock().catalog(ts)
+    }
+
+    fn execute_ddl(&mut self, ts: Ts) -> bool {
+        let done = self.driver.env.random().is_multiple_of(2);
+        self.driver.model.lock().downstream(&self.feed).ddls.extend(done.then_some(ts));
+        done
+    }
+}
+
+impl Tables for Feed {
+    fn start_table(&mut self, table: TableId, start: Ts) -> Box<dyn TablePipeline> {
+        let (driver, feed, capture) = (self.driver.clone(), self.feed.clone(), self.capture);
+        let note = format_args!("table {table} of {feed} starts from {start} on capture {capture}");
+        driver.env.world().note_about(format_args!("table {table}"), note);
+        let mut model = self.driver.model.lock();
+        model.pipelines_started += 1;
+        let serial = model.pipelines_started;
+        let writer =
+            Arc::new(Writer { driver, feed, table, capture, serial, queue: Mutex::default() });
+        Box::new(MockPipeline { writer, admitted: start, frozen: None })
+    }
+}
+
+struct Writer {
+    driver: MockDriver,
+    feed: String,
+    table: TableId,
+    capture: CaptureId,
+    serial: u64,
+    /// The rows admitted and not yet written.
+    queue: Mutex<VecDeque<Ts>>,
+}
+
+impl Writer {
+    async fn drain(self: Arc<Self>) {
+        let env = &self.driver.env;
+        while let Some(ts) = { self.queue.lock().front().copied() } {
+            self.observe_write(ts);
+            let micros = env.random() % (1_000 * u64::from(self.driver.write_ms) + 1);
+            env.sleep(Duration::from_micros(micros)).await;
+            self.driver.model.lock().downstream(&self.feed).rows.insert((ts, self.table));
+            self.queue.lock().pop_front();
+        }
+    }
+
+    fn observe_write(&self, ts: Ts) {
+        let Self { driver, feed, table, capture, serial, .. } = self;
+        let newest = {
+            let mut model = driver.model.lock();
+            let newest =
+                model.downstream(feed).writers.entry(*table).or_insert((*serial, *capture));
+            *newest = (*newest).max((*serial, *capture));
+            newest.1
+        };
+        if newest == *capture {
+            return;
+        }
+        driver.env.probe(FORMER_WRITER);
+        if has_lease(&driver.meta, *capture) && has_lease(&driver.meta, newest) {
+            let row = format_args!("the row at {ts} of table {table} of {feed}");
+            let violation = single_writer::second_writer(row, *capture, Some(newest));
+            driver.env.world().fail(violation.about(format_args!("table {table}")));
+        }
+    }
+}
+
+struct MockPipeline {
+    writer: Arc<Writer>,
+    admitted: Ts,
+    frozen: Option<Ts>,
+}
+
+impl MockPipeline {
+    fn checkpoint(&self) -> Ts {
+        self.writer.queue.lock().front().map_or(self.admitted, |ts| ts.previous())
+    }
+}
+
+impl TablePipeline for MockPipeline {
+    fn advance(&mut self, limit: Ts) -> Result<Watermarks, DriverError> {
+        let Writer { driver, table, queue, .. } = &*self.writer;
+        let mut model = driver.model.lock();
+        if model.failing.remove(&driver.node) {
+            return Err(format!("table {table} was told to fail").into());
+        }
+        let was_idle = queue.lock().is_empty();
+        queue.lock().extend(
+            model.rows(self.admitted, limit).filter(|(_, of)| of == table).map(|(ts, _)| ts),
+        );
+        self.admitted = self.admitted.max(limit);
+        if was_idle && !queue.lock().is_empty() {
+            driver.env.spawn(self.writer.clone().drain()).detach();
+        }
+        Ok(Watermarks { checkpoint: self.checkpoint(), resolved: model.now })
+    }
+
+    fn stop(&mut self) -> Option<Ts> {
+        let now = self.checkpoint();
+        Some(*self.frozen.get_or_insert(now)).filter(|_| self.writer.queue.lock().is_empty())
+    }
+}

@@ -1,0 +1,205 @@
+//! The `sink` scenario: two captures write four tables to one object store, while the tables move
+//! between them and a consumer reads. The source and the scheduler are models.
+
+mod capture;
+mod plan;
+
+use crashlab_core::sink::{self, Consumer};
+use crashlab_core::store::{self, Patient};
+use tokio::sync::Mutex as AsyncMutex;
+
+use super::await_within;
+use crate::checkers::*;
+use crate::excuses::excuse_sink_error;
+use crate::fixtures::cluster::node_name;
+use crate::models::{MockSource, START, at, tables};
+use crate::monitors::{SinkMonitor, watch_objects};
+use crate::prelude::*;
+use capture::SinkProcess;
+use plan::{Op, Settings};
+
+const NODES: u8 = 2;
+/// The sink keeps nothing on a disk.
+const NODE_FAULTS: &[FaultKind] = &[FaultKind::Kill, FaultKind::Pause, FaultKind::Stall];
+
+#[derive(Clone, Copy, Debug)]
+struct Placement {
+    node: u8,
+    /// Raised each time the table is started anew.
+    epoch: u64,
+    checkpoint: Ts,
+    /// Where it goes once it has stopped.
+    leaving_for: Option<u8>,
+}
+
+/// Everything outside the captures.
+struct State {
+    source: MockSource,
+    stored: SinkMonitor,
+    placements: BTreeMap<TableId, Placement>,
+    /// The lowest of the tables' checkpoints.
+    checkpoint: Ts,
+    /// How many of the source's DDLs have their schema file.
+    ddls_done: usize,
+    /// Raised to make a node start again.
+    restarts: BTreeMap<u8, u64>,
+}
+
+impl State {
+    /// Tables may write up to the next DDL that has not run.
+    fn barrier(&self) -> Ts {
+        self.source.ddls.get(self.ddls_done).map_or(self.source.now, |ddl| ddl.commit_ts())
+    }
+
+    /// Tells the monitor that a capture calls a table stored up to `ts`.
+    fn claim(&self, world: &World, claim: &str, table: TableId, ts: Ts) {
+        self.stored.covers(&self.source, table, ts, claim).unwrap_or_else(|v| world.fail(v));
+    }
+
+    fn place(&mut self, table: TableId, node: u8, checkpoint: Ts) {
+        let epoch = self.placements.get(&table).map_or(0, |old| old.epoch + 1);
+        self.placements.insert(table, Placement { node, epoch, checkpoint, leaving_for: None });
+    }
+
+    /// What keeps the system from being at rest.
+    fn unsettled(&self) -> Option<String> {
+        let is_stuck = |p: &Placement| p.checkpoint < self.barrier() || p.leaving_for.is_some();
+        if let Some((table, stuck)) = self.placements.iter().find(|(_, p)| is_stuck(p)) {
+            let goal = stuck
+                .leaving_for
+                .map_or(format!("reach {}", at(self.barrier())), |_| "stop".into());
+            let (node, now) = (stuck.node, at(stuck.checkpoint));
+            Some(format!("table {table} on node-{node} to {goal} (it is at {now})"))
+        } else if self.ddls_done < self.source.ddls.len() {
+            Some("a schema file".to_owned())
+        } else {
+            (self.stored.checkpoint < Some(self.source.now)).then(|| "the stored checkpoint".into())
+        }
+    }
+}
+
+pub struct Sink;
+
+impl Scenario for Sink {
+    from_plan!();
+
+    fn about() -> About {
+        About::new(
+            "sink",
+            "The storage sink on an object store: ordering, moves, former writers and a consumer",
+        )
+        .invariants(&[
+            CHECKPOINT_COVERED,
+            TABLE_ORDER,
+            FILES_IMMUTABLE,
+            NO_PHANTOM,
+            WATERMARK_ORDER,
+            WATERMARK_MONOTONIC,
+            RECOVERABLE,
+        ])
+        .faults(NODE_FAULTS)
+        .faults(FaultKind::OBJECT_STORE)
+        .probes(sink::PROBES)
+        .probes(store::PROBES)
+        .bug(sink::DEFRAGMENTER_BYPASSED, TABLE_ORDER)
+        .bug(sink::UPLOAD_HAS_NO_DEADLINE, Invariant::CONVERGES)
+        .bug(sink::OVERWRITES_DATA_FILE, FILES_IMMUTABLE)
+        .bug(sink::DROPPED_ROWS_ADVANCE_CHECKPOINT, CHECKPOINT_COVERED)
+        .bug(sink::CLOSE_WAITS_ON_DEAD_BACKEND, Invariant::CONVERGES)
+        .tick(Duration::from_millis(3))
+    }
+
+    fn targets(_: &Settings) -> Vec<Target> {
+        let nodes = (1..=NODES).map(|node| Target::new(node_name(node), NODE_FAULTS));
+        nodes.chain([Target::new("store", FaultKind::OBJECT_STORE)]).collect()
+    }
+
+    async fn run(world: World, settings: Settings, workload: Workload<Op>) -> Verdict {
+        let options = settings.options();
+        let (source, placements, restarts) = Default::default();
+        let stored = SinkMonitor::new(options.clone());
+        let mut state =
+            State { source, stored, placements, checkpoint: START, ddls_done: 0, restarts };
+        tables().for_each(|table| state.place(table, 1 + (table.0 as u8 + 1) % NODES, START));
+        let (shared, store) = (SharedState::new(state), SimStore::new(&world, "store"));
+        let observed = shared.clone();
+        watch_objects(&store, move |change| {
+            observed.update(|State { stored, source, .. }| stored.observe(source, change))
+        });
+        for node in 1..=NODES {
+            let (store, options, shared) = (store.clone(), options.clone(), shared.clone());
+            let process = SinkProcess { node, store, options, shared };
+            let host = world.node(&node_name(node)).host(move |env| process.clone().live(env));
+            host.restart_delay(Duration::from_millis(2));
+        }
+
+        let env = world.env();
+        let new_reader = || {
+            let consumer = AsyncMutex::new(Consumer::new(options.clone()).map_err(unexplained)?);
+            let store = Patient::new(env.clone(), store.client(&env), options.patience);
+            Ok(Arc::new(Follower { consumer, store, shared: shared.clone() }))
+        };
+        let reader = new_reader()?;
+        workload.drive(&env, |op| perform(world.clone(), reader.clone(), op)).await;
+        world.heal().await;
+        let waits = |state: &State| state.unsettled().map(|what| world.waiting_for(what));
+        shared.until(|state| waits(state).is_none().then_some(())).await;
+        // One consumer has followed all along, and the other starts now.
+        for reader in [reader, new_reader()?] {
+            if let Reply::Unknown(why) = reader.consume().await? {
+                return Err(converges::call_failed(&why));
+            }
+        }
+        Ok(())
+    }
+}
+
+struct Follower {
+    consumer: AsyncMutex<Consumer>,
+    store: Patient<SimEnv>,
+    shared: SharedState<State>,
+}
+
+impl Follower {
+    async fn consume(&self) -> Verdict<Reply> {
+        let mut consumer = self.consumer.lock().await;
+        let ddls_done = self.shared.lock().ddls_done;
+        let checkpoint = match consumer.catch_up(&self.store).await {
+            Ok(Some(checkpoint)) => checkpoint,
+            Ok(None) => return Ok(Reply::Failed("there is no checkpoint yet".to_owned())),
+            Err(error) => {
+                return excuse_sink_error(&error).map(|()| Reply::Unknown(error.to_string()));
+            }
+        };
+        let source = &self.shared.lock().source;
+        // A DDL at the checkpoint itself may not have run when the consumer looked.
+        let may_lack_it = source.ddls[ddls_done..].iter().any(|ddl| ddl.commit_ts() == checkpoint);
+        let difference = |ts| source.difference(ts, consumer.replica());
+        table_order::check_consumer(at(checkpoint), may_lack_it, difference)?;
+        Ok(Reply::Acknowledged(format!("at {}", at(checkpoint))))
+    }
+}
+
+async fn perform(world: World, reader: Arc<Follower>, op: Op) -> Verdict<Reply> {
+    let (shared, mut detail) = (&reader.shared, String::new());
+    match op {
+        Op::Source(change) => detail = shared.update(|state| state.source.perform(&change)),
+        Op::Move { table, node, abrupt: true } => {
+            shared.update(|state| state.place(TableId(table.into()), node, state.checkpoint))
+        }
+        Op::Move { table, node, abrupt: false } => shared.update(|state| {
+            let placement = state.placements.entry(TableId(table.into()));
+            placement.and_modify(|placement| placement.leaving_for = Some(node));
+        }),
+        Op::Restart { node } => {
+            shared.update(|state| *state.restarts.entry(node).or_default() += 1)
+        }
+        Op::Consume => return reader.consume().await,
+        Op::Await => {
+            let now = shared.lock().source.now;
+            let reached = shared.until(|state| (state.checkpoint >= now).then_some(()));
+            return Ok(await_within(&world, Duration::from_secs(5), reached).await);
+        }
+    }
+    Ok(Reply::Acknowledged(detail))
+}
