@@ -1,13 +1,22 @@
-//! Prometheus metrics, over just enough HTTP.
+//! Serves Prometheus metrics at `GET /metrics`.
+//!
+//! This uses hyper directly, because the exporter's own listener can neither check a bearer token
+//! nor read the changefeeds' watermarks for each scrape.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
 use crashlab_core::capture::Admin;
 use crashlab_env::{Env, Task};
 use crashlab_real::RealEnv;
+use hyper::body::Incoming;
+use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HeaderValue};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, Request, Response, StatusCode};
+use hyper_util::rt::TokioIo;
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 
@@ -15,7 +24,7 @@ use crate::Error;
 use crate::args::Serving;
 use crate::client::Client;
 
-const REQUEST_SIZE_MAX: u64 = 16 << 10;
+const REQUEST_SIZE_MAX: usize = 16 << 10;
 const DEADLINE: Duration = Duration::from_secs(10);
 const SCRAPES_MAX: usize = 16;
 
@@ -59,29 +68,37 @@ pub(crate) async fn serve(
 }
 
 impl Exporter {
-    async fn answer(&self, mut stream: TcpStream) -> std::io::Result<()> {
-        let (mut lines, mut head) =
-            (BufReader::new((&mut stream).take(REQUEST_SIZE_MAX)).lines(), Vec::new());
-        while let Ok(Some(line)) = lines.next_line().await
-            && !line.is_empty()
-        {
-            head.push(line);
-        }
-        let headers = head.iter().filter_map(|line| line.split_once(':'));
-        let mut credentials =
-            headers.filter(|(name, _)| name.eq_ignore_ascii_case("authorization"));
-        let token = credentials.find_map(|(_, value)| value.trim().strip_prefix("Bearer "));
-        let (status, body) = match head.first().filter(|line| line.starts_with("GET /metrics ")) {
-            None => ("404 Not Found", "only GET /metrics is served\n".to_owned()),
-            Some(_) if !self.env.net().admits(token.unwrap_or_default().as_bytes()) => {
-                ("401 Unauthorized", "give the shared token as a bearer token\n".to_owned())
-            }
-            Some(_) => ("200 OK", self.recorded.render() + &self.watermarks().await),
-        };
-        let kind = "Content-Type: text/plain; version=0.0.4\r\nConnection: close";
-        let reply =
-            format!("HTTP/1.1 {status}\r\n{kind}\r\nContent-Length: {}\r\n\r\n{body}", body.len());
-        stream.write_all(reply.as_bytes()).await
+    /// Answers one request and closes the connection, so that an idle scraper does not hold one of
+    /// the [`SCRAPES_MAX`] places.
+    async fn answer(&self, stream: TcpStream) -> hyper::Result<()> {
+        let service =
+            service_fn(|request| async move { Ok::<_, Infallible>(self.respond(&request).await) });
+        http1::Builder::new()
+            .keep_alive(false)
+            // A client such as `nc` closes its sending side before it reads the response.
+            .half_close(true)
+            .max_buf_size(REQUEST_SIZE_MAX)
+            .serve_connection(TokioIo::new(stream), service)
+            .await
+    }
+
+    async fn respond(&self, request: &Request<Incoming>) -> Response<String> {
+        let mut credentials = request.headers().get_all(AUTHORIZATION).iter();
+        let token = credentials.find_map(|value| value.as_bytes().strip_prefix(b"Bearer "));
+        let (status, body) =
+            if request.method() != Method::GET || request.uri().path() != "/metrics" {
+                (StatusCode::NOT_FOUND, "only GET /metrics is served\n".to_owned())
+            } else if !self.env.net().admits(token.unwrap_or_default()) {
+                (StatusCode::UNAUTHORIZED, "give the shared token as a bearer token\n".to_owned())
+            } else {
+                (StatusCode::OK, self.recorded.render() + &self.watermarks().await)
+            };
+        let mut response = Response::new(body);
+        *response.status_mut() = status;
+        response
+            .headers_mut()
+            .insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; version=0.0.4"));
+        response
     }
 
     /// Read for each scrape, so that a changefeed which has gone leaves no series behind.

@@ -4,11 +4,11 @@
 mod harness;
 
 use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::net::{Shutdown, TcpStream};
 use std::path::Path;
 use std::time::Duration;
 
-use harness::{Ledger, Server, TABLES, creation, eventually, reached, rows, run, succeed};
+use harness::{Ledger, Server, TABLES, command, creation, eventually, reached, rows, run, succeed};
 use serde_json::Value;
 
 fn start(dir: &Path, options: &str) -> Server {
@@ -141,6 +141,42 @@ fn strangers_and_mistakes_are_refused() {
     );
     succeed(dir, "changefeed pause default --dir data", "");
     assert_eq!(status()["changefeeds"][0]["phase"], "paused");
+}
+
+#[test]
+fn metrics_are_served_over_http_to_holders_of_the_token() {
+    let scratch = tempfile::tempdir().unwrap();
+    let mut local = command(scratch.path(), "local data --metrics 127.0.0.1:0");
+    let mut server = Server::spawn(scratch.path(), "local", local.env("CRASHLAB_TOKEN", "sesame"));
+    let address = server.logged("metrics at ");
+    let ask = |target: &str, token: &str| {
+        let (mut stream, mut reply) = (TcpStream::connect(&address).unwrap(), String::new());
+        let request = format!("{target} HTTP/1.1\r\nHost: {address}\r\n{token}\r\n");
+        stream.write_all(request.as_bytes()).unwrap();
+        stream.shutdown(Shutdown::Write).unwrap();
+        stream.read_to_string(&mut reply).unwrap();
+        reply
+    };
+    // A client that sends nothing must not keep the others waiting.
+    let _idle = TcpStream::connect(&address).unwrap();
+    let token = "Authorization: Bearer sesame\r\n";
+    for (target, token, status) in [
+        ("GET /metrics", "", 401),
+        ("GET /metrics", "Authorization: Bearer other\r\n", 401),
+        ("GET /", token, 404),
+        ("POST /metrics", token, 404),
+        ("GET /metrics", "not a header\r\n", 400),
+    ] {
+        let reply = ask(target, token);
+        assert!(reply.starts_with(&format!("HTTP/1.1 {status} ")), "{target}: {reply}");
+        assert!(!reply.contains("up_since_seconds"), "{target}: {reply}");
+    }
+    let reply = ask("GET /metrics", token);
+    let (head, body) = reply.split_once("\r\n\r\n").unwrap();
+    assert!(head.starts_with("HTTP/1.1 200 OK"), "{head}");
+    assert!(head.contains("content-type: text/plain; version=0.0.4"), "{head}");
+    assert!(head.contains(&format!("content-length: {}", body.len())), "{head}");
+    assert!(body.contains("# TYPE up_since_seconds gauge"), "{body}");
 }
 
 #[test]

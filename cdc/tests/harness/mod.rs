@@ -68,14 +68,13 @@ pub struct Server {
 
 impl Server {
     pub fn start(dir: &Path, name: &str, words: &str) -> Self {
+        Self::spawn(dir, name, &mut command(dir, words))
+    }
+
+    /// Starts a prepared command, with its log in `dir`.
+    pub fn spawn(dir: &Path, name: &str, command: &mut Command) -> Self {
         let log = dir.join(format!("{name}.log"));
-        Self {
-            child: command(dir, words)
-                .stderr(std::fs::File::create(&log).unwrap())
-                .spawn()
-                .unwrap(),
-            log,
-        }
+        Self { child: command.stderr(std::fs::File::create(&log).unwrap()).spawn().unwrap(), log }
     }
 
     /// The rest of the first line of its log that has `words`.
