@@ -1,0 +1,117 @@
+//! Passes a million rows through `crashlab-cdc local`, and fails if its memory grows with them.
+
+use std::io::{BufWriter, Seek, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+
+use crate::process;
+
+const ROWS: u64 = 1_000_000;
+const STAGES: u64 = 5;
+const ROWS_PER_LINE: u64 = 1_000;
+const TABLE: &str = "big.rows";
+/// A row has over 70 bytes, so the 800,000 rows after the first stage would add 56 MB if kept.
+const GROWTH_MB_MAX: u64 = 12;
+/// This is loose, because the peak depends on how full the buffers happen to get.
+const PEAK_MB_MAX: u64 = 128;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// A release build of `crashlab-cdc`
+    program: PathBuf,
+}
+
+/// A running `crashlab-cdc local`, which is killed when this is dropped.
+struct Server<'a> {
+    program: &'a Path,
+    dir: &'a Path,
+    child: Child,
+}
+
+impl Drop for Server<'_> {
+    fn drop(&mut self) {
+        _ = self.child.kill();
+        _ = self.child.wait();
+    }
+}
+
+impl Server<'_> {
+    fn client(&self, words: &[&str]) -> Command {
+        let mut command = Command::new(self.program);
+        command.args(words).arg("--dir").arg(self.dir);
+        command
+    }
+
+    fn megabytes(&self, field: &str) -> Result<u64> {
+        Ok(process::kilobytes(self.child.id(), field)? / 1024)
+    }
+
+    /// Commits the lines, and waits until the changefeed's checkpoint has passed the last of them.
+    fn write(&self, lines: impl IntoIterator<Item = Value>) -> Result<()> {
+        let mut input = BufWriter::new(tempfile::tempfile()?);
+        for line in lines {
+            writeln!(input, "{line}")?;
+        }
+        input.rewind()?;
+        let acks = process::stdout(self.client(&["write", "--acks"]).stdin(input.into_inner()?))?;
+        let last = serde_json::Deserializer::from_slice(&acks).into_iter::<Value>().last();
+        let last = timestamp(&last.context("nothing was acknowledged")??["ts"])?;
+        loop {
+            let status = process::stdout(&mut self.client(&["status", "--json"]))?;
+            let status: Value = serde_json::from_slice(&status)?;
+            if timestamp(&status["changefeeds"][0]["checkpoint_ts"])? >= last {
+                return Ok(());
+            }
+            sleep(Duration::from_millis(200));
+        }
+    }
+}
+
+/// Timestamps are printed as strings, because they do not fit in a double.
+fn timestamp(value: &Value) -> Result<u64> {
+    let ts = value.as_str().and_then(|text| text.parse().ok());
+    ts.with_context(|| format!("{value} is not a timestamp"))
+}
+
+/// One transaction. Its keys are scattered, so that every data file spans them all.
+fn put(first: u64) -> Value {
+    let row = |number| json!({ "id": number * 7919 % ROWS, "v": format!("{number:064}") });
+    json!({ "table": TABLE, "put": Vec::from_iter((first..first + ROWS_PER_LINE).map(row)) })
+}
+
+pub(crate) fn run(Args { program }: &Args) -> Result<()> {
+    let scratch = tempfile::tempdir()?;
+    let child = Command::new(program).arg("local").arg(scratch.path()).spawn();
+    let child = child.with_context(|| format!("cannot run {}", program.display()))?;
+    let server = Server { program, dir: scratch.path(), child };
+    let columns = json!([{ "name": "id", "type": "bigint", "key": true }, { "name": "v", "type": "varchar(99)" }]);
+    server.write([json!({ "table": TABLE, "create": columns })])?;
+
+    let began = Instant::now();
+    let mut at_rest = [0; STAGES as usize];
+    for (stage, megabytes) in (0..).zip(&mut at_rest) {
+        let rows = stage * ROWS / STAGES..(stage + 1) * ROWS / STAGES;
+        server.write(rows.step_by(ROWS_PER_LINE as usize).map(put))?;
+        sleep(Duration::from_secs(1));
+        *megabytes = server.megabytes("VmRSS")?;
+    }
+    println!(
+        "{:.0} rows/s; {at_rest:?} MB after each fifth, and a peak of {} MB",
+        ROWS as f64 / began.elapsed().as_secs_f64(),
+        server.megabytes("VmHWM")?
+    );
+
+    let consumed = process::stdout(&mut server.client(&["consume"]))?;
+    let consumed = consumed.iter().filter(|&&byte| byte == b'\n').count() as u64;
+    ensure!(consumed == ROWS, "the sink holds {consumed} rows, not {ROWS}");
+    let [first, .., last] = at_rest;
+    ensure!(last < first + GROWTH_MB_MAX, "its memory at rest grows from {first} to {last} MB");
+    let peak = server.megabytes("VmHWM")?;
+    ensure!(peak < PEAK_MB_MAX, "its memory peaks at {peak} MB, and must stay under {PEAK_MB_MAX}");
+    Ok(())
+}

@@ -1,0 +1,243 @@
+//! Lists the mutants with cargo-mutants, and draws a seeded sample of those that compile.
+
+use std::ops::Range;
+
+use anyhow::{Context, Result, ensure};
+use rand_mt::Mt;
+use serde::{Deserialize, Serialize};
+
+use super::tree::Tree;
+
+/// One small change to one function.
+#[derive(Clone, Debug, Serialize)]
+pub(super) struct Mutant {
+    /// Its place in the shuffled list, from 1. `MUTANT=number` switches it on.
+    pub(super) number: usize,
+    /// cargo-mutants' description of the change.
+    pub(super) name: String,
+    /// The path from the workspace's root.
+    pub(super) file: String,
+    /// The line of the original file at which the change starts, from 1.
+    pub(super) line: usize,
+    /// The function's name, such as `Writer::flush`.
+    pub(super) function: String,
+    /// The bytes of the function's body, with its braces.
+    #[serde(skip)]
+    pub(super) body: Range<usize>,
+    /// The bytes that `replacement` takes the place of. They lie inside `body`.
+    #[serde(skip)]
+    pub(super) replaced: Range<usize>,
+    pub(super) replacement: String,
+    /// A `const fn` cannot read the switch, and two bodies cannot return one `impl Trait`.
+    pub(super) needs_own_build: bool,
+}
+
+pub(super) struct Sample {
+    pub(super) mutants: Vec<Mutant>,
+    /// How many mutants it was drawn from.
+    pub(super) listed: usize,
+}
+
+/// An entry of `cargo mutants --list --json`.
+#[derive(Deserialize)]
+struct Listed {
+    name: String,
+    file: String,
+    function: Option<Function>,
+    genre: String,
+    replacement: String,
+    span: Span,
+}
+
+#[derive(Deserialize)]
+struct Function {
+    function_name: String,
+    return_type: String,
+    span: Span,
+}
+
+#[derive(Deserialize)]
+struct Span {
+    start: Position,
+    end: Position,
+}
+
+/// Both count from 1, and columns count characters.
+#[derive(Deserialize)]
+struct Position {
+    line: usize,
+    column: usize,
+}
+
+impl Position {
+    fn offset(&self, source: &str) -> Option<usize> {
+        let line: usize =
+            source.split_inclusive('\n').take(self.line.checked_sub(1)?).map(str::len).sum();
+        let boundaries = source[line..].char_indices().map(|(offset, _)| line + offset);
+        boundaries.chain([source.len()]).nth(self.column.checked_sub(1)?)
+    }
+}
+
+impl Span {
+    fn bytes(&self, source: &str) -> Option<Range<usize>> {
+        Some(self.start.offset(source)?..self.end.offset(source)?)
+    }
+}
+
+impl Listed {
+    /// Finds the change in its file. It returns `None` if the spans do not fit the text.
+    fn locate(&self, number: usize, source: &str) -> Option<Mutant> {
+        let function = self.function.as_ref()?;
+        let whole = function.span.bytes(source)?;
+        // rustfmt ends a signature, and nothing before it, with a brace at the end of a line.
+        let (signature, _) = source.get(whole.clone())?.split_once("{\n")?;
+        let body = whole.start + signature.len()..whole.end;
+        let mut replaced = self.span.bytes(source)?;
+        // A deleted arm or field must take its comma with it.
+        if matches!(&*self.genre, "MatchArm" | "StructField")
+            && source[replaced.end..].starts_with(',')
+        {
+            replaced.end += 1;
+        }
+        [body.start, replaced.start, replaced.end, body.end].is_sorted().then(|| Mutant {
+            number,
+            name: self.name.clone(),
+            file: self.file.clone(),
+            line: self.span.start.line,
+            function: function.function_name.clone(),
+            body,
+            replaced,
+            replacement: self.replacement.clone(),
+            needs_own_build: signature.contains("const fn")
+                || function.return_type.contains("impl "),
+        })
+    }
+}
+
+/// A Fisher-Yates shuffle on MT19937. The published figures name their sample by its seed, so the
+/// order must never change, and `rand` does not promise that of its own shuffle.
+fn shuffle<T>(items: &mut [T], seed: u32) {
+    let mut random = Mt::new_with_key([seed]);
+    for last in (1..items.len()).rev() {
+        let bits = (last + 1).ilog2() + 1;
+        let chosen = loop {
+            let drawn = (random.next_u32() >> u32::BITS.saturating_sub(bits)) as usize;
+            if drawn <= last {
+                break drawn;
+            }
+        };
+        items.swap(last, chosen);
+    }
+}
+
+/// A function inside another mutated function is copied with each of the outer bodies, so it
+/// cannot hold a switch of its own.
+fn isolate_nested(mutants: &mut [Mutant]) {
+    for index in 0..mutants.len() {
+        let inner = &mutants[index];
+        let encloses = |outer: &Mutant| {
+            outer.file == inner.file
+                && outer.body != inner.body
+                && outer.body.contains(&inner.body.start)
+        };
+        let is_nested = mutants.iter().any(encloses);
+        mutants[index].needs_own_build |= is_nested;
+    }
+}
+
+/// Takes the first `count` viable mutants of the shuffled list, looking at twice as many at most.
+pub(super) fn draw(tree: &mut Tree, seed: u32, count: usize) -> Result<Sample> {
+    let mut listing: Vec<Listed> = tree.list_mutants()?;
+    // Mutants outside functions change constants: sizes and defaults.
+    listing.retain(|listed| listed.function.is_some());
+    shuffle(&mut listing, seed);
+    let mut candidates = Vec::new();
+    for (number, listed) in (1..).zip(listing.iter().take(count.saturating_mul(2))) {
+        let mutant = listed.locate(number, tree.original(&listed.file)?);
+        candidates.push(
+            mutant.with_context(|| format!("cannot find the body that holds {}", listed.name))?,
+        );
+    }
+    isolate_nested(&mut candidates);
+
+    let viable =
+        tree.keep_viable(candidates.iter().filter(|mutant| !mutant.needs_own_build).collect())?;
+    let mut mutants = Vec::new();
+    for mutant in &candidates {
+        if mutants.len() == count {
+            break;
+        }
+        let is_viable = if mutant.needs_own_build {
+            tree.compiles_alone(mutant)?
+        } else {
+            viable.iter().any(|other| other.number == mutant.number)
+        };
+        if is_viable {
+            mutants.push(mutant.clone());
+        }
+    }
+    ensure!(!mutants.is_empty(), "none of the {} candidates compiles", candidates.len());
+    Ok(Sample { mutants, listed: listing.len() })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SOURCE: &str = "// é\nfn f(n: u8) -> u8 {\n    match n {\n        /* é */ 0 => 1,\n        _ => n,\n    }\n}\n";
+
+    fn span([line, column]: [usize; 2], end: [usize; 2]) -> Span {
+        Span { start: Position { line, column }, end: Position { line: end[0], column: end[1] } }
+    }
+
+    fn deleted_arm(return_type: &str) -> Listed {
+        Listed {
+            name: "delete match arm 0 in f".to_owned(),
+            file: "f.rs".to_owned(),
+            function: Some(Function {
+                function_name: "f".to_owned(),
+                return_type: return_type.to_owned(),
+                span: span([2, 1], [7, 2]),
+            }),
+            genre: "MatchArm".to_owned(),
+            replacement: String::new(),
+            span: span([4, 17], [4, 23]),
+        }
+    }
+
+    #[test]
+    fn columns_count_characters_and_an_arm_takes_its_comma() {
+        let mutant = deleted_arm("-> u8").locate(1, SOURCE).unwrap();
+        assert_eq!(&SOURCE[mutant.replaced], "0 => 1,");
+        assert_eq!(&SOURCE[mutant.body], &SOURCE[SOURCE.find('{').unwrap()..SOURCE.len() - 1]);
+        assert_eq!((mutant.line, &*mutant.function, mutant.needs_own_build), (4, "f", false));
+    }
+
+    #[test]
+    fn spans_that_do_not_fit_the_text_are_refused() {
+        assert!(deleted_arm("").locate(1, "fn f() {}\n").is_none());
+        for span in [span([1, 1], [1, 2]), span([0, 0], [4, 23]), span([4, 23], [4, 17])] {
+            assert!(Listed { span, ..deleted_arm("") }.locate(1, SOURCE).is_none());
+        }
+    }
+
+    #[test]
+    fn const_opaque_and_nested_functions_need_their_own_build() {
+        let constant = SOURCE.replace("fn f", "const fn f");
+        assert!(deleted_arm("-> u8").locate(1, &constant).unwrap().needs_own_build);
+        assert!(deleted_arm("-> impl Copy").locate(1, SOURCE).unwrap().needs_own_build);
+
+        let outer = deleted_arm("-> u8").locate(1, SOURCE).unwrap();
+        let inner = Mutant { body: outer.replaced.clone(), ..outer.clone() };
+        let mut mutants = [outer.clone(), inner, outer];
+        isolate_nested(&mut mutants);
+        assert_eq!(mutants.map(|mutant| mutant.needs_own_build), [false, true, false]);
+    }
+
+    #[test]
+    fn a_seed_keeps_its_order() {
+        let mut items = Vec::from_iter(0..2_000);
+        shuffle(&mut items, 2);
+        assert_eq!(items[..6], [1366, 1529, 468, 773, 748, 1164]);
+    }
+}

@@ -1,0 +1,184 @@
+//! Prints reports/scoreboard.md: what each planted bug costs the default search, the uniform
+//! baseline, and the search without each of its tactics.
+
+use std::fmt::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+
+use crate::process;
+
+const STARTS: u32 = 9;
+/// The baseline is tried with these numbers of faults in 100 operations, and gets its best.
+const RATES: [u32; 3] = [3, 10, 30];
+/// The baseline misses one bug however long it runs, so its searches are cut short.
+const BASELINE_SEEDS: &str = "1,000";
+const TACTICS: [&str; 6] = ["swarm", "probes", "unsynced", "bursts", "stalls", "oracle"];
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// A release build of `crashlab`
+    program: PathBuf,
+}
+
+/// The output of `crashlab score --json`.
+#[derive(Deserialize)]
+struct Score {
+    bugs: Vec<Bug>,
+}
+
+#[derive(Deserialize)]
+struct Bug {
+    name: String,
+    caught: bool,
+    misses: u32,
+    median_seeds: u64,
+    median_cpu_seconds: f64,
+}
+
+impl Score {
+    fn measure(program: &Path, options: &[&str]) -> Result<Self> {
+        let mut command = Command::new(program);
+        command.args(["score", "--json", "--starts", &STARTS.to_string()]).args(options);
+        process::json(command.stderr(Stdio::inherit()))
+    }
+
+    fn bug(&self, name: &str) -> Result<&Bug> {
+        self.bugs
+            .iter()
+            .find(|bug| bug.name == name)
+            .with_context(|| format!("{name} was not scored"))
+    }
+
+    /// The geometric mean of the named bugs' CPU-seconds.
+    fn mean(&self, names: &[&str]) -> Result<f64> {
+        let logarithms = names.iter().map(|name| Ok(self.bug(name)?.median_cpu_seconds.ln()));
+        Ok((logarithms.sum::<Result<f64>>()? / names.len() as f64).exp())
+    }
+}
+
+impl Bug {
+    fn cells(&self) -> String {
+        let missed =
+            if self.misses > 0 { format!(", {} missed", self.misses) } else { String::new() };
+        format!("{}{missed} | {:.3}", self.median_seeds, self.median_cpu_seconds)
+    }
+}
+
+/// The uniform search at one rate of faults.
+struct Baseline {
+    rate: u32,
+    score: Score,
+    mean: f64,
+}
+
+pub(crate) fn run(Args { program }: &Args) -> Result<()> {
+    print!("{}", page(|options| Score::measure(program, options))?);
+    Ok(())
+}
+
+/// Makes the page. `measure` runs `crashlab score` with the options that it is given.
+fn page(measure: impl Fn(&[&str]) -> Result<Score>) -> Result<String> {
+    let seeds = BASELINE_SEEDS.replace(',', "");
+    let ours = measure(&[])?;
+    let mut names = Vec::from_iter(ours.bugs.iter().map(|bug| &*bug.name));
+    let mut baselines = Vec::new();
+    for rate in RATES {
+        let score =
+            measure(&["--search", "uniform", "--rate", &rate.to_string(), "--seeds", &seeds])?;
+        baselines.push(Baseline { rate, mean: score.mean(&names)?, score });
+    }
+    let best =
+        baselines.iter().min_by(|a, b| a.mean.total_cmp(&b.mean)).context("no rate was tried")?;
+    let cost = |name| best.score.bug(name).map_or(0.0, |bug| bug.median_cpu_seconds);
+    names.sort_by(|a, b| cost(b).total_cmp(&cost(a)));
+    let hardest = &names[..names.len().min(10)];
+    let ours_on_hardest = ours.mean(hardest)?;
+
+    let mut page = format!(
+        "# Scoreboard
+
+`cargo xtask scoreboard target/release/crashlab > reports/scoreboard.md` makes this page.
+[The search](../docs/search.md) explains the terms. Each figure is the median of {STARTS} searches, so
+differences below about a third are noise.
+
+- {caught} of {all} bugs are caught from every start.
+- The medians add up to {total:.1} CPU-seconds.
+- On the baseline's ten hardest bugs, it needs {ratio:.1} times the CPU time of the default search
+  (geometric mean). A search that misses is stopped after {BASELINE_SEEDS} seeds and counts with the time
+  that it spent, which flatters it.
+
+## Each bug
+
+The baseline's hardest come first.
+
+| Bug | Seeds | CPU-seconds | Baseline's seeds | Baseline's CPU-seconds |
+|---|--:|--:|--:|--:|
+",
+        caught = ours.bugs.iter().filter(|bug| bug.caught).count(),
+        all = ours.bugs.len(),
+        total = ours.bugs.iter().map(|bug| bug.median_cpu_seconds).sum::<f64>(),
+        ratio = best.score.mean(hardest)? / ours_on_hardest,
+    );
+    for name in &names {
+        writeln!(
+            page,
+            "| `{name}` | {} | {} |",
+            ours.bug(name)?.cells(),
+            best.score.bug(name)?.cells()
+        )?;
+    }
+
+    page += "\n## The baseline's rate\n\n";
+    page += "| Faults in 100 operations | CPU-seconds, geometric mean of all bugs |\n|--:|--:|\n";
+    for Baseline { rate, mean, .. } in &baselines {
+        let note = if *rate == best.rate { " (used above)" } else { "" };
+        writeln!(page, "| {rate}{note} | {mean:.4} |")?;
+    }
+
+    page += "\n## Each tactic\n\n";
+    page += "| Search | CPU time on those ten bugs, against the default |\n|---|--:|\n";
+    let without = TACTICS.map(|tactic| ("--without", tactic));
+    for (flag, value) in [("--search", "guided")].into_iter().chain(without) {
+        let score = measure(&["--bug", &hardest.join(","), "--seeds", &seeds, flag, value])?;
+        writeln!(page, "| `{flag} {value}` | {:.2} |", score.mean(hardest)? / ours_on_hardest)?;
+    }
+    Ok(page)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_page_uses_the_best_baseline_and_puts_its_hardest_bug_first() {
+        let bug = |name: &str, median_cpu_seconds, misses| Bug {
+            name: name.to_owned(),
+            caught: misses == 0,
+            misses,
+            median_seeds: 5,
+            median_cpu_seconds,
+        };
+        let page = page(|options| {
+            let (easy, hard, misses) = match options {
+                [] => (1.0, 1.0, 0),
+                [_, "uniform", _, "10", "--seeds", "1000"] => (2.0, 8.0, 3),
+                ["--bug", "hard,easy", .., "swarm"] => (3.0, 3.0, 0),
+                _ => (9.0, 9.0, 0),
+            };
+            Ok(Score { bugs: vec![bug("easy", easy, 0), bug("hard", hard, misses)] })
+        })
+        .unwrap();
+        for expected in [
+            "- 2 of 2 bugs are caught",
+            "it needs 4.0 times",
+            "| `hard` | 5 | 1.000 | 5, 3 missed | 8.000 |\n| `easy` | 5 | 1.000 | 5 | 2.000 |\n",
+            "| 3 | 9.0000 |\n| 10 (used above) | 4.0000 |\n",
+            "| `--without swarm` | 3.00 |\n",
+        ] {
+            assert!(page.contains(expected), "{expected:?} is not in:\n{page}");
+        }
+    }
+}
