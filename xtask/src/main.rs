@@ -2,6 +2,7 @@
 //!
 //! The tasks run the built programs as a user would, and link to none of the crashlab crates.
 
+mod api;
 mod million;
 mod mutants;
 mod process;
@@ -20,6 +21,8 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Check that the public API of the released commit still holds
+    Api(api::Args),
     /// Pass a million rows through `crashlab-cdc local`, and fail if its memory grows with them
     Million(million::Args),
     /// Run the scenarios against a seeded sample of mutants (needs `cargo install cargo-mutants`)
@@ -59,6 +62,7 @@ fn write(path: &Path, content: impl AsRef<[u8]>) -> Result<()> {
 
 fn main() -> ExitCode {
     let result = match Task::parse() {
+        Task::Api(args) => api::run(&args),
         Task::Million(args) => million::run(&args),
         Task::Mutants(args) => mutants::run(&args),
         Task::Scoreboard(args) => scoreboard::run(&args),
