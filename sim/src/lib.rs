@@ -4,7 +4,7 @@
 //! loses and tears what was not synced. A [`Scenario`] supplies operations and checkers; the
 //! harness adds faults, searches seeds, and shrinks and explains what fails. A [`Suite`] of
 //! scenarios gets the whole command line and its `cargo test` entries. A [`Script`] runs one
-//! story by hand.
+//! sequence of events that is written by hand.
 //!
 //! Blocking code needs none of that: the [`explorer`] crashes it at every disk call.
 //!

@@ -127,6 +127,20 @@ fn a_crash_can_fall_between_two_operations_that_make_no_call() {
 }
 
 #[test]
+fn a_check_that_fails_only_once_still_gives_its_finding() {
+    let checks = std::cell::Cell::new(0);
+    let check = |disk: &Mount, _: &History<u8>| -> Verdict {
+        disk.read("log")?;
+        if checks.replace(checks.get() + 1) == 3 { Err("a rare race".into()) } else { Ok(()) }
+    };
+    let out = tempfile::tempdir().unwrap();
+    let flaky = Explorer::new("flaky", 1..3, |disk, ops| append(disk, ops, Mistake::None), check)
+        .setup(|disk| Ok(disk.open("log", OpenMode::Create).map(drop)?));
+    let text = flaky.out(out.path()).run().unwrap_err().to_string();
+    assert!(text.contains("a rare race") && text.contains("may not replay"), "{text}");
+}
+
+#[test]
 fn recovery_is_crashed_too() {
     let found = finding(explorer(Mistake::RecoveryRewritesInPlace));
     assert!(found.steps.len() == 2 && found.steps[1].contains("in recovery"), "{found}");
@@ -167,6 +181,9 @@ fn a_case_of_either_version_replays() {
         let (passed, out) = rerun("a_missing_sync_is_traced_to_its_write", case);
         assert!(!passed && out.contains(r#"left: ["4", "power loss"#), "{out}");
     }
+    let (passed, out) =
+        rerun("sound_code_passes_under_every_setting", "tests/fixtures/explorer-case-v1.json");
+    assert!(!passed && out.contains("or settings have changed"), "{out}");
     let (passed, out) = rerun("sound_code_passes_under_every_setting", "nowhere.json");
     assert!(!passed && out.contains("CRASHLAB_CASE: cannot read"), "{out}");
 }

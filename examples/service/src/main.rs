@@ -13,12 +13,18 @@ const FAULTS: &[FaultKind] = &[Kill, PowerLoss, SyncError, WriteError, Partition
 const KEEPERS: &[&str] = &["keeper-1", "keeper-2", "keeper-3", "keeper-4", "keeper-5"];
 
 #[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
-struct Tickets {
+struct Settings {
     five_keepers: bool,
 }
 
+fn keepers(settings: &Settings) -> &'static [&'static str] {
+    &KEEPERS[..if settings.five_keepers { 5 } else { 3 }]
+}
+
+struct Tickets;
+
 impl Scenario for Tickets {
-    type Settings = Self;
+    type Settings = Settings;
     type Op = String;
 
     fn about() -> About {
@@ -31,26 +37,24 @@ impl Scenario for Tickets {
             .tick(std::time::Duration::from_millis(5))
     }
 
-    fn settings() -> impl Strategy<Value = Self> {
-        prop::bool::weighted(0.25).prop_map(|five_keepers| Self { five_keepers })
+    fn settings() -> impl Strategy<Value = Settings> {
+        prop::bool::weighted(0.25).prop_map(|five_keepers| Settings { five_keepers })
     }
 
-    fn operations(_: &Self) -> impl Strategy<Value = Vec<String>> {
+    fn operations(_: &Settings) -> impl Strategy<Value = Vec<String>> {
         prop::collection::vec(Just("take a ticket".to_owned()), 2..20)
     }
 
-    fn targets(settings: &Self) -> Vec<Target> {
-        let keepers = &KEEPERS[..if settings.five_keepers { 5 } else { 3 }];
-        keepers.iter().map(|keeper| Target::new(*keeper, FAULTS)).collect()
+    fn targets(settings: &Settings) -> Vec<Target> {
+        keepers(settings).iter().map(|keeper| Target::new(*keeper, FAULTS)).collect()
     }
 
-    async fn run(world: World, settings: Self, ops: Workload<String>) -> Result<(), Violation> {
-        let keepers = &KEEPERS[..if settings.five_keepers { 5 } else { 3 }];
-        for keeper in keepers {
+    async fn run(world: World, settings: Settings, ops: Workload<String>) -> Result<(), Violation> {
+        for keeper in keepers(&settings) {
             world.node(keeper).host(|env| tickets::keep(env, keeper));
         }
         let issued = SharedState::new(BTreeSet::new());
-        let take = || take_ticket(world.env(), keepers, issued.clone());
+        let take = || take_ticket(world.env(), keepers(&settings), issued.clone());
         ops.drive(&world.env(), |_| take()).await;
         world.heal().await;
         world.waiting_for("one more ticket");
@@ -69,11 +73,15 @@ async fn take_ticket(env: SimEnv, keepers: &[&str], issued: Issued) -> Result<Re
     }
 }
 
+fn suite() -> Suite {
+    Suite::new("tickets", env!("CARGO_PKG_VERSION")).with::<Tickets>()
+}
+
 fn main() -> std::process::ExitCode {
-    Suite::new("tickets", env!("CARGO_PKG_VERSION")).with::<Tickets>().main()
+    suite().main()
 }
 
 #[test]
 fn tickets() {
-    Suite::new("tickets", env!("CARGO_PKG_VERSION")).with::<Tickets>().test("tickets");
+    suite().test("tickets");
 }

@@ -57,8 +57,9 @@ pub fn check_rows(region: RegionId, model: &RegionModel, found: &Snapshot) -> Ve
     require_of(region, false, ACKED_DURABLE, rest)
 }
 
-/// Checks what a key was found to hold at some moment from `read.ts` up to `until`. Every
-/// transaction sent since `seen_since` would have been seen downstream if it had committed.
+/// Checks what a key was found to hold at some moment from `read.ts` up to `until`. An unanswered
+/// write may explain the value, but only if it was sent before `seen_since`: a reader has followed
+/// the table from then on, and would have seen a later write that committed.
 pub fn check_read(
     model: &SourceModel,
     read: KeyChange,

@@ -26,12 +26,13 @@ pub fn check_value(
 }
 
 /// A region has recovered beyond its last known entry, so one unanswered write must explain it.
+/// Gives that write.
 pub fn check_unanswered(
     region: RegionId,
-    model: &mut RegionModel,
+    model: &RegionModel,
     found: &Snapshot,
     gapless: bool,
-) -> Verdict {
+) -> Verdict<Option<Write>> {
     let (known, entry) = (model.last(), found.entry);
     let explains = |write: &&Write| {
         let mut rows = model.rows_at(known);
@@ -39,9 +40,8 @@ pub fn check_unanswered(
         (!gapless || entry == known.next()) && rows == found.rows
     };
     let write = model.unknown.values().find(explains).cloned();
-    model.entries.extend(write.clone().map(|write| (entry, write)));
     let rest = format_args!("is at entry {entry}, which no write in flight after {known} gives");
-    require_of(region, write.is_some(), NO_PHANTOM, rest)
+    require_of(region, write.is_some(), NO_PHANTOM, rest).map(|()| write)
 }
 
 /// A scan from `from` must give the writes that were made. Returns the id after its last entry.
@@ -106,45 +106,4 @@ pub fn check_whole(source: &MockSource, table: TableId, file: &DataFile) -> Verd
 pub fn phantom(model: &SourceModel, change: KeyChange, why: &str) -> Violation {
     let message = format!("a change {why}; it is {}", model.describe(change));
     NO_PHANTOM.broken(message).about(model.subject(change.table))
-}
-
-/// Gives a transaction its commit ts, which makes facts of the rows that it put.
-pub fn settle(model: &mut SourceModel, attempt: usize, change: KeyChange) -> Verdict {
-    let ts = change.ts;
-    let taken = model.attempts.iter().enumerate().any(|(at, a)| at != attempt && a.ts == Some(ts));
-    let Attempt { table, node, began, edits, ts: known, .. } = &mut model.attempts[attempt];
-    if taken || *known.get_or_insert(ts) != ts || ts <= *began {
-        return Err(phantom(model, change, "is not at a commit ts of its own transaction"));
-    }
-    for (key, row) in edits.iter().filter(|(_, row)| row.is_some()) {
-        let put = KeyChange { ts, table: *table, key: *key };
-        model.facts.insert(put, Fact { row: row.clone(), node: Some(*node) });
-    }
-    Ok(())
-}
-
-/// Checks a change that has been seen downstream, where it left this text.
-pub fn witness(
-    model: &mut SourceModel,
-    change: KeyChange,
-    left: Option<&str>,
-    node: Option<NodeId>,
-) -> Verdict {
-    let KeyChange { ts, table, key } = change;
-    match model.facts.get(&change) {
-        Some(fact) if text_of(fact.row.as_ref()) == left => return Ok(()),
-        Some(_) => return Err(phantom(model, change, "has another value than was written")),
-        None => {}
-    }
-    let fits = |a: &&Attempt| a.began < ts && a.ts.is_none_or(|known| known == ts);
-    let found = model.unanswered(table, key, left).find(fits).filter(|_| ts <= model.now());
-    let found = found.ok_or_else(|| phantom(model, change, "was never committed"))?;
-    match model.attempts.iter().position(|attempt| std::ptr::eq(attempt, found)) {
-        Some(attempt) if left.is_some() => settle(model, attempt, change),
-        // Deletes all look alike, so this one does not say whose it is.
-        _ => {
-            model.facts.insert(change, Fact { row: None, node });
-            Ok(())
-        }
-    }
 }

@@ -57,7 +57,7 @@ pub fn observe_batch(
             image = Some(change);
         } else {
             let left = Some(&*text).filter(|_| kind != RecordKind::Delete);
-            no_phantom::witness(model, change, left, Some(batch.node))?;
+            super::source::observe_change(model, change, left, Some(batch.node))?;
             changes.push(change);
         }
     }

@@ -52,7 +52,7 @@ pub fn observe_sink(
     let rows = parse_rows(options, data).ok_or_else(malformed)?;
     for ParsedRow { name, commit_ts: ts, key, text } in rows {
         let row = KeyChange { ts, table: model.named(&name, ts).ok_or_else(malformed)?, key };
-        no_phantom::witness(model, row, text.as_deref(), None)?;
+        super::source::observe_change(model, row, text.as_deref(), None)?;
         redo_covers_watermark::check_sink(model, output, row)?;
         output.in_sink.insert(row);
     }
@@ -82,7 +82,7 @@ pub fn observe_redo(
         let malformed = || no_phantom::malformed(change, "rows that begin with `id` and `v`");
         let (key, text) = new.or(old).and_then(|row| key_and_text(row)).ok_or_else(malformed)?;
         let logged = KeyChange { ts: row.commit_ts, table: row.table, key };
-        no_phantom::witness(model, logged, new.map(|_| &*text), None)?;
+        super::source::observe_change(model, logged, new.map(|_| &*text), None)?;
         changes.push(logged);
     }
     output.logs.insert(path.to_owned(), changes);

@@ -35,7 +35,8 @@ pub fn observe_open(
     // Where the store gives the ids, a new region's watermark is no entry.
     let is_entry = gapless || model.existence == Existence::Present || entry > watermark;
     if is_entry && entry > model.last() && entry != model.watermark {
-        no_phantom::check_unanswered(id, model, found, gapless)?;
+        let write = no_phantom::check_unanswered(id, model, found, gapless)?;
+        model.entries.extend(write.map(|write| (found.entry, write)));
     }
     acked_durable::check_rows(id, model, found)?;
 

@@ -4,7 +4,7 @@
 use serde_json::Value;
 
 use crate::checkers::{acked_durable, no_phantom, slot_safe, watermark_monotonic};
-use crate::models::{Attempt, Fact, KeyChange, Slot, SourceModel, Table};
+use crate::models::{Attempt, Fact, KeyChange, Slot, SourceModel, Table, text_of};
 use crate::prelude::*;
 
 const PREFIX: &str = "crashlab/source/v1/";
@@ -100,7 +100,7 @@ pub fn observe_commit(
         model.attempts[attempt].edits.iter().map(|(key, row)| (*key, row.is_none())).collect();
     for ((key, deletes), existed) in edits.into_iter().zip(existed) {
         let change = KeyChange { ts, table, key };
-        no_phantom::settle(model, attempt, change)?;
+        settle(model, attempt, change)?;
         if *existed && deletes {
             model.facts.insert(change, Fact { row: None, node: Some(node) });
         } else if !existed {
@@ -109,4 +109,51 @@ pub fn observe_commit(
         }
     }
     Ok(())
+}
+
+/// Gives a transaction its commit ts, which makes facts of the rows that it put.
+fn settle(model: &mut SourceModel, attempt: usize, change: KeyChange) -> Verdict {
+    let ts = change.ts;
+    let taken = model.attempts.iter().enumerate().any(|(at, a)| at != attempt && a.ts == Some(ts));
+    let Attempt { table, node, began, edits, ts: known, .. } = &mut model.attempts[attempt];
+    if taken || *known.get_or_insert(ts) != ts || ts <= *began {
+        return Err(no_phantom::phantom(
+            model,
+            change,
+            "is not at a commit ts of its own transaction",
+        ));
+    }
+    for (key, row) in edits.iter().filter(|(_, row)| row.is_some()) {
+        let put = KeyChange { ts, table: *table, key: *key };
+        model.facts.insert(put, Fact { row: row.clone(), node: Some(*node) });
+    }
+    Ok(())
+}
+
+/// Checks and records a change that has been seen downstream, where it left this text.
+pub fn observe_change(
+    model: &mut SourceModel,
+    change: KeyChange,
+    left: Option<&str>,
+    node: Option<NodeId>,
+) -> Verdict {
+    let KeyChange { ts, table, key } = change;
+    match model.facts.get(&change) {
+        Some(fact) if text_of(fact.row.as_ref()) == left => return Ok(()),
+        Some(_) => {
+            return Err(no_phantom::phantom(model, change, "has another value than was written"));
+        }
+        None => {}
+    }
+    let fits = |a: &&Attempt| a.began < ts && a.ts.is_none_or(|known| known == ts);
+    let found = model.unanswered(table, key, left).find(fits).filter(|_| ts <= model.now());
+    let found = found.ok_or_else(|| no_phantom::phantom(model, change, "was never committed"))?;
+    match model.attempts.iter().position(|attempt| std::ptr::eq(attempt, found)) {
+        Some(attempt) if left.is_some() => settle(model, attempt, change),
+        // Deletes all look alike, so this one does not say whose it is.
+        _ => {
+            model.facts.insert(change, Fact { row: None, node });
+            Ok(())
+        }
+    }
 }

@@ -38,7 +38,7 @@ use crate::disk::{Mount, Profile};
 use crate::plan::DrawOptions;
 use crate::report::corpus::workspace_root;
 use crate::report::{Case, Failure, Invocation, Reference, Reporter, Reproducer, Source};
-use crate::search::{Coverage, Sweep};
+use crate::search::Sweep;
 use crate::trial::blocking::{self, BlockingTrial, POINTS_MAX, Program};
 use crate::trial::{Build, Effort, Images, Trial};
 use crate::world::run::{abort, install_panic_hook};
@@ -140,50 +140,23 @@ impl<'a, Op: Clone + Debug> Explorer<'a, Op> {
     fn explore(&self) -> Result<(Explored, Option<Failure>), Error> {
         let (first, fails_calls) = (Images::up_to(self.images), self.fails_calls);
         let effort = Effort { first, again: Images::FEW, second_crashes: usize::MAX, fails_calls };
-        let trial = BlockingTrial::new(&self.program, effort);
         let operations = 1..=self.program.operations.len() as u32;
-        let whole = blocking::plan(self.profile, self.tears_sectors, operations);
-        let (calls, (coverage, failing)) = match self.chosen_case()? {
-            Some(Case { plan, steps, .. }) => {
-                if trial.describe(&plan)?.lines() != steps {
-                    return Err(Error::Usage(format!(
-                        "the operations or disk calls have changed since the case was saved; explore without {CASE_VARIABLE}"
-                    )));
-                }
-                let fails = trial.record(&plan)?.violation.is_some();
-                (
-                    trial.calls(&plan),
-                    (Coverage { checks: 1, ..Coverage::default() }, fails.then_some(plan)),
-                )
-            }
-            None => {
-                trial.vet(&whole)?;
-                (trial.calls(&whole), Sweep::new(&trial, &whole, effort)?.run()?)
-            }
+        let whole = Reproducer {
+            trial: BlockingTrial::new(&self.program, effort),
+            options: DrawOptions::default(),
+            plan: blocking::plan(self.profile, self.tears_sectors, operations),
+            source: Source::Derived("sweep"),
         };
-        let Coverage {
-            crash_points, sampled_points, recovery_points, failed_calls, checks, ..
-        } = coverage;
-        let explored = Explored {
-            calls,
-            crash_points,
-            sampled_points,
-            images: checks,
-            recovery_points,
-            failed_calls,
-        };
-        let Some(plan) = failing else { return Ok((explored, None)) };
         let reporter = Reporter {
             build: Build::new(""),
             invocation: Invocation::of_test(CASE_VARIABLE),
             out: self.out.clone().unwrap_or_else(|| workspace_root().join("reports")),
             shrink: true,
         };
-        let (options, source) = (DrawOptions::default(), Source::Derived("sweep"));
-        Ok((
-            explored,
-            Some(reporter.investigate_failing(&Reproducer { trial, options, plan, source })?),
-        ))
+        match self.chosen_case()? {
+            Some(case) => replay(whole, case, &reporter),
+            None => sweep(whole, &reporter),
+        }
     }
 
     /// The case that the user has asked for, if that is one of this explorer's.
@@ -199,6 +172,46 @@ impl<'a, Op: Clone + Debug> Explorer<'a, Op> {
             case => Ok(case.filter(|case| case.explorer.as_ref() == Some(&self.program.name))),
         }
     }
+}
+
+fn sweep<Op: Clone + Debug>(
+    whole: Reproducer<BlockingTrial<'_, Op>>,
+    reporter: &Reporter,
+) -> Result<(Explored, Option<Failure>), Error> {
+    let Reproducer { trial, plan, .. } = &whole;
+    trial.refuse_if_untestable(plan)?;
+    let calls = trial.calls(plan);
+    let (coverage, failing) = Sweep::new(trial, plan, trial.effort())?.run()?;
+    let explored = Explored {
+        calls,
+        crash_points: coverage.crash_points,
+        sampled_points: coverage.sampled_points,
+        images: coverage.checks,
+        recovery_points: coverage.recovery_points,
+        failed_calls: coverage.failed_calls,
+    };
+    let failure = failing.map(|plan| reporter.investigate_failing(&Reproducer { plan, ..whole }));
+    Ok((explored, failure.transpose()?))
+}
+
+/// Runs a case as it is, with no search and no shrinking.
+fn replay<Op: Clone + Debug>(
+    whole: Reproducer<BlockingTrial<'_, Op>>,
+    Case { plan, steps, .. }: Case,
+    reporter: &Reporter,
+) -> Result<(Explored, Option<Failure>), Error> {
+    let has_same_settings = plan.world == whole.plan.world && plan.settings == whole.plan.settings;
+    if !has_same_settings || whole.trial.describe(&plan)?.lines() != steps {
+        return Err(Error::Usage(format!(
+            "the operations, disk calls or settings have changed since the case was saved; explore without {CASE_VARIABLE}"
+        )));
+    }
+    let explored = Explored { calls: whole.trial.calls(&plan), images: 1, ..Explored::default() };
+    let Some(violation) = whole.trial.record(&plan)?.violation else { return Ok((explored, None)) };
+    let case = Reproducer { plan: plan.clone(), ..whole };
+    let mut failure = reporter.failure_of_run(&case, &violation);
+    reporter.explain_and_save(&mut failure, &case, plan)?;
+    Ok((explored, Some(failure)))
 }
 
 /// How much an exploration covered.

@@ -11,7 +11,7 @@ use crate::plan::{Plan, PlanText};
 use crate::random::derive;
 use crate::search::symptom;
 use crate::trial::Trial;
-use crate::world::record::{Incident, IncidentKind, Kind, Lane};
+use crate::world::record::{Event, Incident, IncidentKind, Kind, Lane};
 use crate::world::{Outcome, RunOptions};
 
 /// The most losses tried one by one; the latest are chosen.
@@ -201,12 +201,13 @@ fn without_loss(
 
     let (record, violation) = (&outcome.record, outcome.violation.as_ref());
     let about = violation.and_then(|violation| violation.subject.as_deref());
+    // A scenario that does not say what its operations are about gets the latest of them all.
+    let touches = |event: &Event, name| event.payload.entities().iter().any(|e| e.is_named(name));
+    let about = about.filter(|name| record.events.iter().any(|event| touches(event, name)));
     let events = record.events.iter().filter(|event| {
         let relevant = match (event.payload.kind(), about) {
             (Kind::Fault, _) => true,
-            (_, Some(about)) => {
-                event.payload.entities().iter().any(|entity| entity.is_named(about))
-            }
+            (_, Some(about)) => touches(event, about),
             (kind, None) => matches!(kind, Kind::Op | Kind::Node | Kind::Note),
         };
         relevant && record.supposed_crash().is_none_or(|supposed| event.at <= supposed.at)

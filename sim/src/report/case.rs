@@ -118,6 +118,7 @@ impl ExplorerCaseV1 {
             blocking::plan(profile, setting("tear_sectors=") == Some("true"), operations);
         let mut after = Anchor::Start;
         for CallV1 { call, variant, survival } in story.bad_call.into_iter().chain(story.crashes) {
+            // Version 1 does not say what kind of call fails. The trial fails whichever it meets.
             let kind = match (variant, &survival) {
                 (Some(1), _) => FaultKind::ShortWrite,
                 (Some(_), _) => FaultKind::WriteError,

@@ -32,7 +32,7 @@ pub(crate) struct Failure {
     pub(crate) steps_before: usize,
     /// The same for failures with the same cause, on one build.
     pub(crate) fingerprint: Option<String>,
-    /// That of the shrunk case, if this process has run it.
+    /// The violation in the shrunk case, if this process has run it.
     #[serde(skip)]
     pub(crate) violation: Option<Violation>,
 }

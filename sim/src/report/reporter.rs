@@ -46,14 +46,14 @@ impl Reporter {
     }
 
     /// A failure as a search saw it, with nothing run again.
-    pub(crate) fn listed(&self, run: &FailedRun, options: &DrawOptions) -> Failure {
+    pub(crate) fn failure_of_search(&self, run: &FailedRun, options: &DrawOptions) -> Failure {
         let id = TrialId::Seed(run.attempt.id.clone());
         let replay = self.invocation.replay_seed(&id, options) + self.rerun_flag(&run.invariant);
         Failure { replay, ..self.failure(id, &run.invariant, &run.message, run.steps) }
     }
 
     /// A failure as one run of `reproducer` showed it.
-    pub(crate) fn stated(
+    pub(crate) fn failure_of_run(
         &self,
         reproducer: &Reproducer<impl Trial>,
         violation: &Violation,
@@ -92,22 +92,20 @@ impl Reporter {
         run: &FailedRun,
         options: &DrawOptions,
     ) -> Result<Failure, Error> {
-        match is_untrusted(&run.invariant) {
-            true => self.unexamined(suite, run, options),
-            false => {
-                self.investigate_failing(&Reproducer::of_attempt(suite, &run.attempt, options)?)
-            }
+        if is_untrusted(&run.invariant) {
+            return self.save_without_rerun(suite, run, options);
         }
+        self.investigate_failing(&Reproducer::of_attempt(suite, &run.attempt, options)?)
     }
 
     /// A failure that is not to be run again. It gets a case only if its ID cannot reproduce it.
-    pub(crate) fn unexamined(
+    pub(crate) fn save_without_rerun(
         &self,
         suite: &Suite,
         run: &FailedRun,
         options: &DrawOptions,
     ) -> Result<Failure, Error> {
-        let mut failure = self.listed(run, options);
+        let mut failure = self.failure_of_search(run, options);
         if !run.attempt.mutations.is_empty() {
             let reproducer = Reproducer::of_attempt(suite, &run.attempt, options)?;
             self.save_case(&mut failure, &reproducer, None, &Outcome::default())?;
@@ -123,7 +121,7 @@ impl Reporter {
     ) -> Result<Failure, Error> {
         Ok(self.investigate(reproducer)?.unwrap_or_else(|| {
             let message = "the run is not deterministic: it failed once, and then passed";
-            self.stated(reproducer, &Invariant::DETERMINISTIC.broken(message))
+            self.failure_of_run(reproducer, &Invariant::DETERMINISTIC.broken(message))
         }))
     }
 
@@ -139,43 +137,46 @@ impl Reporter {
             violation = divergence(&outcome, &trial.record(plan)?).or(violation);
         }
         let Some(violation) = violation else { return Ok(None) };
-        let mut failure = self.stated(reproducer, &violation);
-        match is_untrusted(&failure.invariant) {
-            true => {}
-            false if self.shrink => self.examine(&mut failure, reproducer)?,
-            false => self.save_case(&mut failure, reproducer, None, &outcome)?,
+        let mut failure = self.failure_of_run(reproducer, &violation);
+        if is_untrusted(&failure.invariant) {
+            return Ok(Some(failure));
+        }
+        if self.shrink {
+            let progress = Progress::new(format_args!("shrinking {}", failure.id), None);
+            let shrunk = shrink(trial, plan, &progress)?;
+            drop(progress);
+            self.explain_and_save(&mut failure, reproducer, shrunk)?;
+        } else {
+            self.save_case(&mut failure, reproducer, None, &outcome)?;
         }
         Ok(Some(failure))
     }
 
-    fn examine(
+    /// Adds the cause of `plan`, which is the reproducer's or a smaller one, and writes its case and report.
+    pub(crate) fn explain_and_save(
         &self,
         failure: &mut Failure,
         reproducer: &Reproducer<impl Trial>,
+        plan: Plan,
     ) -> Result<(), Error> {
         let trial = &reproducer.trial;
-        let progress = Progress::new(format_args!("shrinking {}", failure.id), None);
-        let small = shrink(trial, &reproducer.plan, &progress)?;
-        drop(progress);
-        let (outcome, text) = (trial.record(&small)?, trial.describe(&small)?);
-        let mut cause = explain(trial, &small, &text, &outcome)?;
-        if trial.run(&small, RunOptions { afresh: true, ..RunOptions::default() })?.invariant()
-            != outcome.invariant()
-        {
+        let (outcome, text) = (trial.record(&plan)?, trial.describe(&plan)?);
+        let mut cause = explain(trial, &plan, &text, &outcome)?;
+        let again = trial.run(&plan, RunOptions { afresh: true, ..RunOptions::default() })?;
+        if again.invariant() != outcome.invariant() {
             cause.text += "\nA second run went otherwise, so the case may not replay.";
         }
-        (failure.steps, failure.shrunk_steps) = (text.steps.len(), Some(text.lines()));
-        (failure.cause, failure.fingerprint) =
-            (Some(cause.text.clone()), Some(fingerprint(&outcome, &cause)));
-        if let Some(violation) = &outcome.violation {
-            (failure.shrunk_message, failure.violation) =
-                (Some(violation.message.clone()), Some(violation.clone()));
-        }
-        self.save_case(failure, reproducer, Some(small), &outcome)?;
+        failure.steps = text.steps.len();
+        failure.shrunk_steps = Some(text.lines());
+        failure.cause = Some(cause.text.clone());
+        failure.fingerprint = Some(fingerprint(&outcome, &cause));
+        failure.shrunk_message = outcome.violation.as_ref().map(|broken| broken.message.clone());
+        failure.violation = outcome.violation.clone().or(failure.violation.take());
+        self.save_case(failure, reproducer, Some(plan), &outcome)?;
         let replay_case = failure.case.as_deref().map(|case| self.invocation.replay_file(case));
-        let page = html::render(failure, replay_case, &text, &outcome, &cause)?;
+        let page = html::render(failure, replay_case, &text, &outcome, &cause);
         let path = self.directory(reproducer).join("index.html");
-        failure.report = kept(write_file(&path, &page), path);
+        failure.report = kept(page.and_then(|page| write_file(&path, &page)), path);
         Ok(())
     }
 

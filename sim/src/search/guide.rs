@@ -26,7 +26,7 @@ pub(super) struct Guide {
     /// In how many runs each probe was reached.
     reached: BTreeMap<&'static str, u64>,
     pairs: BTreeSet<[u64; 2]>,
-    /// Each with the probes that it reached.
+    /// The plans that are worth mutating, each with the probes that it reached.
     kept: VecDeque<(Attempt, Vec<&'static str>)>,
 }
 
@@ -55,7 +55,7 @@ impl Guide {
             self.pairs.extend(hashes[index..].iter().map(|other| [hashes[index], *other]));
         }
         let is_new = self.pairs.len() > known;
-        // Once new pairs have dried up, plans that reach rare probes keep the kept ones fresh.
+        // Once new pairs have dried up, plans that reach rare probes are still added.
         let is_rare = probes.iter().any(|probe| self.reached[probe] * RARE < self.runs);
         if (is_new || is_rare)
             && outcome.violation.is_none()

@@ -47,6 +47,13 @@ impl Coverage {
     }
 }
 
+enum Job<'a> {
+    NoFault,
+    CrashOnce(&'a CrashPoint),
+    CrashTwice(&'a CrashPoint),
+    FailCall(&'a Fault),
+}
+
 /// What ends a sweep early.
 enum Stop {
     Failing(Box<Plan>),
@@ -74,14 +81,16 @@ impl<'a, T: Trial + ?Sized> Sweep<'a, T> {
         let open: Vec<bool> =
             lanes.iter().map(|lane| sweep.takes(lane, FaultKind::PowerLoss)).collect();
         sweep.survey.crash_points.retain(|point| open[point.lane.0]);
-        sweep.failures = sweep.failed_calls();
+        if effort.fails_calls {
+            sweep.failures = sweep.failed_calls();
+        }
         Ok(sweep)
     }
 
     /// Gives what was tried, and the first plan that fails.
     pub(crate) fn run(&self) -> Result<(Coverage, Option<Plan>), Error> {
         let mut coverage = Coverage::default();
-        let stop = (0..self.jobs()).try_for_each(|job| self.work(job, &mut coverage)).err();
+        let stop = self.jobs().iter().try_for_each(|job| self.work(job, &mut coverage)).err();
         conclude(coverage, stop)
     }
 
@@ -90,16 +99,17 @@ impl<'a, T: Trial + ?Sized> Sweep<'a, T> {
     where
         T: Sync,
     {
+        let jobs = &self.jobs();
         let work = |job| {
             let mut coverage = Coverage::default();
-            Some(match self.work(job as usize, &mut coverage) {
+            Some(match self.work(&jobs[job as usize], &mut coverage) {
                 Ok(()) => ControlFlow::Continue((coverage, None)),
                 Err(stop) => ControlFlow::Break((coverage, Some(stop))),
             })
         };
-        let (jobs, mut total, mut last) = (self.jobs() as u64, Coverage::default(), None);
-        let progress = Progress::new("crash points", Some(jobs));
-        in_order(jobs, std::iter::repeat_n(work, threads.get()), |(coverage, stop)| {
+        let (count, mut total, mut last) = (jobs.len() as u64, Coverage::default(), None);
+        let progress = Progress::new("crash points", Some(count));
+        in_order(count, std::iter::repeat_n(work, threads.get()), |(coverage, stop)| {
             progress.advance(1);
             total.add(&coverage);
             last = stop;
@@ -107,21 +117,25 @@ impl<'a, T: Trial + ?Sized> Sweep<'a, T> {
         conclude(total, last)
     }
 
-    /// One for the workload alone, two for each crash point, and one for each failed call.
-    fn jobs(&self) -> usize {
-        1 + 2 * self.survey.crash_points.len() + self.failures.len()
+    fn jobs(&self) -> Vec<Job<'_>> {
+        let points = || self.survey.crash_points.iter();
+        let crashes = points().map(Job::CrashOnce).chain(points().map(Job::CrashTwice));
+        [Job::NoFault]
+            .into_iter()
+            .chain(crashes)
+            .chain(self.failures.iter().map(Job::FailCall))
+            .collect()
     }
 
-    fn work(&self, job: usize, coverage: &mut Coverage) -> Result<(), Stop> {
-        let points = &self.survey.crash_points;
-        match job.checked_sub(1) {
-            None if self.survey.violation.is_some() => Err(Stop::Failing(self.base.clone().into())),
-            None => Ok(()),
-            Some(job) if job < points.len() => self.crash_once(&points[job], coverage),
-            Some(job) if job < 2 * points.len() => {
-                self.crash_twice(&points[job - points.len()], coverage)
+    fn work(&self, job: &Job<'_>, coverage: &mut Coverage) -> Result<(), Stop> {
+        match job {
+            Job::NoFault if self.survey.violation.is_some() => {
+                Err(Stop::Failing(self.base.clone().into()))
             }
-            Some(job) => self.fail_call(&self.failures[job - 2 * points.len()], coverage),
+            Job::NoFault => Ok(()),
+            Job::CrashOnce(point) => self.crash_once(point, coverage),
+            Job::CrashTwice(point) => self.crash_twice(point, coverage),
+            Job::FailCall(failure) => self.fail_call(failure, coverage),
         }
     }
 
@@ -151,6 +165,8 @@ impl<'a, T: Trial + ?Sized> Sweep<'a, T> {
                 1 + later.iter().take_while(|p| p.operations == point.operations).count(),
             );
             coverage.recovery_points += later.len() as u64;
+            // The quota is spread evenly over the points, from an offset that differs between first
+            // crashes. If it is larger than their number, each point gets several images.
             let (tries, shift) =
                 (quota.min(later.len()), mix(point.call.into(), salt) as u32 as usize);
             for turn in 0..tries {

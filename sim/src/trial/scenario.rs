@@ -37,37 +37,44 @@ use crate::world::{Workload, World};
 ///     }
 ///
 ///     async fn run(world: World, _: (), workload: Workload<u8>) -> Result<(), Violation> {
-///         let (sent, stored) = (SharedState::new(Vec::new()), SharedState::new(0));
-///         let (input, acknowledged) = (sent.clone(), stored.clone());
-///         world.node("node-1").host(move |env| append(env, input.clone(), acknowledged.clone()));
-///         let perform = |byte| {
-///             sent.update(|sent| sent.push(byte));
-///             async { Ok(Reply::Unknown("sent".into())) }
-///         };
-///         workload.drive(&world.env(), perform).await;
+///         let log = SharedState::new(Log::default());
+///         let shared = log.clone();
+///         world.node("node-1").host(move |env| append(env, shared.clone()));
+///         workload.drive(&world.env(), |byte| send(log.clone(), byte)).await;
 ///         world.heal().await;
-///         stored.until(|stored| (*stored == sent.lock().len()).then_some(())).await;
 ///         Ok(())
 ///     }
 /// }
 ///
-/// async fn append(
-///     env: SimEnv,
-///     sent: SharedState<Vec<u8>>,
-///     stored: SharedState<usize>,
-/// ) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+/// /// What the clients have sent, and how much of it the node has acknowledged.
+/// #[derive(Default)]
+/// struct Log {
+///     sent: Vec<u8>,
+///     acknowledged: usize,
+/// }
+///
+/// async fn send(log: SharedState<Log>, byte: u8) -> Result<Reply, Violation> {
+///     log.update(|log| log.sent.push(byte));
+///     let length = log.lock().sent.len();
+///     log.until(|log| (log.acknowledged >= length).then_some(())).await;
+///     Ok(Reply::Acknowledged(format!("as byte {length}")))
+/// }
+///
+/// type AnyError = Box<dyn std::error::Error + Send + Sync>;
+///
+/// async fn append(env: SimEnv, log: SharedState<Log>) -> Result<(), AnyError> {
 ///     let file = env.fs().open("log".as_ref(), OpenMode::Create).await?;
 ///     env.fs().sync_dir("/".as_ref()).await?;
-///     let (found, mut length) = (file.size().await?, *stored.lock());
-///     if found < length as u64 {
-///         Err(KEPT.broken(format!("{length} bytes were acknowledged, and {found} are left")))?;
+///     let (found, acknowledged) = (file.size().await?, log.lock().acknowledged);
+///     if found < acknowledged as u64 {
+///         Err(KEPT.broken(format!("{acknowledged} bytes were acknowledged, and {found} are left")))?;
 ///     }
-///     loop {
-///         let byte = sent.until(|sent| sent.get(length).copied()).await;
-///         file.write_and_sync(length as u64, vec![byte].into()).await?;
-///         length += 1;
-///         stored.update(|stored| *stored = length);
+///     for offset in acknowledged.. {
+///         let byte = log.until(|log| log.sent.get(offset).copied()).await;
+///         file.write_and_sync(offset as u64, vec![byte].into()).await?;
+///         log.update(|log| log.acknowledged += 1);
 ///     }
+///     Ok(())
 /// }
 ///
 /// Suite::new("example", "1.0").with::<Appends>().test("appends");

@@ -37,7 +37,7 @@ impl fmt::Debug for SimFs {
 }
 
 /// A call in progress. It borrows what it names, so that it costs a search no allocation.
-struct Call<'a> {
+struct PendingCall<'a> {
     site: Site,
     action: Action,
     on: On<'a>,
@@ -50,7 +50,7 @@ enum On<'a> {
     File(&'a DiskFile),
 }
 
-impl<'a> Call<'a> {
+impl<'a> PendingCall<'a> {
     #[track_caller]
     fn new(action: Action, on: On<'a>) -> Self {
         Self { site: Location::caller(), action, on, data: 0 }
@@ -89,7 +89,7 @@ impl Process {
 
     async fn call<T>(
         &self,
-        call: Call<'_>,
+        call: PendingCall<'_>,
         effect: impl FnOnce() -> io::Result<T>,
     ) -> io::Result<T> {
         let world = &self.world;
@@ -131,7 +131,7 @@ impl Fs for SimFs {
         path: &Path,
         mode: OpenMode,
     ) -> impl Future<Output = io::Result<SimFile>> + Send {
-        let call @ Call { site, .. } = Call::new(Action::open(mode), On::Path(path));
+        let call @ PendingCall { site, .. } = PendingCall::new(Action::open(mode), On::Path(path));
         self.0.call(call, move || {
             let file = self.0.mount.open_from(site, path, mode)?;
             Ok(SimFile { fs: self.clone(), file })
@@ -139,31 +139,32 @@ impl Fs for SimFs {
     }
 
     fn create_dir(&self, path: &Path) -> impl Future<Output = io::Result<()>> + Send {
-        let call @ Call { site, .. } = Call::new(Action::CreateDir, On::Path(path));
+        let call @ PendingCall { site, .. } = PendingCall::new(Action::CreateDir, On::Path(path));
         self.0.call(call, move || self.0.mount.create_dir_from(site, path))
     }
 
     fn remove_file(&self, path: &Path) -> impl Future<Output = io::Result<()>> + Send {
-        let call @ Call { site, .. } = Call::new(Action::RemoveFile, On::Path(path));
+        let call @ PendingCall { site, .. } = PendingCall::new(Action::RemoveFile, On::Path(path));
         self.0.call(call, move || self.0.mount.remove_from(site, path, false))
     }
 
     fn remove_dir(&self, path: &Path) -> impl Future<Output = io::Result<()>> + Send {
-        let call @ Call { site, .. } = Call::new(Action::RemoveDir, On::Path(path));
+        let call @ PendingCall { site, .. } = PendingCall::new(Action::RemoveDir, On::Path(path));
         self.0.call(call, move || self.0.mount.remove_from(site, path, true))
     }
 
     fn rename(&self, from: &Path, to: &Path) -> impl Future<Output = io::Result<()>> + Send {
-        let call @ Call { site, .. } = Call::new(Action::RenameTo(to.into()), On::Path(from));
+        let call @ PendingCall { site, .. } =
+            PendingCall::new(Action::RenameTo(to.into()), On::Path(from));
         self.0.call(call, move || self.0.mount.rename_from(site, from, to))
     }
 
     fn list(&self, path: &Path) -> impl Future<Output = io::Result<Vec<DirEntry>>> + Send {
-        self.0.call(Call::new(Action::List, On::Path(path)), move || self.0.mount.list(path))
+        self.0.call(PendingCall::new(Action::List, On::Path(path)), move || self.0.mount.list(path))
     }
 
     fn sync_dir(&self, path: &Path) -> impl Future<Output = io::Result<()>> + Send {
-        let call = Call::new(Action::SyncDir, On::Path(path));
+        let call = PendingCall::new(Action::SyncDir, On::Path(path));
         async move {
             let covered = self.0.mount.last_change();
             self.0.call(call, || self.0.mount.sync_dir_through(path, covered)).await
@@ -171,7 +172,7 @@ impl Fs for SimFs {
     }
 
     fn lock(&self, path: &Path) -> impl Future<Output = io::Result<DiskLock>> + Send {
-        let call @ Call { site, .. } = Call::new(Action::Lock, On::Path(path));
+        let call @ PendingCall { site, .. } = PendingCall::new(Action::Lock, On::Path(path));
         self.0.call(call, move || self.0.mount.lock_from(site, path))
     }
 }
@@ -179,7 +180,7 @@ impl Fs for SimFs {
 impl SimFile {
     async fn write_from(&self, site: Site, offset: u64, data: Bytes) -> io::Result<usize> {
         let action = Action::write(offset, data.len());
-        let call = Call { site, action, on: On::File(&self.file), data: hash_of(&data) };
+        let call = PendingCall { site, action, on: On::File(&self.file), data: hash_of(&data) };
         self.fs.0.call(call, || self.file.write_from(site, offset, data.clone())).await
     }
 
@@ -194,18 +195,18 @@ impl SimFile {
 
     async fn sync_from(&self, site: Site) -> io::Result<()> {
         let covered = self.fs.0.mount.last_change();
-        let call = Call { site, ..Call::new(Action::Sync, On::File(&self.file)) };
+        let call = PendingCall { site, ..PendingCall::new(Action::Sync, On::File(&self.file)) };
         self.fs.0.call(call, || self.file.sync_through(covered)).await
     }
 }
 
 impl File for SimFile {
     fn size(&self) -> impl Future<Output = io::Result<u64>> + Send {
-        self.fs.0.call(Call::new(Action::Size, On::File(&self.file)), || self.file.size())
+        self.fs.0.call(PendingCall::new(Action::Size, On::File(&self.file)), || self.file.size())
     }
 
     fn read_at(&self, offset: u64, len: usize) -> impl Future<Output = io::Result<Bytes>> + Send {
-        let call = Call::new(Action::read(offset, len), On::File(&self.file));
+        let call = PendingCall::new(Action::read(offset, len), On::File(&self.file));
         self.fs.0.call(call, move || self.file.read_at(offset, len).map(Bytes::from))
     }
 
@@ -238,12 +239,14 @@ impl File for SimFile {
     }
 
     fn set_len(&self, len: u64) -> impl Future<Output = io::Result<()>> + Send {
-        let call @ Call { site, .. } = Call::new(Action::SetLen(len), On::File(&self.file));
+        let call @ PendingCall { site, .. } =
+            PendingCall::new(Action::SetLen(len), On::File(&self.file));
         self.fs.0.call(call, move || self.file.set_len_from(site, len))
     }
 
     fn allocate(&self, len: u64) -> impl Future<Output = io::Result<()>> + Send {
-        let call @ Call { site, .. } = Call::new(Action::Allocate(len), On::File(&self.file));
+        let call @ PendingCall { site, .. } =
+            PendingCall::new(Action::Allocate(len), On::File(&self.file));
         self.fs.0.call(call, move || self.file.allocate_from(site, len))
     }
 }

@@ -217,7 +217,7 @@ impl World {
             }
         };
         if let Some(effect) = effect {
-            self.struck(state, lane, Strike { kind: fault.kind, step }, effect);
+            self.struck(state, lane, fault.kind, step, effect);
         }
         drop(guard);
         if fault.kind == FaultKind::DiskFull {
@@ -226,11 +226,29 @@ impl World {
     }
 
     /// Records that a fault has taken effect.
-    pub(super) fn struck(&self, state: &mut State, lane: Lane, strike: Strike, effect: Effect) {
+    pub(super) fn struck(
+        &self,
+        state: &mut State,
+        lane: Lane,
+        kind: FaultKind,
+        step: Option<StepId>,
+        effect: Effect,
+    ) {
         if !self.is_over() {
-            state.record.push_fault(Moment::Time(self.now()), lane, strike, effect);
+            state
+                .record
+                .push_fault(Strike { at: Moment::Time(self.now()), lane, kind, step }, effect);
             self.stop_if_asked(state);
         }
+    }
+
+    /// Whether a fault of one of these kinds has taken effect on the node or service of this name,
+    /// at the time `since` or later. An excuse can rest on that.
+    pub fn has_struck(&self, target: &str, kinds: &[FaultKind], since: Duration) -> bool {
+        let record = &self.0.state.lock().record;
+        let mut recent =
+            record.strikes.iter().rev().take_while(|strike| strike.at >= Moment::Time(since));
+        recent.any(|strike| kinds.contains(&strike.kind) && record.name(strike.lane) == target)
     }
 
     /// Records the effect of the latest fault of this kind to have fired on the lane.
@@ -242,7 +260,7 @@ impl World {
         effect: Effect,
     ) {
         let step = state.injector.fired.get(&(lane, kind)).copied();
-        self.struck(state, lane, Strike { kind, step }, effect);
+        self.struck(state, lane, kind, step, effect);
     }
 
     fn locate(&self, state: &State, lane: Lane, fault: &Fault, probe: Option<Probe>) -> Firing {

@@ -4,7 +4,7 @@ use std::future::poll_fn;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use super::record::{Effect, Lane, Strike};
+use super::record::{Effect, Lane};
 use super::{State, World};
 use crate::plan::{Fault, FaultKind};
 use crate::random::{Ratio, Rng, mix};
@@ -41,7 +41,7 @@ impl World {
         let state = &mut *self.0.state.lock();
         state.links.severed.extend([[one, other], [other, one]]);
         let effect = Effect::Cut(vec![(one, other), (other, one)], None);
-        self.struck(state, one, Strike { kind: FaultKind::Partition, step: None }, effect);
+        self.struck(state, one, FaultKind::Partition, None, effect);
     }
 
     /// Ends a [`partition`](Self::partition), and delivers what it has held back.

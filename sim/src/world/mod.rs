@@ -37,10 +37,11 @@ pub(crate) use injector::Firing;
 pub(crate) use net::NET_PROBES;
 pub use net::{SimConnection, SimListener, SimNet};
 pub use node::{Crashed, Node};
+pub use record::Reply;
 pub(crate) use run::{CrashPoint, Outcome, RunOptions, Setup};
 pub use services::{MetaChange, ObjectChange, Objects, SimLog, SimMeta, SimStore};
 pub use wait::SharedState;
-pub use workload::{Reply, Workload};
+pub use workload::Workload;
 
 use crate::Violation;
 use crate::plan::Anchor;

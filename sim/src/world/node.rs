@@ -7,7 +7,7 @@ use std::time::Duration;
 use crashlab_env::Env;
 
 use super::env::{Process, SimEnv};
-use super::record::{Effect, Incident, IncidentKind, Lane, Moment, Payload, Strike};
+use super::record::{Effect, Incident, IncidentKind, Lane, Moment, Payload};
 use super::{DISK_PROBES, State, World};
 use crate::Invariant;
 use crate::disk::{Disk, Fate, Survival};
@@ -95,23 +95,23 @@ impl Node {
 
     /// Kills the process now. If the caller is one of its tasks, it stops at its next await.
     pub fn kill(&self) {
-        self.strike(FaultKind::Kill, |state| {
+        self.inject(FaultKind::Kill, |state| {
             self.world.stop_process(state, self.lane, Duration::ZERO).then_some(Effect::Plain)
         });
     }
 
     /// Cuts the power now.
     pub fn power_loss(&self, survival: &Survival) {
-        self.strike(FaultKind::PowerLoss, |state| {
+        self.inject(FaultKind::PowerLoss, |state| {
             Some(self.world.cut_power(state, self.lane, survival, Duration::ZERO))
         });
     }
 
     /// Makes a fault that is not in the plan.
-    fn strike(&self, kind: FaultKind, fault: impl FnOnce(&mut State) -> Option<Effect>) {
+    fn inject(&self, kind: FaultKind, fault: impl FnOnce(&mut State) -> Option<Effect>) {
         let state = &mut *self.world.0.state.lock();
         if let Some(effect) = fault(state) {
-            self.world.struck(state, self.lane, Strike { kind, step: None }, effect);
+            self.world.struck(state, self.lane, kind, None, effect);
         }
     }
 }
@@ -141,7 +141,7 @@ impl World {
     pub fn pause(&self, node: &str, duration: Duration) {
         if let Some(lane) = self.known_lane(node) {
             let pause = |state: &mut State| self.pause_process(state, lane, duration);
-            Node::new(self.clone(), lane).strike(FaultKind::Pause, pause);
+            Node::new(self.clone(), lane).inject(FaultKind::Pause, pause);
         }
     }
 

@@ -1,41 +1,17 @@
 //! Hands a plan's operations to the scenario, and keeps their history.
 
 use std::collections::BTreeMap;
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crashlab_env::{Env, Task};
 
-use super::record::{Lane, Operation, Payload};
+use super::record::{Lane, Operation, Payload, Reply};
 use super::{SimEnv, World};
 use crate::Violation;
 use crate::plan::{Step, StepId};
 use crate::random::hash_of;
-
-/// How an operation ended, with a few words for the trace. One that never ends, because its
-/// process crashed, is recorded as unknown.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Reply {
-    /// It took effect.
-    Acknowledged(String),
-    /// It certainly did not.
-    Failed(String),
-    /// It may or may not have.
-    Unknown(String),
-}
-
-impl Display for Reply {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (word, detail) = match self {
-            Self::Acknowledged(detail) => ("acknowledged", detail),
-            Self::Failed(detail) => ("failed", detail),
-            Self::Unknown(detail) => ("outcome unknown", detail),
-        };
-        if detail.is_empty() { f.write_str(word) } else { write!(f, "{word}, {detail}") }
-    }
-}
 
 #[derive(Default)]
 pub(super) struct History {

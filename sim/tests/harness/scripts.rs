@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use crashlab_env::{Condition, Connection, Env, Listener, Net, ObjectKey};
-use crashlab_sim::{Invariant, Script, SharedState, SimEnv, SimStore, Violation};
+use crashlab_sim::{FaultKind, Invariant, Script, SharedState, SimEnv, SimStore, Violation};
 
 const SECOND: Duration = Duration::from_secs(1);
 const KEPT: Invariant = Invariant::new("kept", "Nothing is replaced");
@@ -87,6 +87,19 @@ fn a_pause_holds_a_process_up() {
         world.node("node-1").run(nap).await
     });
     assert_eq!(woke, Ok(Ok(7)));
+}
+
+#[test]
+fn the_record_says_what_struck_whom_and_when() {
+    let answers = Script::new(0).run(|world| async move {
+        let _nodes = [world.node("a"), world.node("b")];
+        world.sleep(SECOND).await;
+        world.crash("a");
+        let (loss, kill) = (FaultKind::PowerLoss, FaultKind::Kill);
+        [("a", loss, 1), ("a", loss, 2), ("a", kill, 0), ("b", loss, 0)]
+            .map(|(node, kind, since)| world.has_struck(node, &[kind], since * SECOND))
+    });
+    assert_eq!(answers, Ok([true, false, false, false]));
 }
 
 #[test]

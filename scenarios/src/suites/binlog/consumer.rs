@@ -20,7 +20,7 @@ pub struct ConsumerProcess {
 }
 
 impl ConsumerProcess {
-    pub async fn live(self, env: SimEnv) -> Verdict {
+    pub async fn run_process(self, env: SimEnv) -> Verdict {
         let (source, mut options) = (self.source.client_on(&env), self.settings.reader());
         let current =
             |state: &State| state.subscriptions.get(&self.number).filter(|w| !w.suspended).cloned();

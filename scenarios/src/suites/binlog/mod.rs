@@ -107,7 +107,7 @@ impl Scenario for Binlog {
         for number in 1..=CONSUMERS {
             let (settings, source, shared) = (settings.clone(), source.clone(), shared.clone());
             let process = ConsumerProcess { number, settings, source, shared };
-            world.node(&consumer_name(number)).host(move |env| process.clone().live(env));
+            world.node(&consumer_name(number)).host(move |env| process.clone().run_process(env));
         }
 
         let driver = async {

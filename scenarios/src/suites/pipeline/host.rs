@@ -31,24 +31,28 @@ impl CaptureHost {
         })
     }
 
-    fn observe_write(&self, uri: &str, capture: CaptureId, key: &ObjectKey) -> Option<()> {
+    /// The table that a data file belongs to, and its changefeed. Other files have none.
+    fn table_of(&self, uri: &str, key: &ObjectKey) -> Option<(TableId, String)> {
         let segments: Vec<_> = key.as_str().split('/').collect();
         let [schema, table, version, ..] = segments[..] else { return None };
         let version = Ts(version.parse().ok()?);
         let table = self.run.source.model.lock().named(&TableName::new(schema, table), version)?;
-        let (feed, holder) = {
-            let monitor = self.run.monitor.lock();
-            let output = monitor.outputs.get(uri)?;
-            (output.feed.clone(), monitor.schedule.holding(&output.feed, table).next())
-        };
+        Some((table, self.run.monitor.lock().outputs.get(uri)?.feed.clone()))
+    }
+
+    fn observe_write(&self, uri: &str, capture: CaptureId, key: &ObjectKey) {
+        let Some((table, feed)) = self.table_of(uri, key) else { return };
+        let holder = self.run.monitor.lock().schedule.holding(&feed, table).next();
         if holder == Some(capture) {
-            return None;
+            return;
         } else if has_lease(&self.run.meta, capture) {
             let violation =
                 single_writer::second_writer(format_args!("{key} of {feed}"), capture, holder);
             self.env.world().fail(violation.about(self.run.source.model.lock().subject(table)));
         }
-        holder.map(|_| self.env.probe(FORMER_WRITER))
+        if holder.is_some() {
+            self.env.probe(FORMER_WRITER);
+        }
     }
 }
 
@@ -101,7 +105,9 @@ impl ObjectStore for PrefixedStore {
         data: Bytes,
         condition: Condition,
     ) -> Result<ETag, StoreError> {
-        self.capture.and_then(|capture| self.process.observe_write(&self.uri, capture, key));
+        if let Some(capture) = self.capture {
+            self.process.observe_write(&self.uri, capture, key);
+        }
         self.store.put(&self.key(key)?, data, condition).await
     }
 

@@ -41,7 +41,7 @@ impl RedoProcess {
     }
 
     async fn main(self, env: SimEnv) -> Verdict {
-        let Err(error) = self.live(&env).await else { return Ok(()) };
+        let Err(error) = self.run_process(&env).await else { return Ok(()) };
         env.world().note(format_args!("the capture stops: {error}"));
         let excuse = explain_redo_error(env.disk(), self.store.is_none(), &error);
         if excuse.ok_or_else(|| unexplained(&error))? == Excuse::Damage {
@@ -82,7 +82,7 @@ impl RedoProcess {
         found.map(drop).unwrap_or_else(|violation| world.fail(violation));
     }
 
-    async fn live(&self, env: &SimEnv) -> Result<(), RedoError> {
+    async fn run_process(&self, env: &SimEnv) -> Result<(), RedoError> {
         let (options, name) = (self.settings.options(), format!("c{:04x}", env.random() as u16));
         let (changefeed, restarts) = (changefeed()?, self.shared.lock().restarts);
         let (store, storage): (Arc<dyn ObjectStore>, _) = match &self.store {

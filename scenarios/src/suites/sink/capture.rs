@@ -26,7 +26,7 @@ pub struct SinkProcess {
 }
 
 impl SinkProcess {
-    pub async fn live(self, env: SimEnv) -> Verdict {
+    pub async fn run_process(self, env: SimEnv) -> Verdict {
         let env = &env;
         let sink = Sink::start(env.clone(), self.store.client(env), self.options.clone())
             .map_err(unexplained)?;

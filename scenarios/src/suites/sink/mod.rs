@@ -129,7 +129,8 @@ impl Scenario for Sink {
         for node in 1..=NODES {
             let (store, options, shared) = (store.clone(), options.clone(), shared.clone());
             let process = SinkProcess { node, store, options, shared };
-            let host = world.node(&node_name(node)).host(move |env| process.clone().live(env));
+            let host =
+                world.node(&node_name(node)).host(move |env| process.clone().run_process(env));
             host.restart_delay(Duration::from_millis(2));
         }
 

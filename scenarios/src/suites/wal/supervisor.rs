@@ -21,17 +21,17 @@ pub async fn run(world: World, settings: Settings, workload: Workload<Op>) -> Ve
                 (context.clone(), workload.clone(), handed_over.clone());
             move |env| context.serve(env, workload, handed_over)
         };
-        let mut life = world.spawn(async move { node.run(serve).await });
+        let mut process = world.spawn(async move { node.run(serve).await });
         let exit = tokio::select! {
             biased;
             () = handed_over.notified() => None,
-            exit = &mut life => Some(exit.ok().and_then(Result::ok).unwrap_or(Ok(Exit::Restart))?),
+            exit = &mut process => Some(exit.ok().and_then(Result::ok).unwrap_or(Ok(Exit::Restart))?),
         };
         if let Some(former) = former.take_if(|_| matches!(exit, None | Some(Exit::Wipe))) {
             former.cancel().await;
         }
         match exit {
-            None => (active, former) = (1 - active, Some(life)),
+            None => (active, former) = (1 - active, Some(process)),
             Some(Exit::Finished | Exit::Damaged) => return Ok(()),
             Some(Exit::Restart) => world.sleep(Duration::from_millis(1)).await,
             Some(Exit::Wipe) => {

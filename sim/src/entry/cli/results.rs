@@ -24,13 +24,13 @@ impl Session<'_> {
                 campaign.save(&reporter)?;
             }
         }
-        let (missing, all) = (campaign.missing_shards(), campaign.terms.shards);
+        let (missing, all) = (campaign.missing_shards(), campaign.parameters.shards);
         if !missing.is_empty() {
             warn(format_args!("warning: missing: {} of {all}", listing("shard", &missing)));
         }
         self.tell(format_args!(
             "from seed {}, {}, build {}",
-            campaign.terms.start,
+            campaign.parameters.start,
             count(campaign.shards.len(), "shard"),
             campaign.build.commit
         ));
@@ -54,7 +54,7 @@ impl Session<'_> {
             }
         }
         let unfinished = campaign.unfinished_shards();
-        match campaign.terms.shards.get() {
+        match campaign.parameters.shards.get() {
             _ if unfinished.is_empty() => {}
             1 => warn("interrupted: this result is partial"),
             _ => warn(format_args!("interrupted: {}", listing("shard", &unfinished))),

@@ -44,7 +44,7 @@ impl Session<'_> {
         let part =
             |seeds: &Batch| Part::new(self.suite, &seeds.start.scenario, seeds.options.clone());
         let parts = searches.iter().map(part).collect::<Result<_, _>>()?;
-        let terms = Parameters {
+        let parameters = Parameters {
             start: args.start.seed,
             seeds: args.seeds,
             shards: shard.of,
@@ -55,7 +55,7 @@ impl Session<'_> {
         let mut runner = Runner {
             suite: self.suite,
             reporter: self.reporter(args.follow_up.out.dir()?, !args.follow_up.no_shrink),
-            campaign: Campaign::new(self.suite, terms, shard.index, parts),
+            campaign: Campaign::new(self.suite, parameters, shard.index, parts),
             searches,
             workers: std::iter::repeat_with(Worker::default).take(jobs.get()).collect(),
             began: Instant::now(),

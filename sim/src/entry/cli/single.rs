@@ -53,7 +53,7 @@ impl Session<'_> {
         let digest = digest_text(outcome.record.digest);
         let reporter = self.reporter(PathBuf::new(), false);
         let failures: Vec<Failure> =
-            outcome.violation.iter().map(|v| reporter.stated(reproducer, v)).collect();
+            outcome.violation.iter().map(|v| reporter.failure_of_run(reproducer, v)).collect();
         if let Some(state) = &outcome.snapshot {
             self.tell(format_args!("{id} stopped at event #{events}, {state}"));
             if let Some(Origin::Stack(stack)) = outcome.record.events.last().map(|e| &e.origin) {

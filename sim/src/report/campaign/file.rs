@@ -22,10 +22,10 @@ pub(super) fn program_hash(suite: &Suite) -> Option<String> {
 }
 
 impl Campaign {
-    pub(crate) fn new(suite: &Suite, terms: Parameters, shard: u64, parts: Vec<Part>) -> Self {
+    pub(crate) fn new(suite: &Suite, parameters: Parameters, shard: u64, parts: Vec<Part>) -> Self {
         let shards = vec![ShardRun { index: shard, finished: false, wall_seconds: 0.0 }];
-        let program = (terms.shards.get() > 1).then(|| program_hash(suite)).flatten();
-        Self { format: FORMAT, build: suite.build.clone(), program, terms, shards, parts }
+        let program = (parameters.shards.get() > 1).then(|| program_hash(suite)).flatten();
+        Self { format: FORMAT, build: suite.build.clone(), program, parameters, shards, parts }
     }
 
     /// Whether this program can run its seeds again.
@@ -40,7 +40,7 @@ impl Campaign {
             return Err(Error::File { path: dir.to_owned(), reason });
         }
         let campaign: Self = JsonFile::read(&path, "campaign")?.parse(FORMAT)?;
-        let shards = campaign.terms.shards.get();
+        let shards = campaign.parameters.shards.get();
         if shards > SHARDS_MAX || campaign.shards.iter().any(|shard| shard.index >= shards) {
             return Err(Error::File { path, reason: "its shard is out of range".to_owned() });
         }

@@ -33,7 +33,7 @@ pub(super) fn render(
         let mut suite = suite(scenario, cases);
         suite.set_time(Duration::from_micros(summary.cpu_micros)).add_properties([
             ("build", &*campaign.build.commit),
-            ("start", &campaign.terms.start.to_string()),
+            ("start", &campaign.parameters.start.to_string()),
             ("seeds", &summary.seeds.to_string()),
         ]);
         report.add_test_suite(suite);

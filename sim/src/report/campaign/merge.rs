@@ -43,7 +43,7 @@ pub(crate) fn merge(
         return Err(Error::Usage(format!(
             "missing: {} of {}; --partial merges the others",
             listing("shard", &missing),
-            merged.terms.shards
+            merged.parameters.shards
         )));
     }
     let lock = lock_directory(&reporter.out)?;
@@ -84,16 +84,16 @@ impl Campaign {
     fn facts(&self) -> [(&'static str, String); 10] {
         let or_none = |value: Option<String>| value.unwrap_or_else(|| "none".to_owned());
         let each = |text: fn(&Part) -> String| self.parts.iter().map(text).collect::<Vec<_>>();
-        let terms = &self.terms;
+        let parameters = &self.parameters;
         [
             ("builds", format!("{} ({})", self.build.commit, self.build.toolchain)),
             ("builds of a dirty tree", format!("program {}", or_none(self.program.clone()))),
-            ("numbers of shards", terms.shards.to_string()),
-            ("values of --start", terms.start.to_string()),
-            ("values of --seeds", or_none(terms.seeds.map(|seeds| seeds.to_string()))),
-            ("values of --bug", or_none(terms.bug.clone())),
-            ("searches", if terms.guided { "guided" } else { "unguided" }.to_owned()),
-            ("values of --keep-going", terms.keep_going.to_string()),
+            ("numbers of shards", parameters.shards.to_string()),
+            ("values of --start", parameters.start.to_string()),
+            ("values of --seeds", or_none(parameters.seeds.map(|seeds| seeds.to_string()))),
+            ("values of --bug", or_none(parameters.bug.clone())),
+            ("searches", if parameters.guided { "guided" } else { "unguided" }.to_owned()),
+            ("values of --keep-going", parameters.keep_going.to_string()),
             ("scenarios", format!("{:?}", each(|part| part.scenario.clone()))),
             ("options", format!("{:?}", each(|part| part.options.arguments()))),
         ]

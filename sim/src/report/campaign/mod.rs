@@ -30,7 +30,8 @@ pub(crate) struct Campaign {
     pub(crate) build: Build,
     /// A hash of the program, if its commit does not say what it was built from.
     program: Option<String>,
-    pub(crate) terms: Parameters,
+    #[serde(rename = "terms")]
+    pub(crate) parameters: Parameters,
     pub(crate) shards: Vec<ShardRun>,
     pub(crate) parts: Vec<Part>,
 }
@@ -115,7 +116,7 @@ impl Part {
 
     /// A guided find is listed only with its case, since its ID does not reproduce it.
     fn listed(&self, found: &FailedRun, reporter: &Reporter) -> Option<(u64, Failure)> {
-        let listed = || (found.attempt.place, reporter.listed(found, &self.options));
+        let listed = || (found.attempt.place, reporter.failure_of_search(found, &self.options));
         found.attempt.mutations.is_empty().then(listed)
     }
 
@@ -152,7 +153,7 @@ impl Campaign {
                         warn(format_args!(
                             "warning: shrinking {id} aborted ({status}), so it stays whole"
                         ));
-                        reporter.unexamined(suite, &found, &part.options)?
+                        reporter.save_without_rerun(suite, &found, &part.options)?
                     }
                 };
                 part.examined.insert(symptom, (found.attempt.place, failure));
@@ -171,10 +172,10 @@ impl Campaign {
         for part in &mut self.parts {
             for (symptom, SymptomGroup { smallest, .. }) in &part.summary.symptoms {
                 if !smallest.attempt.mutations.is_empty() && !part.examined.contains_key(symptom) {
-                    // It is kept under a place that no run has, so that it is still shrunk in the end.
+                    // Inverting its place marks it as not yet shrunk, so that `unexamined` picks it later.
                     let kept = (
                         !smallest.attempt.place,
-                        reporter.unexamined(suite, smallest, &part.options)?,
+                        reporter.save_without_rerun(suite, smallest, &part.options)?,
                     );
                     part.examined.insert(symptom.clone(), kept);
                 }
@@ -212,7 +213,7 @@ impl Campaign {
 
     pub(crate) fn missing_shards(&self) -> Vec<u64> {
         let absent = |index: &u64| self.shards.iter().all(|shard| shard.index != *index);
-        (0..self.terms.shards.get()).filter(absent).collect()
+        (0..self.parameters.shards.get()).filter(absent).collect()
     }
 
     pub(crate) fn unfinished_shards(&self) -> Vec<u64> {
@@ -240,7 +241,7 @@ impl Campaign {
             })
         });
         json!({
-            "start": self.terms.start,
+            "start": self.parameters.start,
             "build": self.build.commit,
             "seeds": total.seeds,
             "failed": total.failed,

@@ -65,13 +65,13 @@ impl View<'_> {
     }
 
     fn terms(&self) -> String {
-        let Campaign { build, terms, .. } = self.campaign;
-        let bug = terms.bug.as_ref().map(|bug| format!(", with {bug} planted"));
+        let Campaign { build, parameters, .. } = self.campaign;
+        let bug = parameters.bug.as_ref().map(|bug| format!(", with {bug} planted"));
         format!(
             "Build {}, {}from seed {}{}. {} in {}; digest {}.",
             build.commit,
-            if terms.guided { "guided, " } else { "" },
-            terms.start,
+            if parameters.guided { "guided, " } else { "" },
+            parameters.start,
             bug.unwrap_or_default(),
             count(self.campaign.shards.len(), "shard"),
             time(Duration::try_from_secs_f64(self.campaign.wall_seconds()).unwrap_or_default()),
@@ -82,7 +82,7 @@ impl View<'_> {
     fn caveats(&self) -> Vec<String> {
         let (missing, unfinished) =
             (self.campaign.missing_shards(), self.campaign.unfinished_shards());
-        let all = self.campaign.terms.shards;
+        let all = self.campaign.parameters.shards;
         [("It does not cover", missing), ("It has only a partial result from", unfinished)]
             .iter()
             .filter(|(_, shards)| !shards.is_empty())

@@ -4,7 +4,7 @@ use std::fmt::{self, Debug};
 use std::sync::Arc;
 
 use super::Verdict;
-use super::recording::Recorder;
+use super::recording::{OpsState, Recorder};
 use crate::plan::StepId;
 use crate::world::record::Operation;
 
@@ -55,16 +55,7 @@ pub struct History<Op> {
     pub unknown: Vec<Op>,
 }
 
-/// How far a workload has come.
-#[derive(Clone, Debug, Default, Hash)]
-pub(super) struct Progress {
-    /// How many operations have started.
-    pub(super) started: usize,
-    /// Those that have started and have not succeeded.
-    pub(super) unknown: Vec<StepId>,
-}
-
-impl Progress {
+impl OpsState {
     pub(super) fn history<Op: Clone>(&self, ops: &[(StepId, Op)]) -> History<Op> {
         let select = |unknown: bool| {
             let started = ops.iter().take(self.started);

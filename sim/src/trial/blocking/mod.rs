@@ -10,7 +10,7 @@ mod recording;
 mod timeline;
 
 use std::cell::RefCell;
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::rc::Rc;
 
@@ -21,15 +21,14 @@ pub(crate) use program::Program;
 pub use program::Verdict;
 
 use super::{Effort, Trial, TrialId};
-use crate::Error;
 use crate::disk::{Disk, Profile};
 use crate::plan::{
     Anchor, Fault, FaultKind, Micros, Plan, PlanText, Step, StepId, When, WorldSettings,
 };
 use crate::random::hash_of;
 use crate::world::{Outcome, RunOptions};
-use history::Progress;
-use recording::Recording;
+use crate::{Error, Violation};
+use recording::{OpsState, Recording};
 use timeline::Timeline;
 
 /// The most operations, and the most crash points, of one workload. Each point holds a copy of the
@@ -64,14 +63,24 @@ pub(crate) struct BlockingTrial<'a, Op> {
     cache: RefCell<Cache>,
 }
 
+/// A recording under a hash of what decided it.
+type Keyed = (u64, Rc<Recording>);
+
 #[derive(Default)]
 struct Cache {
-    /// The latest recording of the workload and of a recovery, each under a hash of its plan.
-    latest: [Option<(u64, Rc<Recording>)>; 2],
-    /// The recordings of the workload that have failed. Another run of it might not do the same.
-    failed: Vec<(u64, Rc<Recording>)>,
-    /// A hash of each image that has passed, with the history that it was checked against.
-    passed: BTreeSet<u64>,
+    latest_workload: Option<Keyed>,
+    latest_recovery: Option<Keyed>,
+    /// The recordings of the workload that have led to a failure, which another run might not repeat.
+    failed_workloads: Vec<Keyed>,
+    /// The check's verdict on each image and history, by their hash. A failure stands even if the
+    /// check passes the next time.
+    verdicts: BTreeMap<u64, Option<Violation>>,
+}
+
+/// Gives the recording in `slot` if it has this key, and otherwise makes one and keeps it there.
+fn cached(slot: &mut Option<Keyed>, key: u64, record: impl FnOnce() -> Recording) -> Keyed {
+    slot.take_if(|(known, _)| *known != key);
+    slot.get_or_insert_with(|| (key, Rc::new(record()))).clone()
 }
 
 impl<'a, Op: Clone + Debug> BlockingTrial<'a, Op> {
@@ -80,10 +89,10 @@ impl<'a, Op: Clone + Debug> BlockingTrial<'a, Op> {
     }
 
     /// Refuses a program that is too long, or that could not fail.
-    pub(crate) fn vet(&self, plan: &Plan) -> Result<(), Error> {
+    pub(crate) fn refuse_if_untestable(&self, plan: &Plan) -> Result<(), Error> {
         let workload = self.workload(plan, &RunOptions::default()).1;
         let is_blind = |disk: &Disk| {
-            let check = self.recover(plan, disk.fork(), &workload.progress);
+            let check = self.recover(plan, disk.fork(), &workload.ops_state);
             check.calls == 0 && check.violation.is_none()
         };
         let flaw = match workload.snapshots.last().filter(|_| workload.violation.is_none()) {
@@ -93,7 +102,7 @@ impl<'a, Op: Clone + Debug> BlockingTrial<'a, Op> {
             Some(_) if workload.calls == 0 => {
                 "the workload made no call to the disk that it was given"
             }
-            Some(_) if workload.progress.started == 0 && plan.steps() > 0 => {
+            Some(_) if workload.ops_state.started == 0 && plan.steps() > 0 => {
                 "the workload performed none of its operations"
             }
             Some(end) if is_blind(&end.disk) => {
@@ -115,7 +124,7 @@ impl<'a, Op: Clone + Debug> BlockingTrial<'a, Op> {
     }
 
     /// The recording of the plan's workload, with its key in the cache.
-    fn workload(&self, plan: &Plan, options: &RunOptions) -> (u64, Rc<Recording>) {
+    fn workload(&self, plan: &Plan, options: &RunOptions) -> Keyed {
         let failure = plan.faults.iter().find(|fault| !fault.kind.is_crash());
         // What a failed sync drops is settled in the workload, before any crash.
         let spared = options.spared.iter().filter(|_| failure.is_some()).map(|(_, change)| *change);
@@ -126,57 +135,65 @@ impl<'a, Op: Clone + Debug> BlockingTrial<'a, Op> {
             disk.tear_sectors(plan.settings[TEAR_SECTORS] == true);
             self.program.work(disk, &self.operations(plan), failure, spared)
         };
-        (key, if options.afresh { Rc::new(work()) } else { self.cached(0, key, work) })
-    }
-
-    fn cached(&self, slot: usize, key: u64, record: impl FnOnce() -> Recording) -> Rc<Recording> {
         let cache = &mut *self.cache.borrow_mut();
-        let known = cache.failed.iter().chain(&cache.latest[slot]).find(|(known, _)| *known == key);
-        let recording = known.map_or_else(|| Rc::new(record()), |(_, known)| known.clone());
-        cache.latest[slot].insert((key, recording)).1.clone()
+        match cache.failed_workloads.iter().find(|(known, _)| *known == key) {
+            _ if options.afresh => (key, Rc::new(work())),
+            Some(failed) => failed.clone(),
+            None => cached(&mut cache.latest_workload, key, work),
+        }
     }
 
-    fn recover(&self, plan: &Plan, image: Disk, progress: &Progress) -> Recording {
-        let history = progress.history(&self.operations(plan));
+    fn recover(&self, plan: &Plan, image: Disk, ops_state: &OpsState) -> Recording {
+        let history = ops_state.history(&self.operations(plan));
         Recording::of(image, None, |mount, _| self.program.check(mount, &history))
     }
 
     /// Runs the plan's processes one after another, each on what the crash of the last has left.
-    fn follow(&self, plan: &Plan, options: &RunOptions) -> Result<Timeline, Error> {
+    fn run_processes(&self, plan: &Plan, options: &RunOptions) -> Result<Timeline, Error> {
         self.validate(plan)?;
-        let (key, workload) = self.workload(plan, options);
-        let (mut timeline, mut process) = (Timeline::new(plan, options), workload.clone());
-        let (mut progress, mut state) = (None, 0);
+        let workload = self.workload(plan, options);
+        let (mut timeline, mut process) = (Timeline::new(plan, options), workload.1.clone());
+        let cache = &mut *self.cache.borrow_mut();
+        // The history is the workload's at the first crash, however often recovery crashes after that.
+        let (mut first_crash, mut state) = (None, None);
         let mut crashes = plan.faults.iter().filter(|fault| fault.kind.is_crash()).peekable();
         while let Some(crash) = crashes.next() {
             let Some((image, reached)) = timeline.crash(&process, crash) else { break };
-            let progress = &*progress.get_or_insert(reached);
-            let started = plan.operations.iter().take(progress.started).map(|step| step.id);
-            state = hash_of((image.fingerprint(), started.collect::<Vec<_>>(), &progress.unknown));
-            if crashes.peek().is_some() || options.survey || options.record {
-                let recover = || self.recover(plan, image, progress);
-                let is_plain = options.spared.is_empty() && !options.afresh;
-                let key = hash_of((key, state, crash));
-                process = if is_plain { self.cached(1, key, recover) } else { Rc::new(recover()) };
-                continue;
+            let ops = &*first_crash.get_or_insert(reached);
+            let hash = *state.insert(state_hash(plan, &image, ops));
+            if crashes.peek().is_none() && !options.survey && !options.record && !options.afresh {
+                // Nobody will look at the last check's calls, so only its verdict matters.
+                timeline.outcome.reused = cache.verdicts.contains_key(&hash);
+                let check =
+                    || self.program.check(&image.mount(), &ops.history(&self.operations(plan)));
+                let verdict = cache.verdicts.entry(hash).or_insert_with(check);
+                process = Rc::new(Recording::unrecorded(verdict.clone()));
+            } else if options.spared.is_empty() && !options.afresh {
+                let (key, recover) =
+                    (hash_of((workload.0, hash, crash)), || self.recover(plan, image, ops));
+                process = cached(&mut cache.latest_recovery, key, recover).1;
+            } else {
+                process = Rc::new(self.recover(plan, image, ops));
             }
-            let mut unrecorded = Recording::default();
-            timeline.outcome.reused = self.cache.borrow().passed.contains(&state);
-            if !timeline.outcome.reused {
-                let history = progress.history(&self.operations(plan));
-                unrecorded.violation = self.program.check(&image.mount(), &history);
-            }
-            process = Rc::new(unrecorded);
         }
-        timeline.finish(&process);
-        let cache = &mut *self.cache.borrow_mut();
-        if process.violation.is_none() {
-            cache.passed.insert(state);
-        } else if cache.failed.iter().all(|(known, _)| *known != key) {
-            cache.failed.push((key, workload));
+        let mut violation = process.violation.clone();
+        if let Some(hash) = state.filter(|_| !options.afresh) {
+            let known = cache.verdicts.entry(hash).or_default();
+            *known = violation.or(known.take());
+            violation = known.clone();
         }
+        if violation.is_some() && cache.failed_workloads.iter().all(|(key, _)| *key != workload.0) {
+            cache.failed_workloads.push(workload);
+        }
+        timeline.finish(&process, violation);
         Ok(timeline)
     }
+}
+
+/// A hash of all that the check is given: the image, and the history.
+fn state_hash(plan: &Plan, image: &Disk, ops: &OpsState) -> u64 {
+    let started: Vec<StepId> = plan.ids().take(ops.started).collect();
+    hash_of((image.fingerprint(), started, &ops.unknown))
 }
 
 impl<Op: Clone + Debug> Trial for BlockingTrial<'_, Op> {
@@ -201,13 +218,14 @@ impl<Op: Clone + Debug> Trial for BlockingTrial<'_, Op> {
     }
 
     fn run(&self, plan: &Plan, options: RunOptions) -> Result<Outcome, Error> {
-        Ok(self.follow(plan, &options)?.outcome)
+        Ok(self.run_processes(plan, &options)?.outcome)
     }
 
     fn describe(&self, plan: &Plan) -> Result<PlanText, Error> {
         let profile = format!("profile={:?}", plan.world.profile).to_lowercase();
         let settings = vec![profile, format!("{TEAR_SECTORS}={}", plan.settings[TEAR_SECTORS])];
-        let steps = self.follow(plan, &RunOptions { record: true, ..RunOptions::default() })?.steps;
+        let steps =
+            self.run_processes(plan, &RunOptions { record: true, ..RunOptions::default() })?.steps;
         Ok(PlanText { settings, steps })
     }
 

@@ -39,9 +39,7 @@ impl<Op: Debug> Program<'_, Op> {
         spared: impl Iterator<Item = ChangeId>,
     ) -> Recording {
         if let Some(violation) = self.judge(WORKS, || (self.setup)(&disk.mount())) {
-            let mut nothing = Recording::default();
-            nothing.violation = Some(violation);
-            return nothing;
+            return Recording::unrecorded(Some(violation));
         }
         disk.kill_process();
         disk.sync_everything();

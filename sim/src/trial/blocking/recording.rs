@@ -6,12 +6,20 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::POINTS_MAX;
-use super::history::Progress;
 use crate::Violation;
 use crate::disk::{Action, Call, Change, Disk, DiskFault, Mount, Notice, Site, Tap, Turn, eio};
 use crate::plan::{Fault, FaultKind, StepId, When};
 use crate::world::Reply;
 use crate::world::record::{Operation, Payload};
+
+/// What has become of a workload's operations so far.
+#[derive(Clone, Debug, Default, Hash)]
+pub(super) struct OpsState {
+    /// How many operations have started.
+    pub(super) started: usize,
+    /// Those that have started and have not succeeded.
+    pub(super) unknown: Vec<StepId>,
+}
 
 /// The state of a process just before a call, or after its last.
 pub(super) struct Snapshot {
@@ -21,12 +29,12 @@ pub(super) struct Snapshot {
     /// How many entries had been made.
     pub(super) entries: usize,
     pub(super) disk: Disk,
-    pub(super) progress: Progress,
+    pub(super) ops_state: OpsState,
 }
 
 /// An event, before it has its place in the record of a whole run.
 pub(super) struct Entry {
-    /// The call that it is, or else the next one.
+    /// The number of the disk call that it stands for, or else of the next disk call.
     pub(super) call: u32,
     pub(super) site: Option<Site>,
     pub(super) payload: Payload,
@@ -36,12 +44,12 @@ pub(super) struct Entry {
 pub(super) struct Recording {
     pub(super) calls: u32,
     pub(super) entries: Vec<Entry>,
-    /// There is one for each stretch of calls over which neither the disk nor the progress changed.
+    /// There is one for each stretch of calls over which neither the disk nor the operations changed.
     pub(super) snapshots: Vec<Snapshot>,
     /// What a failed sync did to a file's writes.
     pub(super) dropped: Vec<Change>,
     pub(super) violation: Option<Violation>,
-    pub(super) progress: Progress,
+    pub(super) ops_state: OpsState,
     /// Whether the latest snapshot still holds.
     is_current: bool,
 }
@@ -68,15 +76,20 @@ impl Recording {
         Self { violation, ..recording }
     }
 
+    /// A process of which only the verdict is known.
+    pub(super) fn unrecorded(violation: Option<Violation>) -> Self {
+        Self { violation, ..Self::default() }
+    }
+
     fn add(&mut self, site: Option<Site>, payload: Payload) {
         self.entries.push(Entry { call: self.calls + 1, site, payload });
     }
 
     fn take_snapshot(&mut self, disk: &Disk, before: Option<StepId>) {
         if !std::mem::replace(&mut self.is_current, true) && self.snapshots.len() <= POINTS_MAX {
-            let (call, entries, progress) =
-                (self.calls + 1, self.entries.len(), self.progress.clone());
-            self.snapshots.push(Snapshot { call, before, entries, disk: disk.fork(), progress });
+            let (call, entries, ops_state) =
+                (self.calls + 1, self.entries.len(), self.ops_state.clone());
+            self.snapshots.push(Snapshot { call, before, entries, disk: disk.fork(), ops_state });
         }
     }
 }
@@ -94,14 +107,14 @@ impl Recorder {
         let (_turn, recording) = (self.turn.lock(), &mut *self.recording.lock());
         // A crash is judged more strictly now than once this operation is in flight.
         recording.take_snapshot(&self.disk, Some(operation.step));
-        recording.progress.unknown.push(operation.step);
-        recording.progress.started += 1;
+        recording.ops_state.unknown.push(operation.step);
+        recording.ops_state.started += 1;
         recording.add(None, Payload::Invoked(operation.clone()));
     }
 
     pub(super) fn end(&self, operation: Arc<Operation>, acknowledged: bool) {
         let recording = &mut *self.recording.lock();
-        recording.progress.unknown.pop_if(|_| acknowledged);
+        recording.ops_state.unknown.pop_if(|_| acknowledged);
         recording.is_current = false;
         let reply = if acknowledged { Reply::Acknowledged } else { Reply::Unknown };
         recording.add(None, Payload::Replied(operation, reply(String::new())));

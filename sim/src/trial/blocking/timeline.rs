@@ -1,8 +1,8 @@
 //! Joins the recordings of a blocking trial's processes into the outcome of one run.
 
 use super::MACHINE;
-use super::history::Progress;
-use super::recording::{Entry, Recording};
+use super::recording::{Entry, OpsState, Recording};
+use crate::Violation;
 use crate::disk::{Action, ChangeId, CrashReport, Disk};
 use crate::plan::{Anchor, Fault, FaultKind, Plan, StepText, When};
 use crate::world::record::{Effect, Incident, IncidentKind, Lane, Moment, Origin, Payload, Strike};
@@ -32,7 +32,7 @@ impl Timeline {
 
     /// Adds what `process` did before `crash`. Gives the disk that the crash leaves, and how far the
     /// process had come; or nothing, if the crash never strikes.
-    pub(super) fn crash(&mut self, process: &Recording, crash: &Fault) -> Option<(Disk, Progress)> {
+    pub(super) fn crash(&mut self, process: &Recording, crash: &Fault) -> Option<(Disk, OpsState)> {
         let mut snapshots = process.snapshots.iter();
         let (snapshot, call) = match crash.when {
             When::Call(call) => (snapshots.rfind(|snapshot| snapshot.call <= call)?, call),
@@ -47,33 +47,34 @@ impl Timeline {
                 _ => None,
             });
         let at = self.at(call);
-        let place = match (next, self.elapsed) {
-            (Some(next), 0) => format!("before {at} ({next})"),
-            (Some(next), _) => format!("in recovery, before {at} ({next})"),
-            (None, 0) => "after the last call".to_owned(),
-            (None, _) => "after recovery".to_owned(),
+        let in_recovery = self.elapsed > 0;
+        let place = || match (next, in_recovery) {
+            (Some(next), false) => format!("before {at} ({next})"),
+            (Some(next), true) => format!("in recovery, before {at} ({next})"),
+            (None, false) => "after the last call".to_owned(),
+            (None, true) => "after recovery".to_owned(),
         };
         let image = snapshot.disk.fork();
         image.spare(self.spared.iter().copied());
         if crash.kind == FaultKind::PowerLoss {
             let report = image.power_loss(&crash.survival());
             self.add_incident(at, IncidentKind::PowerLoss, report);
-            self.add_fault(at, crash, format!("power loss {place}, {}", crash.survival()));
+            self.add_fault(at, crash, || format!("power loss {}, {}", place(), crash.survival()));
         } else {
             image.kill_process();
-            self.add_fault(at, crash, format!("kill {place}"));
+            self.add_fault(at, crash, || format!("kill {}", place()));
         }
         image.heal();
         self.elapsed = self.elapsed.saturating_add(call);
         self.outcome.record.push(at, LANE, Origin::Unknown, 0, || Payload::ProcessStarted);
-        Some((image, snapshot.progress.clone()))
+        Some((image, snapshot.ops_state.clone()))
     }
 
     /// Adds the last process, which runs to its end.
-    pub(super) fn finish(&mut self, process: &Recording) {
+    pub(super) fn finish(&mut self, process: &Recording, violation: Option<Violation>) {
         self.add_entries(process, process.entries.len());
-        self.outcome.violation.clone_from(&process.violation);
-        if let Some(violation) = process.violation.clone() {
+        self.outcome.violation.clone_from(&violation);
+        if let Some(violation) = violation {
             let at = self.at(process.calls + 1);
             self.outcome
                 .record
@@ -91,7 +92,7 @@ impl Timeline {
                 operations: if self.elapsed > 0 {
                     self.outcome.operations
                 } else {
-                    snapshot.progress.started as u64
+                    snapshot.ops_state.started as u64
                 },
                 disk: snapshot.disk.clone(),
             });
@@ -122,7 +123,7 @@ impl Timeline {
                 let is_short = fault.kind == FaultKind::ShortWrite
                     && matches!(failed.action, Action::Write(_));
                 let how = if is_short { "takes only a prefix" } else { "fails" };
-                self.add_fault(at, &fault, format!("{at}: {failed} {how}"));
+                self.add_fault(at, &fault, || format!("{at}: {failed} {how}"));
                 if !process.dropped.is_empty() {
                     let report =
                         CrashReport { changes: process.dropped.clone(), files: Vec::new() };
@@ -132,11 +133,15 @@ impl Timeline {
         }
     }
 
-    fn add_fault(&mut self, at: Moment, fault: &Fault, text: String) {
+    fn add_fault(&mut self, at: Moment, fault: &Fault, text: impl FnOnce() -> String) {
         let Fault { id, kind, after, when, .. } = fault.clone();
-        self.outcome.record.push_fault(at, LANE, Strike { kind, step: Some(id) }, Effect::Plain);
+        self.outcome
+            .record
+            .push_fault(Strike { at, lane: LANE, kind, step: Some(id) }, Effect::Plain);
         self.outcome.firings.push(Firing { fault: id, after, when, probe: None });
-        self.steps.push(StepText { id, is_fault: true, text });
+        if self.outcome.record.recording {
+            self.steps.push(StepText { id, is_fault: true, text: text() });
+        }
     }
 
     fn add_incident(&mut self, at: Moment, kind: IncidentKind, report: CrashReport) {

@@ -11,6 +11,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 pub(crate) use event::{Entity, Event, EventId, Lane, Moment, Origin, TaskId};
+pub use payload::Reply;
 pub(crate) use payload::{Effect, Kind, Operation, Payload, Request, written};
 
 use crate::disk::{CrashReport, Site};
@@ -23,6 +24,8 @@ const RECORDED_MAX: usize = 1_000_000;
 /// A fault that took effect.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Strike {
+    pub(crate) at: Moment,
+    pub(crate) lane: Lane,
     pub(crate) kind: FaultKind,
     /// Its entry in the plan. A fault that a script or a scenario made has none.
     pub(crate) step: Option<StepId>,
@@ -78,10 +81,12 @@ impl Record {
         }
     }
 
-    pub(crate) fn push_fault(&mut self, at: Moment, lane: Lane, strike: Strike, effect: Effect) {
+    pub(crate) fn push_fault(&mut self, strike: Strike, effect: Effect) {
         self.strikes.push(strike);
         let detail = hash_of((strike.kind, &effect));
-        self.push(at, lane, Origin::Unknown, detail, || Payload::Fault(strike, effect));
+        self.push(strike.at, strike.lane, Origin::Unknown, detail, || {
+            Payload::Fault(strike, effect)
+        });
     }
 
     /// Keeps an event without adding it to the digest.

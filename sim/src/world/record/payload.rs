@@ -13,11 +13,10 @@ use tracing::Level;
 
 use super::{Entity, Lane, Record, Strike};
 use crate::Violation;
-use crate::disk::{Call, Survival};
+use crate::disk::{Action, Call, Survival};
 use crate::plan::StepId;
 use crate::random::hash_of;
 use crate::words::{count, time};
-use crate::world::Reply;
 
 /// An operation of the plan.
 pub(crate) struct Operation {
@@ -30,6 +29,30 @@ pub(crate) struct Operation {
 impl Debug for Operation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.op.fmt(f)
+    }
+}
+
+/// How an operation ended, with a few words for the trace. One that never ends, because its
+/// process crashed, is recorded as unknown.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Reply {
+    /// It took effect.
+    Acknowledged(String),
+    /// It certainly did not.
+    Failed(String),
+    /// It may or may not have.
+    Unknown(String),
+}
+
+impl Display for Reply {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (word, detail) = match self {
+            Self::Acknowledged(detail) => ("acknowledged", detail),
+            Self::Failed(detail) => ("failed", detail),
+            Self::Unknown(detail) => ("outcome unknown", detail),
+        };
+        if detail.is_empty() { f.write_str(word) } else { write!(f, "{word}, {detail}") }
     }
 }
 
@@ -125,8 +148,17 @@ pub(crate) enum Kind {
 
 impl Kind {
     pub(crate) fn name(self) -> &'static str {
-        ["op", "disk", "remote", "fault", "probe", "node", "note", "violation", "log"]
-            [self as usize]
+        match self {
+            Self::Op => "op",
+            Self::Disk => "disk",
+            Self::Remote => "remote",
+            Self::Fault => "fault",
+            Self::Probe => "probe",
+            Self::Node => "node",
+            Self::Note => "note",
+            Self::Violation => "violation",
+            Self::Log => "log",
+        }
     }
 }
 
@@ -159,6 +191,9 @@ impl Payload {
         match self {
             Self::Invoked(operation) | Self::Replied(operation, _) => {
                 operation.subjects.iter().map(|subject| Entity::Subject(subject)).collect()
+            }
+            Self::Disk(Call { path, action: Action::RenameTo(to) }, _) => {
+                [Some(&**path), to.to_str()].into_iter().flatten().map(Entity::File).collect()
             }
             Self::Disk(Call { path, .. }, _) | Self::Fault(_, Effect::Damage(path, _)) => {
                 vec![Entity::File(path)]

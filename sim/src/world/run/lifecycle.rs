@@ -16,7 +16,7 @@ use crate::world::{Shared, State, World};
 use crate::{Invariant, Violation};
 
 /// Runs `scenario` in a new world.
-pub(super) async fn live<F>(
+pub(super) async fn run_world<F>(
     engine: Engine,
     setup: Setup,
     polls: Arc<AtomicU64>,

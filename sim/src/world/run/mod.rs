@@ -19,7 +19,7 @@ pub(crate) use panics::{catching, install_panic_hook};
 
 use super::{World, engine};
 use crate::Violation;
-use lifecycle::live;
+use lifecycle::run_world;
 use log::LogLayer;
 
 const STACK_SIZE: usize = 8 << 20;
@@ -67,8 +67,9 @@ where
         // A subscriber doubles the cost of a poll, so only a recording gets one.
         let _logging = subscriber.map(tracing::subscriber::set_default);
         let seed = setup.world.schedule.into();
-        let outcome = match engine::block_on(seed, |engine| live(engine, setup, counter, scenario))
-        {
+        let outcome = match engine::block_on(seed, |engine| {
+            run_world(engine, setup, counter, scenario)
+        }) {
             Ok(finished) if finished.stray_tasks == 0 => finished.output,
             Ok(finished) => {
                 Outcome { violation: Outcome::untrusted(STRAY_TASK).violation, ..finished.output }

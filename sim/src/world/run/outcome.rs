@@ -61,7 +61,7 @@ pub(crate) struct Outcome {
     pub(crate) polls: u64,
     pub(crate) probes: BTreeMap<&'static str, u64>,
     pub(crate) firings: Vec<Firing>,
-    /// Those of the fault phase, if a survey was asked for.
+    /// The crash points of the fault phase, if a survey was asked for.
     pub(crate) crash_points: Vec<CrashPoint>,
     /// The state of the world at the event that the run was told to stop at.
     pub(crate) snapshot: Option<String>,

@@ -14,7 +14,7 @@ use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::{Call, Service, ServiceError};
+use super::{Access, Outgoing, Service, ServiceError};
 use crate::Violation;
 use crate::plan::FaultKind;
 use crate::random::{Ratio, hash_of, mix};
@@ -111,7 +111,7 @@ impl SimMeta {
             let verdict = self.inner.observers.lock().iter().try_for_each(|check| check(change));
             verdict.unwrap_or_else(|violation| world.fail(violation));
             let compacts =
-                self.service.strike(|kind, _| kind == FaultKind::MetaCompaction).is_some();
+                self.service.take_fault(|kind, _| kind == FaultKind::MetaCompaction).is_some();
             state.compact(if compacts { 0 } else { HISTORY });
             self.inner.changed.notify_waiters();
         }
@@ -149,7 +149,7 @@ type Answer<'a, T> = BoxFuture<'a, Result<T, MetaError>>;
 impl Client {
     fn call<T: Send + 'static>(
         &self,
-        call: Call,
+        call: Outgoing,
         effect: impl FnOnce(&SimMeta, &str) -> Result<T, MetaError> + Send + 'static,
     ) -> Answer<'_, T> {
         let meta = self.meta.clone();
@@ -161,13 +161,16 @@ impl Client {
 impl MetaStore for Client {
     fn list<'s: 'f, 'p: 'f, 'f>(&'s self, prefix: &'p str) -> Answer<'f, Changes> {
         let prefix = prefix.to_owned();
-        let call = self.meta.service.request(None, || Request::List(prefix.clone()));
+        let call = self
+            .meta
+            .service
+            .request(Access::Reads(hash_of(&prefix)), || Request::List(prefix.clone()));
         self.call(call, move |meta, _| Ok(meta.inspect(|state| state.list(&prefix))))
     }
 
     fn commit<'s: 'f, 'f>(&'s self, txn: Txn) -> Answer<'f, Revision> {
         let hash = txn.writes.iter().fold(0, |hash, write| mix(hash, hash_of(written(write))));
-        let call = self.meta.service.request(Some(hash), || Request::Commit(txn.clone()));
+        let call = self.meta.service.request(Access::Writes(hash), || Request::Commit(txn.clone()));
         self.call(call, |meta, from| meta.change(Some(from), |state| state.commit(txn)))
     }
 
@@ -176,26 +179,32 @@ impl MetaStore for Client {
         prefix: &'p str,
         seen: Revision,
     ) -> Answer<'f, Box<dyn Watch>> {
-        let call = self.meta.service.request(None, || Request::Watch(prefix.to_owned()));
+        let call = self
+            .meta
+            .service
+            .request(Access::Reads(hash_of(prefix)), || Request::Watch(prefix.to_owned()));
         let watcher = Watcher { client: self.clone(), prefix: prefix.to_owned(), seen };
         self.call(call, |_, _| Ok(Box::new(watcher) as _))
     }
 
     fn grant<'s: 'f, 'f>(&'s self, ttl: Duration) -> Answer<'f, LeaseId> {
-        self.call(self.meta.service.request(Some(0), || Request::Grant(ttl)), move |meta, _| {
-            let lease = meta.inner.state.lock().grant(ttl, meta.now());
-            meta.service.world.spawn(meta.clone().expire(lease)).detach();
-            Ok(lease)
-        })
+        self.call(
+            self.meta.service.request(Access::Writes(0), || Request::Grant(ttl)),
+            move |meta, _| {
+                let lease = meta.inner.state.lock().grant(ttl, meta.now());
+                meta.service.world.spawn(meta.clone().expire(lease)).detach();
+                Ok(lease)
+            },
+        )
     }
 
     fn keep_alive<'s: 'f, 'f>(&'s self, lease: LeaseId) -> Answer<'f, ()> {
-        let call = self.meta.service.request(None, || Request::KeepAlive(lease));
+        let call = self.meta.service.request(Access::Reads(lease.0), || Request::KeepAlive(lease));
         self.call(call, move |meta, _| meta.inner.state.lock().keep_alive(lease, meta.now()))
     }
 
     fn revoke<'s: 'f, 'f>(&'s self, lease: LeaseId) -> Answer<'f, ()> {
-        let call = self.meta.service.request(Some(lease.0), || Request::Revoke(lease));
+        let call = self.meta.service.request(Access::Writes(lease.0), || Request::Revoke(lease));
         self.call(call, move |meta, from| meta.change(Some(from), |state| state.revoke(lease)))
     }
 }
@@ -222,7 +231,7 @@ impl Watch for Watcher {
             // Some watchers lag and some do not, so that their views differ.
             if let Some((_, end)) = meta
                 .service
-                .strike(|kind, rng| kind == FaultKind::WatchLag && rng.chance(Ratio::HALF))
+                .take_fault(|kind, rng| kind == FaultKind::WatchLag && rng.chance(Ratio::HALF))
             {
                 meta.service.world.sleep(end - meta.service.world.now()).await;
             }

@@ -16,15 +16,16 @@ pub use meta_store::{MetaChange, SimMeta};
 pub use object_store::{ObjectChange, Objects, SimStore};
 pub use shared_log::SimLog;
 
-use super::record::{Effect, Lane, Origin, Payload, Request, Strike};
+use super::record::{Effect, Lane, Origin, Payload, Request};
 use super::{SimEnv, World};
 use crate::plan::{Fault, FaultKind};
-use crate::random::{Ratio, Rng};
+use crate::random::{Ratio, Rng, hash_of};
 
 /// A message to or from a service takes at least this long.
 const LATENCY_MIN: Duration = Duration::from_micros(200);
-/// A request takes up to this much longer, and a slow one up to ten times as much.
-const LATENCY_SPREAD_US: u64 = 800;
+/// How much longer than that a request can take, and a slow request.
+const SPREAD_US: u64 = 800;
+const SLOW_SPREAD_US: u64 = 8_000;
 const SLOW_REQUESTS: Ratio = Ratio(1, 20);
 /// How long it takes a caller to get an error that a fault causes.
 const ERROR_LATENCY: Duration = Duration::from_millis(1);
@@ -70,7 +71,7 @@ fn lasts_over_calls(kind: FaultKind) -> bool {
 
 /// What happens to one call.
 #[derive(Default)]
-struct Fate {
+struct Delivery {
     /// The time from the call to its effect, or `None` if it has no effect.
     effect_after: Option<Duration>,
     /// The error that the caller gets at once instead of the result.
@@ -78,11 +79,17 @@ struct Fate {
     hangs: bool,
 }
 
+/// Whether a request reads or writes, with a hash of what it names or carries.
+#[derive(Clone, Copy, Hash)]
+enum Access {
+    Reads(u64),
+    Writes(u64),
+}
+
 /// A request as it leaves its caller.
-struct Call {
+struct Outgoing {
     origin: Origin,
-    /// A hash of the data that it writes. It is absent for a call that only reads.
-    writes: Option<u64>,
+    access: Access,
     /// Present while the run is being recorded.
     request: Option<Arc<Request>>,
 }
@@ -106,13 +113,13 @@ impl Service {
     }
 
     #[track_caller]
-    fn request(&self, writes: Option<u64>, request: impl FnOnce() -> Request) -> Call {
+    fn request(&self, access: Access, request: impl FnOnce() -> Request) -> Outgoing {
         let request = self.world.is_recording().then(|| Arc::new(request()));
-        Call { origin: Origin::Line(Location::caller()), writes, request }
+        Outgoing { origin: Origin::Line(Location::caller()), access, request }
     }
 
     /// Finds the first fault in force that `applies`, records that it struck, and says when it ends.
-    fn strike(
+    fn take_fault(
         &self,
         mut applies: impl FnMut(FaultKind, &mut Rng) -> bool,
     ) -> Option<(Fault, Duration)> {
@@ -125,42 +132,43 @@ impl Service {
         if !lasts_over_calls(fault.kind) {
             node.armed.remove(index);
         }
-        let strike = Strike { kind: fault.kind, step: Some(fault.id) };
-        world.struck(state, self.lane, strike, Effect::Plain);
+        world.struck(state, self.lane, fault.kind, Some(fault.id), Effect::Plain);
         Some((fault, end))
     }
 
-    fn fate(&self, writes: bool) -> Fate {
+    fn delivery(&self, writes: bool) -> Delivery {
         self.world.on_call(self.lane);
         let latency = {
             let rng = &mut self.world.0.state.lock().nodes[self.lane.0].rng;
-            let spread = if rng.chance(SLOW_REQUESTS) { 10 } else { 1 } * LATENCY_SPREAD_US;
+            let spread = if rng.chance(SLOW_REQUESTS) { SLOW_SPREAD_US } else { SPREAD_US };
             LATENCY_MIN + Duration::from_micros(rng.below(spread))
         };
-        let mut fate = Fate { effect_after: Some(latency), ..Fate::default() };
-        let strikes = self.strike(|kind, rng| match CallFault::of(kind) {
+        let mut delivery = Delivery { effect_after: Some(latency), ..Delivery::default() };
+        let strikes = self.take_fault(|kind, rng| match CallFault::of(kind) {
             Some(CallFault::Throttle) => rng.chance(Ratio::HALF),
             Some(CallFault::LostReply | CallFault::LateWrite) => writes,
             other => other != Some(CallFault::Internal),
         });
-        let Some((fault, end)) = strikes else { return fate };
+        let Some((fault, end)) = strikes else { return delivery };
         match CallFault::of(fault.kind) {
-            Some(CallFault::Slow) => fate.effect_after = Some(latency + (end - self.world.now())),
-            Some(CallFault::Hang) => {
-                fate.hangs = true;
-                fate.effect_after.take_if(|_| fault.seed.is_multiple_of(2));
+            Some(CallFault::Slow) => {
+                delivery.effect_after = Some(latency + (end - self.world.now()))
             }
-            Some(CallFault::LostReply) => fate.error = Some("the connection was reset"),
+            Some(CallFault::Hang) => {
+                delivery.hangs = true;
+                delivery.effect_after.take_if(|_| fault.seed.is_multiple_of(2));
+            }
+            Some(CallFault::LostReply) => delivery.error = Some("the connection was reset"),
             Some(CallFault::LateWrite) => {
-                fate.error = Some("the request timed out");
-                fate.effect_after = Some(latency + fault.effect_time());
+                delivery.error = Some("the request timed out");
+                delivery.effect_after = Some(latency + fault.effect_time());
             }
             Some(CallFault::Throttle) => {
-                fate = Fate { error: Some("503 slow down"), ..Fate::default() }
+                delivery = Delivery { error: Some("503 slow down"), ..Delivery::default() }
             }
-            _ => fate = Fate { error: Some("500 internal error"), ..Fate::default() },
+            _ => delivery = Delivery { error: Some("500 internal error"), ..Delivery::default() },
         }
-        fate
+        delivery
     }
 
     /// Sends a request from the process of `env`. `effect` runs at the service, and gets the
@@ -168,7 +176,7 @@ impl Service {
     async fn call<T: Send + 'static, E: ServiceError>(
         &self,
         env: &SimEnv,
-        call: Call,
+        call: Outgoing,
         effect: impl FnOnce(&str) -> Result<T, E> + Send + 'static,
     ) -> Result<T, E> {
         let (caller, world) = (env.process().lane, &self.world);
@@ -177,7 +185,8 @@ impl Service {
         }
         let sent = |request: &Arc<Request>| Payload::Request(self.lane, request.clone());
         self.record(caller, &call, sent);
-        let Fate { effect_after, error, hangs } = self.fate(call.writes.is_some());
+        let Delivery { effect_after, error, hangs } =
+            self.delivery(matches!(call.access, Access::Writes(_)));
         let (reply, result) = oneshot::channel();
         if let Some(delay) = effect_after {
             // The request is on its way, and the sender's death no longer stops it.
@@ -200,22 +209,25 @@ impl Service {
     fn serve<T, E: ServiceError>(
         &self,
         caller: Lane,
-        call: &Call,
+        call: &Outgoing,
         effect: impl FnOnce(&str) -> Result<T, E>,
     ) -> Result<T, E> {
+        let index = self.world.0.state.lock().record.events.len();
         // It is recorded first, so that it comes before whatever a checker makes of its effect.
         self.record(self.lane, call, |request| Payload::Served(caller, request.clone(), None));
         let name = self.world.0.state.lock().record.name(caller).to_owned();
         effect(&name).inspect_err(|error| {
             let events = &mut self.world.0.state.lock().record.events;
-            if let Some(Payload::Served(.., refusal)) = events.last_mut().map(|e| &mut e.payload) {
+            if let Some(Payload::Served(.., refusal)) =
+                events.get_mut(index).map(|e| &mut e.payload)
+            {
                 *refusal = Some(error.to_string());
             }
         })
     }
 
-    fn record(&self, lane: Lane, call: &Call, payload: impl FnOnce(&Arc<Request>) -> Payload) {
-        let (state, detail) = (&mut *self.world.0.state.lock(), call.writes.unwrap_or_default());
+    fn record(&self, lane: Lane, call: &Outgoing, payload: impl FnOnce(&Arc<Request>) -> Payload) {
+        let (state, detail) = (&mut *self.world.0.state.lock(), hash_of(call.access));
         let payload = || call.request.as_ref().map(payload);
         self.world.record(state, lane, call.origin.clone(), detail, payload);
     }

@@ -13,7 +13,7 @@ use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Service, ServiceError};
+use super::{Access, Service, ServiceError};
 use crate::Violation;
 use crate::plan::FaultKind;
 use crate::random::{Ratio, Rng, derive, hash_of};
@@ -231,11 +231,11 @@ impl ObjectStore for Client {
         let (service, store, key) = (&self.store.service, self.store.clone(), key.clone());
         let tag = etag(&data);
         let request = || Request::Put(key.clone(), data.clone(), condition.clone());
-        let call = service.request(Some(hash_of((&key, &tag.0))), request);
+        let call = service.request(Access::Writes(hash_of((&key, &tag.0))), request);
         Box::pin(async move {
             let races =
                 |kind, rng: &mut Rng| kind == FaultKind::StoreError && rng.chance(CONFLICTS);
-            if condition == Condition::Absent && service.strike(races).is_some() {
+            if condition == Condition::Absent && service.take_fault(races).is_some() {
                 // The create met another put, and neither need have taken effect.
                 service.reply_to(&self.env).await;
                 return Err(StoreError::ConditionFailed);
@@ -247,13 +247,13 @@ impl ObjectStore for Client {
 
     fn get<'s: 'f, 'k: 'f, 'f>(&'s self, key: &'k ObjectKey) -> Answer<'f, Object> {
         let (service, store, key) = (&self.store.service, self.store.clone(), key.clone());
-        let call = service.request(None, || Request::Get(key.clone()));
+        let call = service.request(Access::Reads(hash_of(&key)), || Request::Get(key.clone()));
         service.call(&self.env, call, move |_| store.objects().object(&key)).boxed()
     }
 
     fn delete<'s: 'f, 'k: 'f, 'f>(&'s self, key: &'k ObjectKey) -> Answer<'f, ()> {
         let (service, store, key) = (&self.store.service, self.store.clone(), key.clone());
-        let call = service.request(Some(hash_of(&key)), || Request::Delete(key.clone()));
+        let call = service.request(Access::Writes(hash_of(&key)), || Request::Delete(key.clone()));
         let delete = move |from: &str| store.write(from, &key, None, &Condition::Always);
         service.call(&self.env, call, delete).boxed()
     }
@@ -265,7 +265,8 @@ impl ObjectStore for Client {
     ) -> Answer<'f, Page> {
         let (service, store) = (&self.store.service, self.store.clone());
         let (prefix, page) = (prefix.to_owned(), page.map(str::to_owned));
-        let call = service.request(None, || Request::List(prefix.clone()));
+        let call =
+            service.request(Access::Reads(hash_of(&prefix)), || Request::List(prefix.clone()));
         service.call(&self.env, call, move |_| Ok(store.page(&prefix, page.as_deref()))).boxed()
     }
 }

@@ -11,7 +11,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 
-use super::{Call, Service, ServiceError};
+use super::{Access, Outgoing, Service, ServiceError};
 use crate::random::hash_of;
 use crate::world::record::{Payload, Request};
 use crate::world::{SimEnv, World};
@@ -122,7 +122,7 @@ type Answer<'a, T> = BoxFuture<'a, Result<T, LogError>>;
 impl Client {
     fn call<T: Send + 'static>(
         &self,
-        call: Call,
+        call: Outgoing,
         effect: impl FnOnce(&mut Topic) -> Result<T, LogError> + Send + 'static,
     ) -> Answer<'_, T> {
         let topic = self.log.topic.clone();
@@ -134,21 +134,24 @@ impl Client {
 impl SharedLog for Client {
     fn produce<'s: 'f, 'f>(&'s self, records: Vec<Bytes>) -> Answer<'f, Offset> {
         let request = || Request::Produce(records.clone());
-        let call = self.log.service.request(Some(hash_of(&records)), request);
+        let call = self.log.service.request(Access::Writes(hash_of(&records)), request);
         self.call(call, |topic| topic.produce(records))
     }
 
     fn fetch<'s: 'f, 'f>(&'s self, start: Offset, size: usize) -> Answer<'f, Vec<(Offset, Bytes)>> {
-        let call = self.log.service.request(None, || Request::Fetch(start));
+        let call = self.log.service.request(Access::Reads(start.0), || Request::Fetch(start));
         self.call(call, move |topic| topic.fetch(start, size))
     }
 
     fn bounds<'s: 'f, 'f>(&'s self) -> Answer<'f, Range<Offset>> {
-        self.call(self.log.service.request(None, || Request::Bounds), |topic| Ok(topic.bounds()))
+        self.call(self.log.service.request(Access::Reads(0), || Request::Bounds), |topic| {
+            Ok(topic.bounds())
+        })
     }
 
     fn delete_before<'s: 'f, 'f>(&'s self, offset: Offset) -> Answer<'f, ()> {
-        let call = self.log.service.request(Some(offset.0), || Request::DeleteBefore(offset));
+        let call =
+            self.log.service.request(Access::Writes(offset.0), || Request::DeleteBefore(offset));
         self.call(call, move |topic| topic.delete_before(offset))
     }
 }

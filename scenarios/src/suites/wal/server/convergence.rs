@@ -1,6 +1,6 @@
 //! The end of a run, once faults have stopped.
 
-use super::{Outcome, Server};
+use super::{CallResult, Server};
 use crate::checkers::converges;
 use crate::excuses::CallError;
 use crate::fixtures::file_paths;
@@ -15,7 +15,7 @@ const SHARED_LENGTH_MAX: u64 = 2;
 
 impl Server {
     /// Every region takes a write and a flush, and then the log needs only its active segment.
-    pub async fn converge(&self) -> Outcome {
+    pub async fn converge(&self) -> CallResult {
         let (world, settings) = (self.env.world(), &self.context.settings);
         world.waiting_for("each region to take a write and a flush");
         converges::check_segment_sizes(self.env.disk(), settings.tuning().segment_size)?;
@@ -59,7 +59,7 @@ impl Server {
     }
 
     /// Dropped regions leave no data file in the object store.
-    async fn drop_everything(&self) -> Outcome {
+    async fn drop_everything(&self) -> CallResult {
         for id in self.known_regions() {
             self.drop_in_turn(id, &mut *self.turn(id).await).await?;
         }

@@ -1,4 +1,4 @@
-//! One life of the node's process: recover, serve the workload, and once faults stop, converge.
+//! One run of the node's process: recover, serve the workload, and once faults stop, converge.
 
 mod convergence;
 mod handover;
@@ -34,7 +34,7 @@ pub struct Context {
     model: Arc<Mutex<WalModel>>,
 }
 
-type Outcome<T = ()> = Result<T, CallError>;
+type CallResult<T = ()> = Result<T, CallError>;
 type Handle = Arc<Region<SimEnv>>;
 
 struct Server {
@@ -74,7 +74,7 @@ impl Context {
         handed_over: Arc<Notify>,
     ) -> Verdict<Exit> {
         let shared = self.settings.is_shared();
-        let life = async {
+        let process = async {
             let server = Arc::new(self.recover(&env).await?);
             let interrupted = async {
                 server.interrupt.notified().await;
@@ -102,7 +102,7 @@ impl Context {
             }
             server.converge().await.map(|()| Exit::Finished)
         };
-        match life.await {
+        match process.await {
             Ok(exit) => Ok(exit),
             Err(CallError::Damaged(_)) => Ok(Exit::Damaged),
             // A service's fault can still show later, as a call that hangs or lands late.
@@ -120,7 +120,7 @@ impl Context {
     }
 
     /// Opens the log, and opens and checks every region that the model or the disk knows.
-    async fn recover(self, env: &SimEnv) -> Outcome<Server> {
+    async fn recover(self, env: &SimEnv) -> CallResult<Server> {
         let classify = |error: RegionError| classify_region_error(env, error, None);
         let tuning = self.settings.tuning();
         let opening = self.storage.open_log(env, &tuning);
@@ -210,7 +210,7 @@ impl Server {
     }
 
     /// Opens the region if it exists, and checks it.
-    async fn reopen(&self, id: RegionId, slot: &mut Option<Handle>) -> Outcome {
+    async fn reopen(&self, id: RegionId, slot: &mut Option<Handle>) -> CallResult {
         self.forget_handle(id, slot);
         self.regions.close_region(id).await;
         let provider = self.context.settings.provider(id);
@@ -223,7 +223,7 @@ impl Server {
         id: RegionId,
         opened: Result<Option<Handle>, RegionError>,
         slot: &mut Option<Handle>,
-    ) -> Outcome {
+    ) -> CallResult {
         match opened.map_err(self.classify(id)) {
             Ok(Some(region)) => self.adopt(region, slot).await,
             Ok(None) => {
@@ -237,7 +237,7 @@ impl Server {
         }
     }
 
-    async fn adopt(&self, region: Handle, slot: &mut Option<Handle>) -> Outcome {
+    async fn adopt(&self, region: Handle, slot: &mut Option<Handle>) -> CallResult {
         let id = region.id();
         let found = region.snapshot().await.map_err(self.classify(id))?;
         let log_end =
@@ -253,7 +253,7 @@ impl Server {
     }
 
     /// A usable handle, opening or creating the region if need be.
-    async fn region(&self, id: RegionId) -> Outcome<Handle> {
+    async fn region(&self, id: RegionId) -> CallResult<Handle> {
         let mut slot = self.turn(id).await;
         let absent = || self.with_model(id, |model| model.existence == Existence::Absent);
         if !absent() && slot.as_ref().is_none_or(|region| !region.is_usable()) {
@@ -279,7 +279,7 @@ impl Server {
     }
 
     /// A clean close makes every acknowledged write durable.
-    async fn close_log(&self) -> Outcome {
+    async fn close_log(&self) -> CallResult {
         let state = |id| (id, self.generation(id), self.last(id));
         let before: Vec<_> = self.known_regions().into_iter().map(state).collect();
         let closed = self.log.close().await;

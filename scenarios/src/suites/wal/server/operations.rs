@@ -4,7 +4,7 @@ use crashlab_core::region::Mutation;
 use crashlab_core::wal::ScanFrom;
 use futures_util::TryStreamExt;
 
-use super::{Handle, Outcome, Server};
+use super::{CallResult, Handle, Server};
 use crate::checkers::{acked_durable, ids_increase, no_phantom, watermark_monotonic};
 use crate::excuses::CallError;
 use crate::models::{Existence, RegionModel, Write, WriteId};
@@ -30,7 +30,7 @@ impl Server {
     pub async fn perform(self: Arc<Self>, op: Op) -> Verdict<Reply> {
         let id = |region: u8| RegionId(region.into());
         let turn = |region| self.turn(id(region));
-        let done = |result: Outcome| result.map(|()| String::new());
+        let done = |result: CallResult| result.map(|()| String::new());
         let result = match op {
             Op::Write { regions, rows, abandon } => {
                 self.write(&regions.into_iter().map(id).collect::<Vec<_>>(), &rows, abandon).await
@@ -101,7 +101,7 @@ impl Server {
         ids: &[RegionId],
         rows: &[RowWrite],
         abandon: bool,
-    ) -> Outcome<String> {
+    ) -> CallResult<String> {
         let mut regions = Vec::new();
         for id in ids {
             regions.push(self.region(*id).await?);
@@ -139,7 +139,7 @@ impl Server {
         }
     }
 
-    pub async fn flush(&self, id: RegionId, abandon: bool) -> Outcome<String> {
+    pub async fn flush(&self, id: RegionId, abandon: bool) -> CallResult<String> {
         let region = self.region(id).await?;
         let (generation, acknowledged) = (self.generation(id), self.last(id));
         let watermark =
@@ -153,7 +153,7 @@ impl Server {
         Ok(format!("watermark {watermark}"))
     }
 
-    async fn flush_due(&self) -> Outcome<String> {
+    async fn flush_due(&self) -> CallResult<String> {
         let due = self.regions.due_for_flush();
         for region in &due {
             self.flush(region.id(), false).await?;
@@ -161,7 +161,7 @@ impl Server {
         Ok(format!("{} flushed", due.len()))
     }
 
-    async fn wait_durable(&self, id: RegionId) -> Outcome<String> {
+    async fn wait_durable(&self, id: RegionId) -> CallResult<String> {
         let region = self.region(id).await?;
         let (generation, last) = (self.generation(id), self.last(id));
         region.wait_durable(last).await.map_err(self.classify(id))?;
@@ -169,7 +169,7 @@ impl Server {
         Ok(format!("through entry {last}"))
     }
 
-    async fn read(&self, id: RegionId, key: Bytes) -> Outcome<String> {
+    async fn read(&self, id: RegionId, key: Bytes) -> CallResult<String> {
         let region = self.region(id).await?;
         let (generation, since) = (self.generation(id), self.last(id));
         let found = region.snapshot().await.map_err(self.classify(id))?;
@@ -187,7 +187,7 @@ impl Server {
         Ok(format!("{} rows at entry {}", found.rows.len(), found.entry))
     }
 
-    async fn scan(&self, id: RegionId, back: u8) -> Outcome<String> {
+    async fn scan(&self, id: RegionId, back: u8) -> CallResult<String> {
         let region = self.region(id).await?;
         let (generation, tail) = (self.generation(id), self.last(id));
         let before =
@@ -213,7 +213,7 @@ impl Server {
         Ok(format!("{} entries", found.len()))
     }
 
-    pub async fn drop_in_turn(&self, id: RegionId, slot: &mut Option<Handle>) -> Outcome {
+    pub async fn drop_in_turn(&self, id: RegionId, slot: &mut Option<Handle>) -> CallResult {
         self.forget_handle(id, slot);
         self.with_model(id, |model| {
             if model.existence == Existence::Present {
