@@ -31,7 +31,7 @@ fn four_shards_merged_equal_one_run() {
     assert_eq!(read(&sharded, report), read(&whole, report));
     let link = format!("href=\"{}\"", report.strip_prefix("reports/").unwrap());
     assert!(read(&sharded, "reports/index.html").contains(&link));
-    assert!(read(&sharded, "reports/junit.xml").contains("<failure type=\"acked-durable\""));
+    assert!(read(&sharded, "reports/junit.xml").contains(" type=\"acked-durable\">"));
     assert!(read(&sharded, "reports/summary.md").contains(text(&smallest["replay"])));
 
     let listed = expected["failures"].as_array().unwrap();

@@ -42,7 +42,7 @@ fn a_bad_case_gets_a_clear_error() {
         (edited("\"wal:", "\"wall:"), "nearest is `wal`"),
         (edited("\"faults\"", "\"fault\""), "unknown field `fault`"),
         (edited("\"flush\"", "\"flsuh\""), "unknown variant `flsuh`"),
-        (edited("\"queue_depth\": 64", "\"queue_depth\": 0"), "at least 1"),
+        (edited("\"queue_depth\": 64", "\"queue_depth\": 0"), "must be from 1 to"),
         (edited("\"size\": 600", "\"size\": 4000000000"), "a write is above"),
         (edited("\"id\": 2", "\"id\": 1"), "two steps have the id 1"),
         (edited("\"node-1\"", "\"node-9\""), "no short write on \"node-9\""),
