@@ -2,12 +2,16 @@
 // Usage: node report.js CRASHLAB_PROGRAM UNRULY_EXAMPLE
 const assert = require("node:assert/strict");
 const { execSync, spawnSync } = require("node:child_process");
-const { existsSync } = require("node:fs");
+const { existsSync, readFileSync } = require("node:fs");
 const { pathToFileURL } = require("node:url");
 const { chromium } = require("playwright-core");
 
 const [crashlab, unruly] = process.argv.slice(2);
 const OUT = "target/browser";
+const NO_LOST_WRITE = [
+  "sched-zombie-owner", "sink-upload-has-no-deadline", "sink-overwrites-data-file",
+  "redo-flush-overtakes-rows", "sched-removal-confirmed-before-drain",
+];
 
 function failure(program, ...words) {
   const { stdout } = spawnSync(program, [...words, "--out", OUT, "--json"], { encoding: "utf8" });
@@ -38,6 +42,8 @@ async function ordinary(page, found, scheme) {
   assert.match(await page.textContent("#rows .violation"), new RegExp(found.invariant));
 
   const [whole, series] = [await picture(page, "#timeline"), await picture(page, "#series")];
+  await page.locator("#series").scrollIntoViewIfNeeded();
+  await page.locator("#timeline").scrollIntoViewIfNeeded();
   const box = await page.locator("#timeline").boundingBox();
   await page.mouse.move(box.x + 400, box.y + 20);
   await page.mouse.down();
@@ -67,6 +73,23 @@ async function pipeline(page) {
   const whole = await picture(page, "#holders");
   await page.selectOption("#spacing", "order");
   assert.notEqual(await picture(page, "#holders"), whole);
+}
+
+/** A failure that needs no lost write, so that the chain and the suspects have to explain it. */
+async function explained(page, found, bug) {
+  await page.screenshot({ path: `${OUT}/${bug}.png` });
+  assert.match(found.cause, /^no lost write explains it/);
+  assert.equal(await page.locator("#links li").count(), found.chain.length);
+  assert.equal(await page.locator("#sequence circle").count(), found.chain.length);
+  assert.ok(await page.locator("#sequence .arrow").count() > 0);
+  const { file, line } = found.suspects[0];
+  const source = readFileSync(file, "utf8").split("\n")[line - 1];
+  assert.equal(await page.textContent("#suspect-1 .here"), line + source);
+  assert.equal(await page.locator("#nearest .sides > div").count(), found.nearest_pass ? 2 : 0);
+  await page.click("#links li:first-child");
+  assert.match(await page.textContent("#rows .chosen"), new RegExp(`^ *#${found.chain[0].event} `));
+  await page.setViewportSize({ width: 400, height: 800 });
+  await page.waitForFunction(() => document.documentElement.scrollWidth <= 400);
 }
 
 async function hostile(page) {
@@ -101,6 +124,10 @@ async function campaign(page) {
       await visit(browser, found.report, scheme, page => ordinary(page, found, scheme));
     }
     await visit(browser, failure(crashlab, "run", "--bug", "redo-sink-ahead-of-meta").report, "light", pipeline);
+    for (const bug of NO_LOST_WRITE) {
+      const found = failure(crashlab, "run", "--bug", bug);
+      await visit(browser, found.report, "light", page => explained(page, found, bug));
+    }
     await visit(browser, failure(unruly, "run", "markup").report, "light", hostile);
     await visit(browser, `${OUT}/index.html`, "light", campaign);
     await visit(browser, "reports/sample/index.html", "light", page => page.screenshot({ path: `${OUT}/sample.png` }));

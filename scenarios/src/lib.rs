@@ -24,4 +24,5 @@ pub fn suite() -> Suite {
         .with::<suites::scheduler::Scheduler>()
         .with::<suites::binlog::Binlog>()
         .with::<suites::pipeline::Pipeline>()
+        .faulty_files(suites::faulty_files::FAULTY_FILES)
 }

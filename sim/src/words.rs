@@ -40,6 +40,12 @@ pub(crate) fn listing(noun: &str, items: &[impl Display]) -> String {
     format!("{noun}{} {}", if items.len() == 1 { "" } else { "s" }, names.join(", "))
 }
 
+/// `text` on one line, cut short after this many characters.
+pub(crate) fn shortened(text: &str, most: usize) -> String {
+    let text = text.split_whitespace().collect::<Vec<_>>().join(" ");
+    text.char_indices().nth(most).map(|(cut, _)| format!("{}…", &text[..cut])).unwrap_or(text)
+}
+
 /// One word of a shell command that stands for `text` whatever it holds.
 pub(crate) fn quoted(text: &str) -> String {
     let plain = |c: char| c.is_ascii_alphanumeric() || "+,-./:=_@".contains(c);

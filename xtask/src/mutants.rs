@@ -1,5 +1,5 @@
-//! A blind test of the checkers: a seeded sample of cargo-mutants' mutants, against the scenarios
-//! alone.
+//! A blind test of the checkers and explanations: a seeded sample of cargo-mutants' mutants,
+//! against the scenarios alone.
 //!
 //! A build for each mutant would take hours. So a copy of the workspace gets all of them at once:
 //! each function holds a copy of its body for each of its mutants, and a variable picks one at run
@@ -7,11 +7,13 @@
 //! mutated one build at a time.
 //!
 //! [`sample`] lists and draws the mutants, [`schemata`] rewrites one file, [`tree`] builds the
-//! copy, [`trial`] runs the scenarios, and [`report`] gives the verdict.
+//! copy, [`trial`] runs the scenarios, [`suspects`] grades the explanation of each kill, and
+//! [`report`] gives the verdict.
 
 mod report;
 mod sample;
 mod schemata;
+mod suspects;
 mod tree;
 mod trial;
 

@@ -41,7 +41,9 @@ struct Bug {
 impl Score {
     fn measure(program: &Path, options: &[&str]) -> Result<Self> {
         let mut command = Command::new(program);
-        command.args(["score", "--json", "--starts", &STARTS.to_string()]).args(options);
+        command
+            .args(["score", "--no-shrink", "--json", "--starts", &STARTS.to_string()])
+            .args(options);
         process::json(command.stderr(Stdio::inherit()))
     }
 

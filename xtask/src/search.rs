@@ -105,6 +105,14 @@ struct Score {
 #[derive(Deserialize)]
 struct Scored {
     caught: bool,
+    explanation: Option<Explanation>,
+}
+
+#[derive(Deserialize)]
+struct Explanation {
+    cause: String,
+    suspects: serde_json::Value,
+    located: Option<bool>,
 }
 
 fn command(program: &Path, words: &[&str]) -> Command {
@@ -291,6 +299,13 @@ impl Measurement<'_> {
             all_caught && cpu_seconds < 120.0,
             "score catches every bug in 120 CPU-seconds",
         );
+        let explanations = || bugs.iter().filter_map(|bug| bug.explanation.as_ref());
+        let located = explanations().filter(|found| found.located == Some(true)).count();
+        println!("the suspects lead to the faulty file for {located} of {}", bugs.len());
+        self.require(10 * located >= 7 * bugs.len(), "the suspects locate 70% of the bugs");
+        let texts = explanations().map(|found| format!("{} {}", found.cause, found.suspects));
+        let distinct = std::collections::BTreeSet::from_iter(texts).len();
+        self.require(distinct == bugs.len(), "no two bugs get the same explanation");
         Ok(())
     }
 }

@@ -78,7 +78,7 @@ pub fn check_scan(
 pub fn malformed(change: ObjectChange<'_>, expected: impl Display) -> Violation {
     let found = change.after.map_or("nothing".into(), |data| String::from_utf8_lossy(data));
     let (key, found) = (change.key, found.chars().take(200).collect::<String>());
-    let detail = format!("{key} should hold {expected}, and holds {found:?}");
+    let detail = format!("{key} should hold {expected}, and {} has put {found:?}", change.author);
     NO_PHANTOM.broken(format!("an object is not what should be written there; {detail}"))
 }
 

@@ -1,11 +1,15 @@
 //! Checks that the redo logs hold what their meta promises, that the sink holds nothing later, and
 //! that applying them gives the source's state. It does not check that the meta advances.
 
-use crashlab_core::redo::Event;
+use crashlab_core::redo::{Event, FileName, LogKind};
 
 use super::{REDO_COVERS_WATERMARK, no_phantom};
-use crate::models::{FeedOutput, KeyChange, MockSource, ShownTs, SourceModel, at, tables};
+use crate::models::{
+    FeedOutput, KeyChange, MockSource, ShownTs, SourceModel, at, describe_redo_log, tables,
+};
 use crate::prelude::*;
+
+const LOGS_SHOWN: usize = 3;
 
 /// A row of a table, or a DDL, that is in no log.
 pub struct MissingEvent {
@@ -47,10 +51,16 @@ pub fn missing_events(
     })
 }
 
-pub fn check_none_missing(meta: Meta, missing: &[MissingEvent]) -> Verdict {
+pub fn check_none_missing(meta: Meta, missing: &[MissingEvent], objects: &Objects) -> Verdict {
     let Some(MissingEvent { ts, table }) = missing.first() else { return Ok(()) };
     let what = table.map_or("the DDL".to_owned(), |table| format!("a row of table {table}"));
-    let mut violation = not_logged(at(meta.resolved), format!("{what} at {}", at(*ts)));
+    let kind = if table.is_some() { LogKind::Row } else { LogKind::Ddl };
+    let logs = objects.0.iter().filter_map(|(key, data)| {
+        let name = FileName::parse(key.as_str()).ok()?.filter(|name| name.kind == kind)?;
+        let state = if key.as_str().ends_with(".tmp") { "open" } else { "sealed" };
+        Some(format!("{state}, named {}: {}", at(name.ts), describe_redo_log(&name, data, at)))
+    });
+    let mut violation = not_logged(at(meta.resolved), format!("{what} at {}", at(*ts)), logs);
     violation.subject = table.map(|table| format!("table {table}"));
     Err(violation)
 }
@@ -60,13 +70,28 @@ pub fn check_logs(model: &SourceModel, output: &FeedOutput) -> Verdict {
     let mut owed = model.facts(meta.checkpoint, meta.resolved).map(|(change, _)| *change);
     let missing = owed.find(|change| output.logs.values().all(|log| !log.contains(change)));
     let Some(change) = missing else { return Ok(()) };
-    let violation = not_logged(model.at(meta.resolved), model.describe(change));
+    let violation = not_logged(
+        model.at(meta.resolved),
+        model.describe(change),
+        output.logs.values().filter_map(|log| {
+            let [first, last] = [log.first()?, log.last()?].map(|change| model.at(change.ts));
+            Some(format!("rows from {first} to {last}"))
+        }),
+    );
     Err(violation.about(model.subject(change.table)))
 }
 
-fn not_logged(resolved: ShownTs, what: String) -> Violation {
-    let message = format!("redo promises an event that is in no log; {what}, within {resolved}");
-    REDO_COVERS_WATERMARK.broken(message)
+/// `logs` says what each log that was found holds.
+fn not_logged(resolved: ShownTs, what: String, logs: impl Iterator<Item = String>) -> Violation {
+    let logs = Vec::from_iter(logs.map(|log| format!("({log})")));
+    let found = match logs.len() {
+        0 => "there is no such log at all".to_owned(),
+        1..=LOGS_SHOWN => format!("the logs are {}", logs.join(", ")),
+        count => format!("the {count} logs end with {}", logs[count - LOGS_SHOWN..].join(", ")),
+    };
+    REDO_COVERS_WATERMARK.broken(format!(
+        "redo promises an event that is in no log; {what}, within {resolved}; {found}"
+    ))
 }
 
 /// A change that has reached the sink must be within the redo meta.

@@ -14,11 +14,15 @@ pub struct DataFile {
     pub key: ObjectKey,
     pub author: String,
     pub written: Duration,
+    /// What the author's calendar read then.
+    pub clock: std::time::SystemTime,
     pub rows: Vec<FileRow>,
 }
 
 impl fmt::Display for DataFile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} (written by {} at {:.1?})", self.key, self.author, self.written)
+        let Self { key, author, written, .. } = self;
+        let clock = humantime::format_rfc3339_millis(self.clock);
+        write!(f, "{key} (written by {author} at {written:.1?}, when its clock read {clock})")
     }
 }

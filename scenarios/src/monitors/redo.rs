@@ -83,7 +83,7 @@ pub fn observe_redo_objects(
         world.excuse("rot cut an open log short");
         return Ok(Meta::default());
     }
-    redo_covers_watermark::check_none_missing(meta, &missing)?;
+    redo_covers_watermark::check_none_missing(meta, &missing, objects)?;
     if how.claimed.is_some() {
         return Ok(meta);
     }

@@ -75,8 +75,8 @@ impl SinkMonitor {
         let [schema, name, version, ..] = segments[..] else { return Err(malformed()) };
         let rows = after.and_then(|data| self.parse(data)).unwrap_or_default();
         let table = rows.first().map(|row| row.table).ok_or_else(malformed)?;
-        let file =
-            DataFile { key: key.clone(), author: author.to_owned(), written: world.now(), rows };
+        let (written, clock) = (world.now(), world.node(author).wall_clock());
+        let file = DataFile { key: key.clone(), author: author.to_owned(), written, clock, rows };
         let check = || {
             let schema = format!("{schema}/{name}/meta/schema_{version}_");
             table_order::check_schema_first(objects, key, &schema)?;

@@ -42,6 +42,7 @@ macro_rules! from_plan {
 }
 
 pub mod binlog;
+pub mod faulty_files;
 pub mod pipeline;
 pub mod redo;
 pub mod scheduler;

@@ -1,4 +1,4 @@
-//! `shrink` and `sweep`: from a failure to its cause.
+//! `shrink`, `sweep` and `bisect`: from a failure to the faulty code.
 
 use serde_json::Value;
 
@@ -29,20 +29,135 @@ fn the_cause_names_the_file_the_source_line_and_the_missing_sync() {
     ] {
         let failure = first_failure(&Shell::new(), bug);
         let cause = text(&failure["cause"]);
-        assert!(cause.contains(sync) && cause.lines().count() == 1, "{cause}");
+        assert!(cause.contains(sync) && cause.matches("was not synced").count() == 1, "{cause}");
         assert!(line_named(cause).contains(code), "{cause}");
     }
 }
 
+/// The failure of a planted bug's case under `seeds/`, explained.
+fn explained(scenario: &str, bug: &str) -> Value {
+    let case = workspace(&format!("seeds/{scenario}/{bug}.json"));
+    Shell::new().json(1, &format!("shrink '{}'", case.display()))["failures"][0].clone()
+}
+
+fn list(value: &Value) -> &[Value] {
+    value.as_array().unwrap()
+}
+
+fn first_files(failure: &Value) -> Vec<&str> {
+    list(&failure["suspects"]).iter().take(3).map(|place| text(&place["file"])).collect()
+}
+
 #[test]
-fn without_a_loss_the_cause_gives_the_events_that_touched_the_region() {
-    let failure = first_failure(&Shell::new(), "wal-mark-covers-unapplied-write");
-    let cause = text(&failure["cause"]);
-    assert!(cause.starts_with("no lost write explains it"), "{cause}");
+fn a_chain_shows_a_request_as_it_leaves_and_as_it_lands() {
+    let failure = explained("scheduler", "sched-zombie-owner");
+    assert!(text(&failure["cause"]).starts_with("no lost write explains it"), "{failure}");
+    let chain = list(&failure["chain"]);
+    let landing = chain.iter().rfind(|link| link["sent"].is_u64()).unwrap();
+    let sending = &chain[landing["sent"].as_u64().unwrap() as usize];
+    assert_eq!((&sending["to"], &sending["node"]), (&landing["node"], &landing["from"]));
+    assert!(text(&sending["text"]).contains("; if crashlab/v1/"), "{sending}");
+    assert!(text(&sending["file"]).starts_with("core/src/capture/"), "{sending}");
+    assert!(chain.is_sorted_by_key(|link| link["event"].as_u64()), "{failure}");
+    assert!(first_files(&failure).contains(&"core/src/capture/session.rs"), "{failure}");
+    assert!(list(&failure["suspects"]).len() <= 10);
+    assert!(text(&failure["nearest_pass"]).starts_with("it passes "), "{failure}");
+}
+
+#[test]
+fn a_lost_write_leads_to_the_promise_that_came_too_early() {
+    let failure = explained("wal", "wal-ack-before-sync");
+    let is_there = |link: &Value| link["file"] == "core/src/wal/local/group.rs";
+    assert!(list(&failure["chain"]).iter().any(is_there), "{failure}");
+    assert!(first_files(&failure).contains(&"core/src/wal/local/group.rs"), "{failure}");
+}
+
+#[test]
+fn two_runs_that_do_not_settle_are_told_apart_by_their_stuck_tasks() {
+    let upload = explained("sink", "sink-upload-has-no-deadline");
+    let cause = text(&upload["cause"]);
     assert!(
-        cause.contains("events that touched region ") && cause.contains("flush region "),
+        cause.contains("for the answer to its request") && cause.contains("Patient::"),
         "{cause}"
     );
+    let close = explained("sink", "sink-close-waits-on-dead-backend");
+    let cause = text(&close["cause"]);
+    assert!(cause.contains("TableControl::stop") && cause.contains("The last error on"), "{cause}");
+    assert_ne!(upload["fingerprint"], close["fingerprint"]);
+}
+
+#[test]
+fn a_put_shows_its_meaning_and_the_put_that_it_replaces() {
+    let told = |failure: Value| failure["chain"].to_string();
+    let chain = told(explained("redo", "redo-flush-overtakes-rows"));
+    assert!(chain.contains(".meta (checkpoint t"), "{chain}");
+    let chain = told(explained("sink", "sink-overwrites-data-file"));
+    assert!(chain.contains("it replaces the put of"), "{chain}");
+}
+
+/// Sparing a region's data file mends the whole plan too, but only by shifting its schedule.
+#[test]
+fn a_loss_that_only_shifts_the_schedule_is_not_blamed() {
+    let case = workspace("scenarios/tests/fixtures/torn-log-among-other-losses.json");
+    let failure = &Shell::new().json(1, &format!("shrink '{}'", case.display()))["failures"][0];
+    let cause = text(&failure["cause"]);
+    assert!(failure["steps"].as_u64() <= Some(15), "{failure}");
+    assert!(cause.contains(".log was torn") && !cause.contains("regions/"), "{cause}");
+}
+
+#[test]
+fn a_program_without_line_tables_says_what_it_lacks() {
+    let shell = Shell::new();
+    assert_eq!(shell.line("strip -o bare \"$(command -v crashlab)\"").status, 0);
+    let ran = shell.line("./bare run --bug wal-dir-sync-missing --json");
+    let failure = &serde_json::from_str::<Value>(&ran.out).unwrap()["failures"][0];
+    assert!(text(&failure["limits"][0]).contains("no line tables"), "{failure}");
+    assert!(first_files(failure).contains(&"core/src/wal/local/segments.rs"), "{failure}");
+}
+
+#[test]
+fn bisect_exits_as_git_expects() {
+    let shell = Shell::new();
+    let read = std::fs::read(workspace("seeds/sink/sink-defragmenter-bypassed.json")).unwrap();
+    let case: Value = serde_json::from_slice(&read).unwrap();
+    let verdict = |status, edit: &dyn Fn(&mut Value)| {
+        let mut edited = case.clone();
+        edit(&mut edited);
+        std::fs::write(shell.dir().join("case.json"), edited.to_string()).unwrap();
+        let time = if status == 1 { "1m" } else { "200ms" };
+        shell.json(status, &format!("bisect case.json --time {time}"))
+    };
+    assert_eq!(verdict(1, &|_| {})["runs"], 1);
+    // The case itself passes on some schedules, as it does after an edit of the code.
+    let rescheduled =
+        |schedule: u32| verdict(1, &|case| case["plan"]["world"]["schedule"] = schedule.into());
+    assert!((1..30).any(|schedule| rescheduled(schedule)["runs"] != 1));
+    assert_eq!(verdict(0, &|case| case["id"] = "sink:1".into())["verdict"], "good");
+    assert_eq!(verdict(125, &|case| case["id"] = "later-scenario:1".into())["verdict"], "skip");
+    assert_eq!(shell.run("bisect absent.json").status, 128);
+}
+
+#[test]
+fn a_breakpoint_needs_a_debugger() {
+    Shell::new().refuses("replay wal:1 --break 5", "--break needs a debugger");
+}
+
+#[test]
+fn a_stopped_run_shows_what_the_services_hold() {
+    let state = &Shell::new().json(0, "replay scheduler:1 --until 200")["state"];
+    assert!(
+        text(state).contains("meta holds ") && text(state).contains("crashlab/v1/capture/"),
+        "{state}"
+    );
+}
+
+#[test]
+fn the_score_grades_the_suspects() {
+    let score = Shell::new().json(0, "score --starts 1 --bug sink-overwrites-data-file");
+    let grade = &score["bugs"][0]["explanation"];
+    let rank = first_files(grade).iter().position(|file| *file == "core/src/sink/worker.rs");
+    assert_eq!(grade["faulty_file_rank"].as_u64(), Some(rank.unwrap() as u64 + 1));
+    assert_eq!(score["located"], 1);
 }
 
 #[test]
@@ -88,6 +203,7 @@ fn the_text_of_a_failure() {
     .unwrap();
     // Times, offsets and lines move with every honest edit of the core.
     let filters = vec![
+        (r"(?s)(\n  (how    |look at|nearest) )[^\n]+(\n {10}[^\n]+)*", "$1[lines]"),
         (r"\n {10}", " "),
         (r"\d+\.\d ms", "[time]"),
         (r"\d+\.\.\d+", "[range]"),

@@ -89,7 +89,7 @@ fn calls_to_services_have_a_line_and_a_cause_and_services_are_not_down() {
     let trace = shell.run("replay binlog:1 --faults none --trace remote,probe").out;
     for (words, place) in [
         ("to meta: commit", "(core/src/"),
-        (" B to data-", "(core/src/"),
+        ("send to data-", "(core/src/"),
         (" probe ", "(core/src/"),
         ("from scenario: commit", "[after #"),
     ] {

@@ -72,6 +72,7 @@ impl Script {
             time_limit,
             converge_limit,
             options: RunOptions::default(),
+            decoder: |_, _| None,
         };
         let (sender, receiver) = mpsc::channel();
         let outcome = run::execute(label, setup, |world| async move {

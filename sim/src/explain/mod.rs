@@ -1,7 +1,160 @@
-//! Makes a failure small, and finds out by experiment what causes it.
+//! Makes a failure small, and finds out what causes it, how it happened and where to look.
+//!
+//! A shrunk plan replays exactly, so its explanation can afford what a search cannot. It runs the
+//! plan again with small changes ([`experiments`]), follows cause and effect through the record
+//! ([`graph`], [`leads`]), and runs it once more to learn which code was involved ([`source`]).
 
 mod cause;
+mod chain;
+mod experiments;
+mod graph;
+mod leads;
+mod losses;
+mod nearest;
 mod shrink;
+mod source;
+mod stuck;
+mod suspects;
 
-pub(crate) use cause::{Cause, explain, fingerprint};
-pub(crate) use shrink::shrink;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+
+pub(crate) use chain::Link;
+pub(crate) use losses::LossKey;
+pub(crate) use nearest::NearestPass;
+pub(crate) use shrink::{perturbed, shrink};
+pub(crate) use source::{Excerpt, Place, describe_stack};
+
+use crate::Error;
+use crate::plan::{Plan, PlanText};
+use crate::random::derive;
+use crate::search::symptom_of;
+use crate::trial::Trial;
+use crate::world::record::{PollId, Record};
+use crate::world::{Outcome, RunOptions};
+use experiments::Lab;
+use graph::Graph;
+use leads::Leads;
+use source::Sources;
+use suspects::{Facts, Ranking, Spectrum};
+
+/// The first polls of a run go through the test's own file, which shows where the workspace is.
+const FIRST_POLLS: usize = 16;
+/// The most polls whose stacks and executed lines are collected.
+const EXAMINED_POLLS_MAX: usize = 1_000;
+
+pub(crate) struct Explanation {
+    /// The recorded run that it explains.
+    pub(crate) outcome: Outcome,
+    pub(crate) cause: String,
+    /// The lost changes that the failure needs.
+    pub(crate) losses: Vec<LossKey>,
+    pub(crate) chain: Vec<Link>,
+    pub(crate) suspects: Vec<Place>,
+    /// The source round each suspect, where it can be read.
+    pub(crate) excerpts: Vec<Option<Excerpt>>,
+    pub(crate) nearest_pass: Option<NearestPass>,
+    /// What it had to do without, and why.
+    pub(crate) limits: Vec<String>,
+    /// The same for failures with the same cause.
+    pub(crate) fingerprint: String,
+}
+
+/// Explains why `plan` fails. `text` is that plan in words.
+pub(crate) fn explain(
+    trial: &dyn Trial,
+    plan: &Plan,
+    text: &PlanText,
+) -> Result<Explanation, Error> {
+    let first_polls = BTreeSet::from_iter((0..FIRST_POLLS).map(PollId));
+    let (outcome, repeats) = record_with_stacks(trial, plan, first_polls)?;
+    let sources = Sources::new(trial.source_file(), &outcome.record);
+
+    let lab = Lab::new(trial, plan, &outcome);
+    let losses = losses::needed(&lab);
+    let faults = cause::needed_faults(&lab);
+    let nearest_pass = nearest::find(&lab, &losses, text);
+    let mut stuck = stuck::tasks(&outcome.record, &sources);
+    let graph = Graph::of(&outcome.record);
+    let leads = Leads::new(&outcome, &graph, &losses, &faults, &stuck, nearest_pass.as_ref());
+
+    let examined = leads.most_relevant(EXAMINED_POLLS_MAX);
+    let measured = Spectrum::measure(&lab, &sources, &examined).transpose();
+    let spectrum = measured.as_ref().ok().and_then(Option::as_ref);
+    if let Some(spectrum) = spectrum {
+        for task in &mut stuck {
+            task.look_inside(&spectrum.lines_of(task.last_poll, &sources), &sources);
+        }
+    }
+    let detailed = match trial.is_scheduled() {
+        true => Some(record_with_stacks(trial, plan, examined)?.0),
+        false => None,
+    };
+    let detailed = detailed.filter(|again| again.record.digest == outcome.record.digest);
+    let run = detailed.as_ref().unwrap_or(&outcome);
+
+    let ranking =
+        Ranking::new(&Facts { run, leads: &leads, stuck: &stuck, spectrum, sources: &sources });
+    let chain = chain::links(run, text, &graph, &leads, &ranking, &sources);
+    let mut cause = losses.sentences(&run.record, &sources);
+    if cause.is_empty() {
+        cause.push(faults.sentence(&lab, text));
+    }
+    cause.extend(losses.doubt());
+    cause.extend(cause::steadiness(&lab, repeats));
+    cause.extend(stuck::sentences(&stuck, &run.record, &sources));
+
+    let suspects = ranking.suspects();
+    let mut identity = losses.lines(&run.record, &sources);
+    if identity.is_empty() {
+        let function = suspects.first().map(|top| format!("{} {}", top.file, top.function));
+        identity.extend(function.or_else(|| symptom_of(run)));
+    }
+    let identity = format!("{} {identity:?}", run.invariant().unwrap_or_default());
+    let mut limits = sources.limits(&suspects);
+    if let (Err(reason), true) = (&measured, sources.has_debug_info()) {
+        limits.push(format!("the suspects come from stacks alone, since executed lines could not be measured: {reason}."));
+    }
+    Ok(Explanation {
+        cause: cause.join("\n"),
+        losses: losses.keys,
+        chain,
+        excerpts: suspects.iter().map(|place| sources.excerpt(place)).collect(),
+        suspects,
+        nearest_pass,
+        limits,
+        fingerprint: format!("{:012x}", derive(0, &identity) >> 16),
+        outcome: detailed.unwrap_or(outcome),
+    })
+}
+
+/// Runs the plan with the stacks of these polls. Also says whether the run repeats.
+fn record_with_stacks(
+    trial: &dyn Trial,
+    plan: &Plan,
+    polls: BTreeSet<PollId>,
+) -> Result<(Outcome, bool), Error> {
+    let stacks = Some(Arc::new(polls));
+    let fresh =
+        trial.run(plan, RunOptions { stacks, afresh: true, ..RunOptions::following_polls() })?;
+    if trial.is_scheduled() {
+        return Ok((fresh, true));
+    }
+    // Blocking code may go otherwise each time. The trial has kept the run that failed.
+    let mut kept = trial.run(plan, RunOptions::following_polls())?;
+    let texts = |record: &Record| Vec::from_iter(record.events.iter().map(|e| record.text(e)));
+    let (kept_texts, fresh_texts) = (texts(&kept.record), texts(&fresh.record));
+    let mut origins: BTreeMap<&str, VecDeque<_>> = BTreeMap::new();
+    for (text, event) in fresh_texts.iter().zip(&fresh.record.events) {
+        origins.entry(text).or_default().push_back(event.origin.stack().cloned());
+    }
+    for (text, event) in kept_texts.iter().zip(&mut kept.record.events) {
+        let stack = origins.get_mut(text.as_str()).and_then(VecDeque::pop_front).flatten();
+        event.origin = event.origin.clone().with(stack);
+    }
+    // The last event is the violation, whose message may name a temporary path or an address.
+    let calls = |texts: &[String]| texts.split_last().map(|(_, calls)| calls.to_vec());
+    let repeats =
+        fresh.invariant() == kept.invariant() && calls(&kept_texts) == calls(&fresh_texts);
+    Ok((kept, repeats))
+}

@@ -1,5 +1,6 @@
 //! What a scenario declares about itself: its invariants, faults, probes and time limits.
 
+use std::panic::Location;
 use std::time::Duration;
 
 use crashlab_env::{Bug, Probe};
@@ -41,6 +42,8 @@ pub struct About {
     pub(crate) probes: Vec<Probe>,
     pub(crate) shares: Vec<(Probe, &'static str)>,
     pub(crate) bugs: Vec<(Bug, Invariant)>,
+    /// The file that declares the scenario.
+    pub(crate) source_file: &'static str,
     pub(crate) tick: Duration,
     pub(crate) timeout: Option<Duration>,
     pub(crate) time_limit: Duration,
@@ -50,6 +53,7 @@ pub struct About {
 
 impl About {
     /// A scenario with a lower-case kebab-case name and a one-line summary.
+    #[track_caller]
     pub fn new(name: &'static str, summary: &'static str) -> Self {
         Self {
             name,
@@ -59,6 +63,7 @@ impl About {
             probes: Vec::new(),
             shares: Vec::new(),
             bugs: Vec::new(),
+            source_file: Location::caller().file(),
             tick: Duration::from_millis(1),
             timeout: None,
             time_limit: Duration::from_secs(3600),

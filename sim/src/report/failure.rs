@@ -6,11 +6,15 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use crate::Violation;
+use crate::explain::{Explanation, Link, Place};
 use crate::trial::TrialId;
 use crate::verdict::is_untrusted;
-use crate::words::count;
+use crate::words::{count, shortened};
 
 const WIDTH: usize = 100;
+/// The most characters of an event, and the most suspects, that the text shows.
+const EVENT_SHOWN: usize = 360;
+const SUSPECTS_SHOWN: usize = 5;
 
 /// Its fields are the JSON interface: add, but never rename or remove.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -23,6 +27,15 @@ pub(crate) struct Failure {
     pub(crate) case: Option<PathBuf>,
     pub(crate) report: Option<PathBuf>,
     pub(crate) cause: Option<String>,
+    /// The events that led to the violation, in order.
+    pub(crate) chain: Option<Vec<Link>>,
+    /// Where to look, best first.
+    pub(crate) suspects: Option<Vec<Place>>,
+    /// How the most similar passing run differs.
+    pub(crate) nearest_pass: Option<String>,
+    /// What the explanation had to do without, and why.
+    #[serde(default)]
+    pub(crate) limits: Vec<String>,
     pub(crate) replay: String,
     pub(crate) build: String,
     /// The same violation in the shrunk case.
@@ -38,6 +51,15 @@ pub(crate) struct Failure {
 }
 
 impl Failure {
+    pub(super) fn add(&mut self, explanation: &Explanation) {
+        self.cause = Some(explanation.cause.clone());
+        self.chain = Some(explanation.chain.clone());
+        self.suspects = Some(explanation.suspects.clone());
+        self.nearest_pass = explanation.nearest_pass.as_ref().map(|pass| pass.text.clone());
+        self.limits.clone_from(&explanation.limits);
+        self.fingerprint = Some(explanation.fingerprint.clone());
+    }
+
     pub(crate) fn text(&self, colour: bool) -> impl Display {
         fmt::from_fn(move |f| {
             let word = if is_untrusted(&self.invariant) { "UNTRUSTED" } else { "FAILED" };
@@ -62,6 +84,13 @@ impl Failure {
                 writeln!(f)?;
                 paragraph(f, "  cause   ", cause)?;
             }
+            write_chain(f, self.chain.as_deref().unwrap_or_default())?;
+            write_suspects(f, self.suspects.as_deref().unwrap_or_default())?;
+            if let Some(pass) = &self.nearest_pass {
+                writeln!(f)?;
+                paragraph(f, "  nearest ", pass)?;
+            }
+            self.limits.iter().try_for_each(|limit| paragraph(f, "  note    ", limit))?;
             write!(f, "\n  replay  {}", self.replay)?;
             for (label, path) in [("case  ", &self.case), ("report", &self.report)] {
                 path.iter().try_for_each(|path| write!(f, "\n  {label}  {}", path.display()))?;
@@ -71,9 +100,37 @@ impl Failure {
     }
 }
 
+/// The leads of a section's lines: its label, and then as much space.
+fn leads(label: &'static str) -> impl Iterator<Item = String> {
+    std::iter::once(format!("\n  {label:<8}")).chain(std::iter::repeat(" ".repeat(10)))
+}
+
+fn write_chain(f: &mut fmt::Formatter<'_>, chain: &[Link]) -> fmt::Result {
+    let widest = |text: fn(&Link) -> &str| {
+        chain.iter().map(|link| text(link).chars().count()).max().unwrap_or_default()
+    };
+    let (time_width, node_width) = (widest(|link| &link.time), widest(|link| &link.node));
+    for (lead, Link { time, node, text, file, line, .. }) in leads("how").zip(chain) {
+        let lead = format!("{lead}{time:>time_width$}  {node:node_width$}  ");
+        let place = file.as_ref().zip(*line).map(|(file, line)| format!("  ({file}:{line})"));
+        paragraph(f, &lead, &(shortened(text, EVENT_SHOWN) + &place.unwrap_or_default()))?;
+    }
+    Ok(())
+}
+
+fn write_suspects(f: &mut fmt::Formatter<'_>, suspects: &[Place]) -> fmt::Result {
+    let shown = &suspects[..suspects.len().min(SUSPECTS_SHOWN)];
+    let lines = Vec::from_iter(shown.iter().map(|place| format!("{}:{}", place.file, place.line)));
+    let width = lines.iter().map(|line| line.chars().count()).max().unwrap_or_default();
+    leads("look at").zip(lines.iter().zip(shown)).try_for_each(|(lead, (line, place))| {
+        writeln!(f, "{}", format!("{lead}{line:width$}  {}", place.function).trim_end())
+    })
+}
+
 /// Writes `text` wrapped, with `lead` before its first line and as much space before the rest.
 /// Indented lines are trace lines, and stay whole.
 fn paragraph(f: &mut fmt::Formatter<'_>, lead: &str, text: &str) -> fmt::Result {
+    let indent = " ".repeat(lead.trim_start_matches('\n').chars().count());
     let mut lines: Vec<String> = Vec::new();
     for source in text.lines() {
         if source.starts_with(' ') {
@@ -83,14 +140,13 @@ fn paragraph(f: &mut fmt::Formatter<'_>, lead: &str, text: &str) -> fmt::Result 
         let first = lines.len();
         for word in source.split(' ') {
             match lines[first..].last_mut() {
-                Some(line) if lead.len() + line.len() + word.len() < WIDTH => {
+                Some(line) if indent.len() + line.len() + word.len() < WIDTH => {
                     *line += &format!(" {word}")
                 }
                 _ => lines.push(word.to_owned()),
             }
         }
     }
-    let indent = " ".repeat(lead.len());
     let leads = std::iter::once(lead).chain(std::iter::repeat(indent.as_str()));
-    leads.zip(lines).try_for_each(|(lead, line)| writeln!(f, "{lead}{line}"))
+    leads.zip(lines).try_for_each(|(lead, line)| writeln!(f, "{lead}{}", line.trim_end()))
 }

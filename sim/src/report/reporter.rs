@@ -6,14 +6,14 @@ use serde::{Deserialize, Serialize};
 
 use super::stored::write_file;
 use super::{Case, Failure, Invocation, Reproducer, Source, html};
-use crate::explain::{explain, fingerprint, shrink};
+use crate::explain::{explain, shrink};
 use crate::plan::{DrawOptions, Plan};
 use crate::random::derive;
 use crate::search::FailedRun;
 use crate::terminal::{Progress, lose_result};
 use crate::trial::{Build, Suite, Trial, TrialId, divergence};
 use crate::verdict::is_untrusted;
-use crate::world::{Outcome, RunOptions};
+use crate::world::Outcome;
 use crate::{Error, Invariant, Violation};
 
 /// How failures are followed up, and where their files go.
@@ -35,6 +35,10 @@ impl Reporter {
             case: None,
             report: None,
             cause: None,
+            chain: None,
+            suspects: None,
+            nearest_pass: None,
+            limits: Vec::new(),
             replay: String::new(),
             build: self.build.commit.clone(),
             shrunk_message: None,
@@ -152,7 +156,7 @@ impl Reporter {
         Ok(Some(failure))
     }
 
-    /// Adds the cause of `plan`, which is the reproducer's or a smaller one, and writes its case and report.
+    /// Adds the explanation of `plan`, which is the reproducer's or a smaller one, and writes its case and report.
     pub(crate) fn explain_and_save(
         &self,
         failure: &mut Failure,
@@ -160,21 +164,17 @@ impl Reporter {
         plan: Plan,
     ) -> Result<(), Error> {
         let trial = &reproducer.trial;
-        let (outcome, text) = (trial.record(&plan)?, trial.describe(&plan)?);
-        let mut cause = explain(trial, &plan, &text, &outcome)?;
-        let again = trial.run(&plan, RunOptions { afresh: true, ..RunOptions::default() })?;
-        if again.invariant() != outcome.invariant() {
-            cause.text += "\nA second run went otherwise, so the case may not replay.";
-        }
+        let text = trial.describe(&plan)?;
+        let explanation = explain(trial, &plan, &text)?;
+        let outcome = &explanation.outcome;
         failure.steps = text.steps.len();
         failure.shrunk_steps = Some(text.lines());
-        failure.cause = Some(cause.text.clone());
-        failure.fingerprint = Some(fingerprint(&outcome, &cause));
+        failure.add(&explanation);
         failure.shrunk_message = outcome.violation.as_ref().map(|broken| broken.message.clone());
         failure.violation = outcome.violation.clone().or(failure.violation.take());
-        self.save_case(failure, reproducer, Some(plan), &outcome)?;
+        self.save_case(failure, reproducer, Some(plan), outcome)?;
         let replay_case = failure.case.as_deref().map(|case| self.invocation.replay_file(case));
-        let page = html::render(failure, replay_case, &text, &outcome, &cause);
+        let page = html::render(failure, replay_case, &text, &explanation);
         let path = self.directory(reproducer).join("index.html");
         failure.report = kept(page.and_then(|page| write_file(&path, &page)), path);
         Ok(())

@@ -20,11 +20,12 @@ use std::time::Instant;
 
 pub(crate) use batch::Batch;
 pub(crate) use interrupt::{catch_interrupts, interrupted};
+pub(crate) use parallel::in_order;
 pub(crate) use score::{Score, score};
 pub(crate) use shard::{SHARDS_MAX, Shard};
 pub(crate) use summary::{Attempt, FailedRun, Summary, SymptomGroup};
 pub(crate) use sweep::{Coverage, Sweep};
-pub(crate) use symptom::symptom;
+pub(crate) use symptom::{symptom, symptom_of};
 pub(crate) use worker::Worker;
 
 use crate::Error;

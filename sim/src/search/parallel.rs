@@ -9,7 +9,7 @@ use std::sync::mpsc;
 /// `take` in the order of the jobs. What `take` sees therefore does not depend on the workers.
 ///
 /// A worker returns `Break` to make a result the last one, or `None` to end before that job.
-pub(super) fn in_order<R: Send>(
+pub(crate) fn in_order<R: Send>(
     count: u64,
     workers: impl Iterator<Item = impl FnMut(u64) -> Option<ControlFlow<R, R>> + Send>,
     mut take: impl FnMut(R),

@@ -6,7 +6,7 @@ use std::ops::ControlFlow;
 use serde::Serialize;
 
 use super::parallel::in_order;
-use super::{Batch, Search, Summary, Worker};
+use super::{Attempt, Batch, Search, Summary, Worker};
 use crate::Error;
 use crate::terminal::Progress;
 use crate::trial::Suite;
@@ -26,6 +26,9 @@ pub(crate) struct Score {
     pub(crate) median_cpu_seconds: f64,
     /// A run that could not be trusted, and so is no catch.
     pub(crate) untrusted: Option<String>,
+    /// The catch from the earliest start that has one.
+    #[serde(skip)]
+    pub(crate) first_catch: Option<Attempt>,
 }
 
 /// Scores each bug, from `starts` starts whose seeds do not overlap. Each search has one worker to
@@ -63,7 +66,7 @@ pub(crate) fn score(
 impl Score {
     fn of(bug: &Batch, searches: &[Summary]) -> Self {
         let finds = || searches.iter().filter_map(|search| search.failures.first());
-        let catches = finds().filter(|found| !is_untrusted(&found.invariant)).count();
+        let catches = || finds().filter(|found| !is_untrusted(&found.invariant));
         let untrusted = finds().find(|found| is_untrusted(&found.invariant));
         let median = |figure: fn(&Summary) -> u64| {
             let mut figures: Vec<u64> = searches.iter().map(figure).collect();
@@ -73,11 +76,12 @@ impl Score {
         Self {
             name: bug.start.bug.clone().unwrap_or_default(),
             scenario: bug.start.scenario.clone(),
-            caught: catches == searches.len(),
-            misses: searches.len() - catches,
+            caught: catches().count() == searches.len(),
+            misses: searches.len() - catches().count(),
             median_seeds: median(|search| search.seeds),
             most_seeds: searches.iter().map(|search| search.seeds).max().unwrap_or_default(),
             median_cpu_seconds: median(|search| search.cpu_micros) as f64 / 1e6,
+            first_catch: catches().next().map(|found| found.attempt.clone()),
             untrusted: untrusted.map(|found| format!("{}: {}", found.attempt.id, found.message)),
         }
     }

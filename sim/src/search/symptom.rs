@@ -1,6 +1,14 @@
 //! What failures have in common before anyone has looked for their causes.
 
+use crate::world::Outcome;
+
 const WORDS_MAX: usize = 8;
+
+/// The symptom of a run that failed.
+pub(crate) fn symptom_of(outcome: &Outcome) -> Option<String> {
+    let violation = outcome.violation.as_ref()?;
+    Some(symptom(violation.invariant.name(), &violation.message))
+}
 
 /// The invariant, and the start of the message without the names, numbers and times that differ
 /// from seed to seed.

@@ -37,12 +37,20 @@ pub(crate) trait Trial {
     /// The settings that shrinking moves towards.
     fn default_settings(&self) -> Value;
 
+    /// The plan that this seed draws, if the trial draws its plans.
+    fn drawn_plan(&self, _seed: u64) -> Option<Plan> {
+        None
+    }
+
     /// Whether the simulator schedules its tasks. If so, one plan always gives the same run, and
     /// the plan's `schedule` gives others.
     fn is_scheduled(&self) -> bool;
 
     /// How thoroughly a sweep crashes it.
     fn effort(&self) -> Effort;
+
+    /// The file that holds the test. Its crate is the last place to look for a mistake.
+    fn source_file(&self) -> &'static str;
 
     /// Runs it, and keeps its events.
     fn record(&self, plan: &Plan) -> Result<Outcome, Error> {

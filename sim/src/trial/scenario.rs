@@ -109,6 +109,13 @@ pub trait Scenario: 'static {
         Vec::new()
     }
 
+    /// Says in a few words what stored or sent bytes mean, for traces and explanations. `name` is
+    /// their key in an object store or a meta store, or else the node or shared log that receives
+    /// them. Without an answer, text is shown as it is, and other bytes by their size.
+    fn decode(_name: &str, _data: &[u8]) -> Option<String> {
+        None
+    }
+
     /// Refuses values that the strategies never draw and [`run`](Self::run) cannot take. They
     /// come from `--set`, edited cases and shrinking.
     fn validate(_settings: &Self::Settings, _operations: &[&Self::Op]) -> Result<(), String> {

@@ -9,7 +9,7 @@ use serde_json::{Value, to_value};
 
 use super::{Effort, Images, Scenario, SeedId, Trial, TrialId};
 use crate::Error;
-use crate::plan::{About, Draw, Plan, PlanText, WorldSettings};
+use crate::plan::{About, Draw, DrawOptions, Plan, PlanText, WorldSettings};
 use crate::world::{Outcome, RunOptions, Setup, Workload, run};
 
 /// Each crash costs a whole run, so a sweep samples the crashes inside recovery.
@@ -58,12 +58,20 @@ impl Trial for ScenarioTrial {
         self.scenario.default_settings()
     }
 
+    fn drawn_plan(&self, seed: u64) -> Option<Plan> {
+        self.scenario.plan(Draw::new(seed, &DrawOptions::default())).ok()
+    }
+
     fn is_scheduled(&self) -> bool {
         true
     }
 
     fn effort(&self) -> Effort {
         EFFORT
+    }
+
+    fn source_file(&self) -> &'static str {
+        self.scenario.about().source_file
     }
 }
 
@@ -142,6 +150,7 @@ impl<S: Scenario> Typed<S> {
             bug: trial.bug.map(Bug::name),
             time_limit,
             converge_limit: self.about.converge_limit,
+            decoder: S::decode,
             options,
         };
         run::execute(trial.id().to_string(), setup, move |world| S::run(world, settings, workload))

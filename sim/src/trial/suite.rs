@@ -18,6 +18,7 @@ pub struct Suite {
     pub(crate) name: &'static str,
     pub(crate) build: Build,
     pub(crate) scenarios: Vec<Arc<dyn AnyScenario>>,
+    pub(crate) faulty_files: Vec<(Bug, &'static str)>,
 }
 
 /// What a seed number is relative to.
@@ -38,12 +39,19 @@ impl Suite {
     /// An empty suite. `name` is that of its program, and `build` is printed beside every seed
     /// ID: the commit if it is known, or the crate's version.
     pub fn new(name: &'static str, build: &str) -> Self {
-        Self { name, build: Build::new(build), scenarios: Vec::new() }
+        Self { name, build: Build::new(build), scenarios: Vec::new(), faulty_files: Vec::new() }
     }
 
     /// Adds a scenario.
     pub fn with<S: Scenario>(mut self) -> Self {
         self.scenarios.push(Arc::new(Typed::<S>::new()));
+        self
+    }
+
+    /// Says which file holds each planted bug, by its path in the workspace. A bug may be listed
+    /// with several. `score` uses this to grade the suspects, and explanations never see it.
+    pub fn faulty_files(mut self, files: &[(Bug, &'static str)]) -> Self {
+        self.faulty_files.extend(files);
         self
     }
 

@@ -20,7 +20,7 @@ use crate::random::{Ratio, Rng, derive, hash_of, mix};
 use crate::world::engine::{Engine, Tasks};
 
 /// Every run starts here on the calendar: 2026-01-01, 00:00 UTC.
-const EPOCH: Duration = Duration::from_secs(1_767_225_600);
+pub(super) const EPOCH: Duration = Duration::from_secs(1_767_225_600);
 
 /// One boot of a node.
 pub(super) struct Process {
@@ -38,7 +38,7 @@ pub(super) struct Process {
     pub(super) vanished: AtomicBool,
     /// When its pause ends, in nanoseconds of simulated time, or 0 if it is not paused.
     paused_until: AtomicU64,
-    rng: Mutex<Rng>,
+    pub(super) rng: Mutex<Rng>,
 }
 
 impl Process {
@@ -147,10 +147,8 @@ impl Env for SimEnv {
     }
 
     fn wall_clock(&self) -> SystemTime {
-        let offset = self.world().0.state.lock().nodes[self.process().lane.0].clock_offset_ms;
-        let (now, by) =
-            (EPOCH + self.now().since_origin(), Duration::from_millis(offset.unsigned_abs()));
-        SystemTime::UNIX_EPOCH + if offset < 0 { now.saturating_sub(by) } else { now + by }
+        let elapsed = self.now().since_origin();
+        self.world().0.state.lock().nodes[self.process().lane.0].wall_clock(elapsed)
     }
 
     fn sleep_until(&self, deadline: Instant) -> impl Future<Output = ()> + Send + use<> {

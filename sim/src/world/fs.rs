@@ -111,7 +111,9 @@ impl Process {
             let mut state = world.0.state.lock();
             let detail = call.hash() ^ u64::from(result.is_err());
             world.record(&mut state, self.lane, Origin::Line(call.site), detail, || {
-                Payload::Disk(call.recorded(), result.as_ref().err().map(ToString::to_string))
+                let copy =
+                    |error: &io::Error| Arc::new(io::Error::new(error.kind(), error.to_string()));
+                Payload::Disk(call.recorded(), result.as_ref().err().map(copy))
             });
             world.take_notices(&mut state, self.lane, Some(call.site));
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crashlab_env::Probe;
 
-use super::record::{Effect, Incident, IncidentKind, Lane, Moment, Strike};
+use super::record::{Effect, IncidentKind, Lane, Moment, Strike};
 use super::services::CallFault;
 use super::{State, World};
 use crate::disk::{CrashReport, DiskFault, Notice, Site};
@@ -238,7 +238,7 @@ impl World {
             state
                 .record
                 .push_fault(Strike { at: Moment::Time(self.now()), lane, kind, step }, effect);
-            self.stop_if_asked(state);
+            self.intervene_if_asked(state);
         }
     }
 
@@ -286,7 +286,7 @@ impl World {
                 Notice::Dropped(changes) => {
                     let report = CrashReport { changes, files: Vec::new() };
                     let (at, kind) = (Moment::Time(self.now()), IncidentKind::FailedSync(site));
-                    state.record.incidents.push(Incident { at, lane, kind, report });
+                    state.record.push_incident(at, lane, kind, report);
                     continue;
                 }
             };

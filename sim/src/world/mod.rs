@@ -38,7 +38,7 @@ pub(crate) use net::NET_PROBES;
 pub use net::{SimConnection, SimListener, SimNet};
 pub use node::{Crashed, Node};
 pub use record::Reply;
-pub(crate) use run::{CrashPoint, Outcome, RunOptions, Setup};
+pub(crate) use run::{CrashPoint, Intervention, Outcome, RunOptions, Setup};
 pub use services::{MetaChange, ObjectChange, Objects, SimLog, SimMeta, SimStore};
 pub use wait::SharedState;
 pub use workload::Workload;
@@ -81,6 +81,7 @@ struct State {
     record: Record,
     /// Indexed by lane. The scenario's own tasks run on the first, which no fault strikes.
     nodes: Vec<NodeState>,
+    services: Vec<(Lane, services::Contents)>,
     links: links::Links,
     network: net::Network,
     injector: Injector,
@@ -163,13 +164,17 @@ impl World {
 
     /// Ends the run with a violation, from any task. The first one stands.
     pub fn fail(&self, violation: Violation) {
+        self.fail_at(violation, Origin::Unknown);
+    }
+
+    fn fail_at(&self, violation: Violation, origin: Origin) {
         let mut state = self.0.state.lock();
         if !self.is_over() {
             let violation = state.put_in_context(violation);
             // Messages can hold source paths, which must not reach the digest.
             let detail = hash_of(violation.invariant.name());
             let payload = || Payload::Violation(violation.clone());
-            self.record(&mut state, self.current_lane(), Origin::Unknown, detail, payload);
+            self.record(&mut state, self.current_lane(), origin, detail, payload);
             state.violation = Some(violation);
             self.end();
         }
@@ -256,7 +261,14 @@ impl World {
     ) {
         if !self.is_over() {
             state.record.push(Moment::Time(self.now()), lane, origin, detail, payload);
-            self.stop_if_asked(state);
+            self.intervene_if_asked(state);
+        }
+    }
+
+    /// Keeps an event that only a recording has. It gets no number, and is not in the digest.
+    fn annotate(&self, state: &mut State, lane: Lane, origin: Origin, payload: Payload) {
+        if self.is_recording() && !self.is_over() {
+            state.record.keep(None, Moment::Time(self.now()), lane, origin, payload);
         }
     }
 }

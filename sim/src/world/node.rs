@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use crashlab_env::Env;
 
-use super::env::{Process, SimEnv};
-use super::record::{Effect, Incident, IncidentKind, Lane, Moment, Payload};
+use super::env::{EPOCH, Process, SimEnv};
+use super::record::{Effect, IncidentKind, Lane, Moment, Payload};
 use super::{DISK_PROBES, State, World};
 use crate::Invariant;
 use crate::disk::{Disk, Fate, Survival};
@@ -59,6 +59,13 @@ impl NodeState {
         self.armed.clear();
         self.slow_until = Duration::ZERO;
     }
+
+    /// What its calendar reads when its monotonic clock reads `elapsed`.
+    pub(super) fn wall_clock(&self, elapsed: Duration) -> SystemTime {
+        let (now, offset) = (EPOCH + elapsed, self.clock_offset_ms);
+        let by = Duration::from_millis(offset.unsigned_abs());
+        SystemTime::UNIX_EPOCH + if offset < 0 { now.saturating_sub(by) } else { now + by }
+    }
 }
 
 impl Node {
@@ -91,6 +98,13 @@ impl Node {
     /// The node's disk, for checkers to inspect and scripts to damage.
     pub fn disk(&self) -> Disk {
         self.world.0.state.lock().nodes[self.lane.0].disk.clone()
+    }
+
+    /// The date and time that the node's process would read now.
+    pub fn wall_clock(&self) -> SystemTime {
+        let (now, state) = (self.world.now(), self.world.0.state.lock());
+        let node = &state.nodes[self.lane.0];
+        node.wall_clock(node.process.as_ref().map_or(now, |process| process.clock.read(now)))
     }
 
     /// Kills the process now. If the caller is one of its tasks, it stops at its next await.
@@ -245,7 +259,7 @@ impl World {
         }
         let effect = Effect::ChangesLost { lost, unsynced: report.changes.len() };
         let (at, kind) = (Moment::Time(self.now()), IncidentKind::PowerLoss);
-        state.record.incidents.push(Incident { at, lane, kind, report });
+        state.record.push_incident(at, lane, kind, report);
         effect
     }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
-use super::record::{Incident, IncidentKind, Lane, Moment, Payload};
+use super::record::{EventId, Incident, IncidentKind, Lane, Moment, Origin, Payload};
 use super::{Node, SimEnv, State, World};
 use crate::Violation;
 use crate::disk::{CrashReport, Disk, Survival};
@@ -20,11 +20,19 @@ const IMAGE_CHECK_ODDS: u64 = 8;
 
 type Check = Box<dyn Fn(SimEnv) -> BoxFuture<'static, Result<(), Violation>> + Send + Sync>;
 
+/// Where and when a promise was made.
+#[derive(Clone, Copy)]
+struct Made {
+    at: Duration,
+    lane: Lane,
+    number: u64,
+    event: Option<EventId>,
+}
+
 struct Promise {
     /// The promises with the lowest ranks are the ones tested.
     rank: u64,
-    at: Duration,
-    lane: Lane,
+    made: Made,
     disk: Disk,
     check: Check,
 }
@@ -40,10 +48,11 @@ pub(super) struct Oracle {
 }
 
 impl State {
-    /// Records that the oracle is about to check what a power loss at `at` could have left.
-    fn suppose(&mut self, lane: Lane, at: Duration, survival: Survival, report: CrashReport) {
+    /// Records that the oracle is about to check what a power loss after a promise could have left.
+    fn suppose(&mut self, made: Made, survival: Survival, report: CrashReport) {
+        let Made { at, lane, number, event } = made;
         let (at, kind) = (Moment::Time(at), IncidentKind::Supposed);
-        self.record.incidents.push(Incident { at, lane, kind, report });
+        self.record.incidents.push(Incident { at, lane, kind, report, number, event });
         self.oracle.supposing = Some(survival);
     }
 
@@ -75,6 +84,13 @@ fn images(disk: &Disk, seed: u64) -> Vec<(Survival, Disk, CrashReport)> {
 }
 
 impl Node {
+    fn record_promise(&self) -> Made {
+        let (world, state) = (&self.world, &mut *self.world.0.state.lock());
+        world.annotate(state, self.lane, Origin::Unknown, Payload::Promised);
+        let (number, event) = (state.record.count, state.record.latest());
+        Made { at: world.now(), lane: self.lane, number, event }
+    }
+
     /// Tests a promise at once, usually one time in four, against the same images as
     /// [`promise`](Self::promise). It suits a check that only reads the disk and is quick. A
     /// violation ends the run.
@@ -90,7 +106,8 @@ impl Node {
         }
         for (survival, image, report) in images(&self.disk(), seed) {
             if let Err(violation) = check(&image) {
-                world.0.state.lock().suppose(self.lane, world.now(), survival, report);
+                let made = self.record_promise();
+                world.0.state.lock().suppose(made, survival, report);
                 return world.fail(violation);
             }
         }
@@ -131,7 +148,7 @@ impl Node {
         drop(displaced);
         let check = prepare();
         let check: Check = Box::new(move |env| check(env).boxed());
-        let promise = Promise { rank, at: world.now(), lane: self.lane, disk: disk.fork(), check };
+        let promise = Promise { rank, made: self.record_promise(), disk: disk.fork(), check };
         world.0.state.lock().oracle.kept.push(promise);
     }
 }
@@ -147,10 +164,10 @@ impl World {
         self.0.state.lock().oracle.lane = Some(node.lane);
         for promise in promises {
             for (survival, image, report) in images(&promise.disk, promise.rank) {
-                self.event(node.lane, 0, || Payload::Supposed(promise.lane, survival.clone()));
+                self.event(node.lane, 0, || Payload::Supposed(promise.made.lane, survival.clone()));
                 {
                     let mut state = self.0.state.lock();
-                    state.suppose(promise.lane, promise.at, survival, report);
+                    state.suppose(promise.made, survival, report);
                     state.nodes[node.lane.0].disk = image;
                 }
                 node.run(&promise.check).await.unwrap_or(Ok(()))?;

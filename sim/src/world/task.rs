@@ -3,14 +3,14 @@
 
 use std::collections::BTreeMap;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use super::env::Process;
 use super::record::lineage::Lineage;
-use super::record::{Effect, Lane, TaskId};
+use super::record::{Effect, Lane, Moment, TaskId, TaskPoll, Wait, stack};
 use super::run::catching;
 use super::{State, World};
 use crate::disk::{Site, site_text};
@@ -30,6 +30,10 @@ pub(super) struct TaskTable {
     last_id: TaskId,
     window_start: Duration,
     stalls: Vec<Stall>,
+    /// Every task so far, if the run follows polls.
+    followed: Vec<Weak<Lineage>>,
+    /// Whether the run is over, and each task is to say what it waits for.
+    lists_waits: bool,
 }
 
 /// A stall that has yet to begin. From a certain poll on, it takes the first task of its lane that waits.
@@ -45,6 +49,33 @@ impl World {
         let from_poll = self.0.polls.load(Ordering::Relaxed) + u64::from(!running);
         state.tasks.stalls.push(Stall { lane, from_poll, lasts });
         self.0.stall_armed.store(true, Ordering::Relaxed);
+    }
+
+    /// Adds the poll that is about to begin to the record.
+    fn follow_poll(&self, lineage: &Lineage, lane: Lane) {
+        let options = &self.0.setup.options;
+        let record = &mut self.0.state.lock().record;
+        let id = record.next_poll();
+        let takes_stacks =
+            options.stacks.as_ref().zip(id).is_some_and(|(all, id)| all.contains(&id));
+        let (previous, woken_by) = lineage.begin_poll(id, takes_stacks);
+        let (at, task) = (Moment::Time(self.now()), Some(lineage.task()));
+        record.push_poll(TaskPoll { at, lane, task, previous, woken_by });
+        if let Some((on_poll, id)) = options.on_poll.zip(id) {
+            on_poll(id);
+        }
+    }
+
+    /// Polls each live task of a run that is over once more, to record what it waits for.
+    pub(super) async fn list_waits(&self) {
+        let followed = {
+            let tasks = &mut self.0.state.lock().tasks;
+            tasks.lists_waits = true;
+            std::mem::take(&mut tasks.followed)
+        };
+        followed.iter().filter_map(Weak::upgrade).for_each(|lineage| lineage.schedule());
+        // The executor charges less than a microsecond for each poll.
+        self.sleep(Duration::from_micros(1 + followed.len() as u64)).await;
     }
 
     /// Until when the task that has just been polled is held, if it is.
@@ -79,7 +110,11 @@ impl<F> Supervised<F> {
             let tasks = &mut process.world.0.state.lock().tasks;
             *tasks.live.entry(key).or_default() += 1;
             tasks.last_id.0 += 1;
-            process.world.is_recording().then(|| Lineage::new(tasks.last_id))
+            let lineage = process.world.is_recording().then(|| Lineage::new(tasks.last_id));
+            if process.world.0.setup.options.follow_polls {
+                tasks.followed.extend(lineage.iter().map(Arc::downgrade));
+            }
+            lineage
         };
         Self { future: Some(Box::pin(future)), process, key, stalled_until: None, lineage }
     }
@@ -98,6 +133,20 @@ impl<F> Supervised<F> {
         let site = site_text(self.key.1);
         let message = format!("tasks ran {spun}; the last was spawned at {site}");
         self.process.world.fail(Invariant::NO_LIVELOCK.broken(message));
+    }
+}
+
+impl<F: Future<Output = ()>> Supervised<F> {
+    #[cold]
+    fn record_wait_if_asked(&mut self) {
+        let world = &self.process.world;
+        if world.0.state.lock().tasks.lists_waits
+            && let Some(last_poll) = self.lineage.take().and_then(|lineage| lineage.latest_poll())
+            && let Some(future) = &mut self.future
+        {
+            let stacks = stack::waiting_places(|cx| _ = catching(|| future.as_mut().poll(cx)));
+            world.0.state.lock().record.waits.push(Wait { last_poll, stacks });
+        }
     }
 }
 
@@ -120,16 +169,22 @@ impl<F: Future<Output = ()>> Future for Supervised<F> {
             return Poll::Pending;
         }
         let Some(future) = this.future.as_mut().filter(|_| !world.is_over()) else {
+            this.record_wait_if_asked();
             return Poll::Pending;
         };
         let mut poll = |cx: &mut Context<'_>| {
             catching(|| future.as_mut().poll(cx)).unwrap_or_else(|panic| {
-                world.fail(Invariant::NO_PANIC.broken(panic));
+                world.fail_at(Invariant::NO_PANIC.broken(panic.text), panic.origin);
                 Poll::Ready(())
             })
         };
         let polled = match &this.lineage {
-            Some(lineage) => lineage.enter(cx.waker(), poll),
+            Some(lineage) => {
+                if shared.setup.options.follow_polls {
+                    world.follow_poll(lineage, lane);
+                }
+                lineage.enter(cx.waker(), poll)
+            }
             None => poll(cx),
         };
         if polled.is_pending() && shared.stall_armed.load(Ordering::Relaxed) {
@@ -143,7 +198,8 @@ impl<F> Drop for Supervised<F> {
     fn drop(&mut self) {
         // The executor would abort the process on a panic here.
         if let Err(panic) = catching(|| self.future = None) {
-            self.process.world.fail(Invariant::NO_PANIC.broken(format!("a destructor {panic}")));
+            let violation = Invariant::NO_PANIC.broken(format!("a destructor {}", panic.text));
+            self.process.world.fail_at(violation, panic.origin);
         }
         let live = &mut self.process.world.0.state.lock().tasks.live;
         if let Some(count) = live.get_mut(&self.key) {

@@ -1,6 +1,6 @@
 //! Lists the mutants with cargo-mutants, and draws a seeded sample of those that compile.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use anyhow::{Context, Result, ensure};
 use rand_mt::Mt;
@@ -21,6 +21,7 @@ pub(super) struct Mutant {
     pub(super) line: usize,
     /// The function's name, such as `Writer::flush`.
     pub(super) function: String,
+    pub(super) function_lines: RangeInclusive<usize>,
     /// The bytes of the function's body, with its braces.
     #[serde(skip)]
     pub(super) body: Range<usize>,
@@ -105,6 +106,7 @@ impl Listed {
             file: self.file.clone(),
             line: self.span.start.line,
             function: function.function_name.clone(),
+            function_lines: function.span.start.line..=function.span.end.line,
             body,
             replaced,
             replacement: self.replacement.clone(),

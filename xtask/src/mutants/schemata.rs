@@ -16,6 +16,9 @@ pub(crate) fn mutant() -> usize {
 }
 "#;
 
+/// Explanations go by the indentation to find a line's function, so an arm must lie deeper than that.
+const ARM_INDENT: &str = "            ";
+
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Layout {
     /// A body becomes a `match` with an arm for each mutant, and the original as its last arm.
@@ -74,12 +77,12 @@ impl Rewritten {
         self.insert("{ match crate::mutant() {\n", opening);
         for mutant in mutants {
             let first = self.origins.len() + 1;
-            self.insert(&format!("{} => ", mutant.number), opening);
+            self.insert(&format!("{ARM_INDENT}{} => ", mutant.number), opening);
             self.mutated_body(source, mutant);
             self.text.push('\n');
             self.arms.insert(mutant.number, first..self.origins.len() + 1);
         }
-        self.insert("_ => ", opening);
+        self.insert(&format!("{ARM_INDENT}_ => "), opening);
         self.copy(source, body);
         self.text += " } }";
     }
@@ -134,6 +137,7 @@ const LAST: u8 = 0;
             file: "f.rs".to_owned(),
             line: line_of(SOURCE, start),
             function: "f".to_owned(),
+            function_lines: 1..=4,
             body: SOURCE.find('{').unwrap()..SOURCE.find('}').unwrap() + 1,
             replaced: start..start + from.len(),
             replacement: to.to_owned(),
@@ -154,14 +158,14 @@ const LAST: u8 = 0;
     fn each_mutant_gets_an_arm_and_the_original_comes_last() {
         let expected = "\
 fn f(n: u8) -> u8 { match crate::mutant() {
-7 => {
+            7 => {
     let m = n - 1;
     m * 2
 }
-3 => {
+            3 => {
     0
 }
-_ => {
+            _ => {
     let m = n + 1;
     m * 2
 } } }

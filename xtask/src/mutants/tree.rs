@@ -14,7 +14,7 @@ use super::schemata::{Layout, Rewritten, SWITCH};
 use crate::{process, read, root, write};
 
 const PACKAGE: &str = "crashlab-core";
-const CRATE_ROOT: &str = "core/src/lib.rs";
+pub(super) const CRATE_ROOT: &str = "core/src/lib.rs";
 /// The limit on a run's address space, which stops a mutant that allocates without end.
 const MEMORY_KB_MAX: u64 = 6 << 20;
 

@@ -2,10 +2,11 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail};
 use serde::{Deserialize, Serialize};
 
 use super::sample::Mutant;
+use super::suspects::{self, Ranks};
 use super::tree::Build;
 use crate::process;
 
@@ -13,7 +14,7 @@ use crate::process;
 type Budget = (&'static str, u32);
 
 /// The scenarios that exercise each folder of `core/src`. The first folder that matches counts.
-const BUDGETS: [(&str, &[Budget]); 8] = [
+const BUDGETS: [(&str, &[Budget]); 12] = [
     ("wal/local", &[("wal", 4000), ("binlog", 300)]),
     ("wal/object", &[("wal-shared", 3000), ("binlog", 300)]),
     ("wal/broker", &[("wal-shared", 3000), ("binlog", 300)]),
@@ -22,6 +23,19 @@ const BUDGETS: [(&str, &[Budget]); 8] = [
     ("redo", &[("redo", 1200), ("pipeline", 150)]),
     ("sink", &[("sink", 1500), ("pipeline", 150)]),
     ("scheduler", &[("scheduler", 2000), ("pipeline", 150)]),
+    ("capture", &[("scheduler", 2000), ("pipeline", 150)]),
+    ("binlog", &[("binlog", 2000), ("pipeline", 150)]),
+    ("pipeline", &[("pipeline", 600)]),
+    ("change", &[("redo", 400), ("sink", 600), ("binlog", 400), ("pipeline", 150)]),
+];
+/// For the code that all parts share.
+const SHARED_BUDGETS: &[Budget] = &[
+    ("wal", 600),
+    ("wal-shared", 600),
+    ("redo", 300),
+    ("sink", 300),
+    ("binlog", 300),
+    ("pipeline", 100),
 ];
 
 #[derive(Serialize)]
@@ -29,6 +43,8 @@ pub(super) struct Outcome {
     pub(super) mutant: Mutant,
     /// The failure that killed it, or `None` if it survived.
     pub(super) kill: Option<Failure>,
+    /// Where the explanation of that failure put the mutant among its suspects.
+    pub(super) ranks: Option<Ranks>,
 }
 
 /// A failure in the output of `crashlab run --json`.
@@ -44,9 +60,9 @@ struct Run {
     failures: Vec<Failure>,
 }
 
-fn budgets_for(file: &str) -> Result<&'static [Budget]> {
+fn budgets_for(file: &str) -> &'static [Budget] {
     let found = BUDGETS.iter().find(|(folder, _)| file.starts_with(&format!("core/src/{folder}/")));
-    Ok(found.with_context(|| format!("no scenarios are listed for {file}"))?.1)
+    found.map_or(SHARED_BUDGETS, |(_, budgets)| budgets)
 }
 
 /// Each scenario with the most seeds that any mutant faces.
@@ -82,8 +98,9 @@ fn first_failure(
 
 /// Tests one mutant of this build.
 pub(super) fn run(build: &Build, mutant: &Mutant) -> Result<Outcome> {
-    let kill = first_failure(build, Some(mutant), budgets_for(&mutant.file)?)?;
-    Ok(Outcome { mutant: mutant.clone(), kill })
+    let kill = first_failure(build, Some(mutant), budgets_for(&mutant.file))?;
+    let ranks = kill.as_ref().map(|kill| suspects::ranks(build, mutant, &kill.id)).transpose()?;
+    Ok(Outcome { mutant: mutant.clone(), kill, ranks })
 }
 
 /// Tests the mutants on all cores, and calls `observe` as each ends. One more run has no mutant on
@@ -128,15 +145,17 @@ mod tests {
 
     #[test]
     fn a_file_gets_the_scenarios_of_its_innermost_folder() {
-        assert_eq!(budgets_for("core/src/wal/local/writer.rs").unwrap()[0], ("wal", 4000));
-        assert_eq!(budgets_for("core/src/wal/mod.rs").unwrap()[0], ("wal", 2000));
-        assert!(budgets_for("core/src/walrus/mod.rs").is_err());
+        assert_eq!(budgets_for("core/src/wal/local/writer.rs")[0], ("wal", 4000));
+        assert_eq!(budgets_for("core/src/wal/mod.rs")[0], ("wal", 2000));
+        assert_eq!(budgets_for("core/src/walrus/mod.rs"), SHARED_BUDGETS);
     }
 
     #[test]
     fn the_control_runs_every_seed_that_a_mutant_does() {
         let control = control_budgets();
-        for (scenario, seeds) in BUDGETS.iter().flat_map(|(_, budgets)| *budgets) {
+        for (scenario, seeds) in
+            BUDGETS.iter().flat_map(|(_, budgets)| *budgets).chain(SHARED_BUDGETS)
+        {
             assert!(
                 control.iter().any(|(name, most)| name == scenario && most >= seeds),
                 "{scenario}"

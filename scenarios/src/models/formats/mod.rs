@@ -1,10 +1,11 @@
 //! Parsers of what the core stores. They are independent of the core, so its bugs cannot hide.
 
 mod capture_keys;
+mod descriptions;
 mod sink_file;
 mod wal_segment;
 
-pub use self::{capture_keys::*, sink_file::*, wal_segment::*};
+pub use self::{capture_keys::*, descriptions::*, sink_file::*, wal_segment::*};
 
 /// A little-endian number of `width` bytes.
 pub fn number(bytes: &[u8], at: usize, width: usize) -> Option<u64> {

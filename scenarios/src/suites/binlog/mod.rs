@@ -70,6 +70,10 @@ pub struct Binlog;
 impl Scenario for Binlog {
     from_plan!();
 
+    fn decode(name: &str, data: &[u8]) -> Option<String> {
+        crate::models::describe(name, data, |ts| ts)
+    }
+
     fn about() -> About {
         let summary = "Data nodes and their readers: slots, retention, both modes and added nodes";
         // Nothing here watches the meta store.

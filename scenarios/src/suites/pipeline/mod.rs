@@ -41,6 +41,10 @@ pub struct Pipeline;
 impl Scenario for Pipeline {
     from_plan!();
 
+    fn decode(name: &str, data: &[u8]) -> Option<String> {
+        crate::models::describe(name, data, |ts| ts)
+    }
+
     fn about() -> About {
         let summary =
             "Everything real, from a client's write to the consumer's table, under every fault";

@@ -21,6 +21,10 @@ pub struct Redo;
 impl Scenario for Redo {
     from_plan!();
 
+    fn decode(name: &str, data: &[u8]) -> Option<String> {
+        crate::models::describe(name, data, crate::models::at)
+    }
+
     fn about() -> About {
         About::new(
             "redo",

@@ -83,6 +83,10 @@ pub struct Sink;
 impl Scenario for Sink {
     from_plan!();
 
+    fn decode(name: &str, data: &[u8]) -> Option<String> {
+        crate::models::describe(name, data, crate::models::at)
+    }
+
     fn about() -> About {
         About::new(
             "sink",

@@ -119,6 +119,10 @@ impl Scenario for WalShared {
         op.regions().iter().map(|region| format!("region {region}")).collect()
     }
 
+    fn decode(name: &str, data: &[u8]) -> Option<String> {
+        crate::models::describe(name, data, |ts| ts)
+    }
+
     fn validate(settings: &Settings, operations: &[&Op]) -> Result<(), String> {
         if !settings.is_shared() {
             return Err("provider must be object or broker".to_owned());

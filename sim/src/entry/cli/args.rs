@@ -39,7 +39,7 @@ pub(super) enum Command {
     Show(One),
     /// Run one seed or case again
     Replay(Box<ReplayArgs>),
-    /// Write the smallest case that breaks the same invariant, with its cause and report
+    /// Write the smallest case that fails in the same way, with its explanation and report
     Shrink {
         #[command(flatten)]
         one: One,
@@ -53,6 +53,11 @@ pub(super) enum Command {
         #[command(flatten)]
         follow_up: FollowUp,
     },
+    /// Search round a case for a while, with the exit statuses that `git bisect run` expects
+    #[command(after_help = "\
+Exit status: 0 the failure was not found; 1 it was; 125 this commit cannot tell, and is skipped;
+128 the case cannot be read, which ends the bisection.")]
+    Bisect(BisectArgs),
     /// Keep the saved cases under seeds/
     Corpus {
         #[command(subcommand)]
@@ -137,6 +142,9 @@ pub(super) struct ScoreArgs {
     /// After how many seeds a search has missed
     #[arg(long, value_name = "N", default_value = "10000", value_parser = positive)]
     pub(super) seeds: NonZeroU64,
+    /// Do not shrink and explain each bug's first find, which grades the suspects
+    #[arg(long)]
+    pub(super) no_shrink: bool,
     #[command(flatten)]
     pub(super) draw: DrawArgs,
     #[command(flatten)]
@@ -166,11 +174,24 @@ pub(super) struct ReplayArgs {
     #[arg(long, value_name = "FILTER", num_args = 0..=1, default_missing_value = "debug")]
     pub(super) trace: Option<TraceFilter>,
     /// Stop at the event with this number in the trace, and print the state of the world
-    #[arg(long, value_name = "EVENT", value_parser = |text: &str| positive(text.trim_start_matches('#')))]
+    #[arg(long, value_name = "EVENT", value_parser = event)]
     pub(super) until: Option<NonZeroU64>,
+    /// Stop in the debugger at the event with this number, inside the task that makes it
+    #[arg(long, value_name = "EVENT", value_parser = event, conflicts_with = "until")]
+    pub(super) r#break: Option<NonZeroU64>,
     /// Run it twice, and show the first event that differs
     #[arg(long)]
     pub(super) check_determinism: bool,
+}
+
+#[derive(Debug, Args)]
+pub(super) struct BisectArgs {
+    /// A case file, outside the tree that git checks out
+    #[arg(value_name = "FILE")]
+    pub(super) case: PathBuf,
+    /// How long to search before the commit counts as good
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = duration)]
+    pub(super) time: Duration,
 }
 
 #[derive(Debug, Args)]
@@ -212,6 +233,10 @@ pub(super) struct Out {
 
 fn positive(text: &str) -> Result<NonZeroU64, String> {
     NonZeroU64::new(parse_number(text)?).ok_or_else(|| "it must be at least 1".to_owned())
+}
+
+fn event(text: &str) -> Result<NonZeroU64, String> {
+    positive(text.trim().trim_start_matches('#'))
 }
 
 fn at_most(limit: u64, text: &str) -> Result<NonZeroU64, String> {

@@ -1,8 +1,10 @@
 //! The command line.
 
 mod args;
+mod bisect;
 mod corpus;
 mod draw;
+mod grade;
 mod inspect;
 mod results;
 mod run;
@@ -31,6 +33,9 @@ enum Status {
     Broken = 1,
     BadInput = 2,
     Untrusted = 3,
+    /// These two are for `git bisect run`: skip this commit, and give up.
+    Skip = 125,
+    Abort = 128,
 }
 
 impl Status {
@@ -88,6 +93,7 @@ impl Session<'_> {
             Command::List => Ok(self.list()),
             Command::Show(one) => self.show(&self.load(one)?),
             Command::Merge(args) => self.merge(args),
+            Command::Bisect(args) => Ok(self.bisect(args)),
             _ if !engine::AVAILABLE => Err(Error::FlagsMissing),
             _ if let Err(reason) = &*WATCHDOG => Err(Error::Usage(reason.clone())),
             Command::Run(args) => self.run(args),

@@ -1,14 +1,24 @@
 //! `score`.
 
+use serde::Serialize;
 use serde_json::json;
 
 use super::args::ScoreArgs;
+use super::grade::{FIRST_FILES, Grade, grade_all};
 use super::{Session, Status};
 use crate::Error;
 use crate::plan::Draw;
 use crate::search::{Batch, Score, score};
 use crate::trial::{SeedId, unwrap_pasted};
 use crate::words::count;
+
+/// Its fields are the JSON interface.
+#[derive(Serialize)]
+struct Row<'a> {
+    #[serde(flatten)]
+    score: &'a Score,
+    explanation: Option<&'a Grade>,
+}
 
 impl Session<'_> {
     pub(super) fn score(&self, args: &ScoreArgs) -> Result<Status, Error> {
@@ -21,13 +31,33 @@ impl Session<'_> {
             self.suite.build.commit
         ));
         let scores = score(self.suite, &bugs, starts, args.jobs.get())?;
+        let grades = match args.no_shrink {
+            true => Vec::new(),
+            false => grade_all(self.suite, &bugs, &scores, args.jobs.get())?,
+        };
+        let rows = scores.iter().enumerate().map(|(index, score)| Row {
+            score,
+            explanation: grades.get(index).and_then(Option::as_ref),
+        });
+        let rows = Vec::from_iter(rows);
+        let graded =
+            Vec::from_iter(grades.iter().flatten().filter(|grade| grade.located.is_some()));
         let width = scores.iter().map(|score| score.name.len()).max().unwrap_or_default();
-        self.tell(format_args!("\n{:width$}  median seeds    most  median CPU", "bug"));
-        for Score { name, misses, median_seeds, most_seeds, median_cpu_seconds: cpu, .. } in &scores
-        {
+        let heading = if graded.is_empty() { "" } else { "  faulty file" };
+        self.tell(format_args!("\n{:width$}  median seeds    most  median CPU{heading}", "bug"));
+        for Row { score, explanation } in &rows {
+            let Score { name, misses, median_seeds, most_seeds, median_cpu_seconds: cpu, .. } =
+                score;
+            let rank = explanation.filter(|grade| grade.located.is_some()).map(|grade| {
+                format!(
+                    "  {:>11}",
+                    grade.faulty_file_rank.map_or("not named".to_owned(), |rank| rank.to_string())
+                )
+            });
             let missed = (*misses > 0).then(|| format!("  MISSED from {misses} of {starts}"));
             self.tell(format_args!(
-                "{name:width$}  {median_seeds:>12}  {most_seeds:>6}  {cpu:>8.3} s{}",
+                "{name:width$}  {median_seeds:>12}  {most_seeds:>6}  {cpu:>8.3} s{}{}",
+                rank.unwrap_or_default(),
                 missed.unwrap_or_default()
             ));
         }
@@ -37,11 +67,21 @@ impl Session<'_> {
             "\n{caught} of {} caught from every start; the medians add up to {cpu:.2} CPU-seconds",
             count(scores.len(), "bug")
         ));
+        let located = graded.iter().filter(|grade| grade.located == Some(true)).count();
+        let mut seconds = Vec::from_iter(graded.iter().map(|grade| grade.wall_seconds));
+        seconds.sort_by(f64::total_cmp);
+        if let Some(median) = seconds.get(seconds.len() / 2) {
+            self.tell(format_args!(
+                "the faulty file is among the first {FIRST_FILES} files of the suspects for {located} of {}; \
+                 shrinking and explaining took a median of {median:.1} s",
+                graded.len()
+            ));
+        }
         let untrusted: Vec<&String> = scores.iter().flat_map(|score| &score.untrusted).collect();
         untrusted.iter().for_each(|run| self.tell(format_args!("UNTRUSTED {run}")));
         self.emit(&json!({
             "start": args.start.seed, "starts": starts, "build": self.suite.build.commit,
-            "cpu_seconds": cpu, "bugs": scores,
+            "cpu_seconds": cpu, "located": (!graded.is_empty()).then_some(located), "bugs": rows,
         }));
         Ok(match (untrusted.is_empty(), caught == scores.len()) {
             (false, _) => Status::Untrusted,

@@ -7,21 +7,30 @@ use serde_json::json;
 use super::args::{FollowUp, ReplayArgs};
 use super::{Session, Status};
 use crate::Error;
+use crate::explain::describe_stack;
 use crate::report::{Failure, Reproducer, Source, digest_text};
 use crate::search::{Coverage, Sweep};
 use crate::terminal::{say, warn};
 use crate::trial::{Trial, divergence};
 use crate::words::{count, time};
-use crate::world::RunOptions;
-use crate::world::record::Origin;
 use crate::world::run::has_hung;
+use crate::world::{Intervention, RunOptions};
 
 impl Session<'_> {
     pub(super) fn replay(&self, args: &ReplayArgs) -> Result<Status, Error> {
         let reproducer @ Reproducer { trial, plan, .. } = &self.load(&args.one)?;
         let (id, until) = (trial.id(), args.until.map(u64::from));
         let record = args.trace.is_some() || args.check_determinism || until.is_some();
-        let options = RunOptions { record, until, ..RunOptions::default() };
+        let pause = args.r#break.map(u64::from);
+        if pause.is_some() && !is_debugged() {
+            return Err(Error::Usage(
+                "--break needs a debugger; start the program as `gdb -ex run --args PROGRAM replay ...`"
+                    .to_owned(),
+            ));
+        }
+        let stop = until.map(|event| (event, Intervention::Stop));
+        let at_event = stop.or(pause.map(|event| (event, Intervention::Break)));
+        let options = RunOptions { record, at_event, ..RunOptions::default() };
         let mut outcome = trial.run(plan, options.clone())?;
         if args.check_determinism && !has_hung() {
             outcome.violation =
@@ -33,6 +42,10 @@ impl Session<'_> {
                 "--until {until}: the run has only {}",
                 count(events, "event")
             )));
+        }
+        if let Some(pause) = pause.filter(|pause| *pause > events) {
+            let events = count(events, "event");
+            return Err(Error::Usage(format!("--break {pause}: the run has only {events}")));
         }
         if let (Source::File(..), None, None) = (&reproducer.source, &outcome.violation, until) {
             let fired = |id| outcome.firings.iter().any(|firing| firing.fault == id);
@@ -56,7 +69,10 @@ impl Session<'_> {
             outcome.violation.iter().map(|v| reporter.failure_of_run(reproducer, v)).collect();
         if let Some(state) = &outcome.snapshot {
             self.tell(format_args!("{id} stopped at event #{events}, {state}"));
-            if let Some(Origin::Stack(stack)) = outcome.record.events.last().map(|e| &e.origin) {
+            let stack = outcome.record.events.last().and_then(|event| event.origin.stack());
+            let stack =
+                stack.map(|stack| describe_stack(trial.source_file(), &outcome.record, stack));
+            if let Some(stack) = stack.filter(|stack| !stack.is_empty()) {
                 self.tell(format_args!("its stack:\n{stack}"));
             }
         } else if failures.is_empty() {
@@ -129,6 +145,12 @@ impl Session<'_> {
         }));
         Ok(Status::of(&failures))
     }
+}
+
+/// Whether a debugger is attached. Only Linux says, so elsewhere the user is believed.
+fn is_debugged() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    !status.lines().any(|line| line.split_whitespace().eq(["TracerPid:", "0"]))
 }
 
 fn describe(coverage: &Coverage, random_images: usize) -> String {

@@ -1,4 +1,5 @@
-//! Makes a failing plan as small as it can while it still breaks the same invariant.
+//! Makes a failing plan as small as it can while it still shows the same symptom: it breaks the
+//! same invariant, with a message that differs only in its names and numbers.
 //!
 //! Passes repeat until none helps. The work is bounded by a count of runs and events and never by
 //! wall time, so one input always gives one result.
@@ -9,18 +10,18 @@ mod values;
 use crate::Error;
 use crate::disk::Survival;
 use crate::plan::{Anchor, FaultKind, Micros, Plan, StepId, When, WorldSettings};
-use crate::search::Sweep;
+use crate::search::{Sweep, symptom_of};
 use crate::terminal::Progress;
 use crate::trial::{Effort, Trial};
 use crate::words::count;
 use crate::world::run::has_hung;
 use crate::world::{Outcome, RunOptions};
-use perturb::perturbed;
+pub(crate) use perturb::perturbed;
 use values::{replaced, simpler};
 
-/// The budget, in events. Each run counts with its events, its polls and a fixed cost.
+/// The budget, as [`Outcome::work`] counts.
 const WORK_MAX: u64 = 30_000_000;
-const WORK_PER_RUN: u64 = 1_000;
+const WORK_PER_CHECK: u64 = 1_000;
 /// Plans up to this size are worth many tries for each deletion.
 const SMALL: usize = 40;
 /// Enough for the oracle to test every promise of a plan that is being shrunk, so that a deletion
@@ -83,16 +84,16 @@ impl Shrinker<'_> {
         }
     }
 
-    /// Adopts `candidate` if it breaks the same invariant.
+    /// Adopts `candidate` if it shows the same symptom.
     fn attempt(&mut self, candidate: Plan) -> bool {
         if self.work >= WORK_MAX || has_hung() || candidate == self.best {
             return false;
         }
         // A candidate that the scenario refuses is merely not a smaller case.
         let Ok(outcome) = self.trial.run(&candidate, RunOptions::default()) else { return false };
-        self.work += WORK_PER_RUN + outcome.record.count + outcome.polls / 4;
+        self.work += outcome.work();
         self.progress.advance(1);
-        let still_fails = outcome.invariant() == self.outcome.invariant();
+        let still_fails = symptom_of(&outcome) == symptom_of(&self.outcome);
         if still_fails {
             self.progress.describe(format_args!("runs, {} left", count(candidate.steps(), "step")));
             (self.best, self.outcome) = (candidate, outcome);
@@ -129,7 +130,7 @@ impl Shrinker<'_> {
             Effort { second_crashes, fails_calls: self.best.faults.len() > before, ..usual };
         let (coverage, found) =
             Sweep::new(self.trial, candidate, effort).and_then(|s| s.run()).ok()?;
-        self.work += WORK_PER_RUN * (coverage.checks + coverage.failed_calls);
+        self.work += WORK_PER_CHECK * (coverage.checks + coverage.failed_calls);
         found.filter(|found| (crashes(found) == 0) == (before == 0))
     }
 

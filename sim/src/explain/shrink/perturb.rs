@@ -7,7 +7,7 @@ use crate::random::{Ratio, Rng, mix};
 const MORE_BUGGIFY: Ratio = Ratio(1, 3);
 
 /// The plan on another schedule, often with one more thing changed.
-pub(super) fn perturbed(plan: &Plan, round: u64) -> Plan {
+pub(crate) fn perturbed(plan: &Plan, round: u64) -> Plan {
     let mut plan = plan.clone();
     let mut rng = Rng::new(mix(mix(plan.world.schedule.into(), plan.steps() as u64), round));
     plan.world.schedule = rng.word() as u32;

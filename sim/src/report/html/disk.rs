@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::disk::{Change, ChangeKind, Fate, FileAtCrash, site_text};
-use crate::explain::Cause;
+use crate::explain::LossKey;
 use crate::world::Outcome;
 use crate::world::record::{Incident, IncidentKind};
 
@@ -39,12 +39,12 @@ pub(super) struct ChangeRow {
     pub(super) needed: bool,
 }
 
-pub(super) fn views(outcome: &Outcome, cause: &Cause) -> Vec<DiskView> {
+pub(super) fn views(outcome: &Outcome, losses: &[LossKey]) -> Vec<DiskView> {
     let view = |incident: &Incident| {
         let (node, at) = (outcome.record.name(incident.lane), incident.at);
         let changes = &incident.report.changes;
         let row = |(index, change): (usize, &Change)| {
-            let needed = cause.losses.contains(&(incident.lane, change.id));
+            let needed = losses.contains(&(incident.lane, change.id));
             (needed || index + CHANGES_MAX >= changes.len()).then(|| ChangeRow {
                 what: change.to_string(),
                 fate: change.fate.to_string(),

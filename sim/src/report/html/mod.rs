@@ -1,7 +1,7 @@
 //! The report: one HTML file that needs nothing else.
 //!
-//! The template escapes all text. The timeline, the chart and the trace are drawn by a script from
-//! embedded JSON, which it inserts only as text.
+//! The template escapes all text. The diagrams and the trace are drawn by a script from embedded
+//! JSON, which it inserts only as text.
 
 mod disk;
 
@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::Failure;
 use crate::Error;
-use crate::explain::Cause;
+use crate::explain::{Excerpt, Explanation, Link, NearestPass, Place};
 use crate::plan::PlanText;
 use crate::world::Outcome;
 use crate::world::record::{Moment, Payload};
@@ -28,28 +28,34 @@ struct Page<'a> {
     replay_case: Option<String>,
     plan: &'a PlanText,
     disks: Vec<DiskView>,
+    chain: &'a [Link],
+    suspects: Vec<(&'a Place, Option<&'a Excerpt>)>,
+    nearest_pass: Option<&'a NearestPass>,
     has_series: bool,
     has_holders: bool,
     data: Value,
 }
 
-/// `outcome` is the recorded run of the shrunk plan.
 pub(super) fn render(
     failure: &Failure,
     replay_case: Option<String>,
     plan: &PlanText,
-    outcome: &Outcome,
-    cause: &Cause,
+    explanation: &Explanation,
 ) -> Result<String, Error> {
-    let data = data(outcome);
+    let Explanation { outcome, cause, losses, chain, suspects, excerpts, .. } = explanation;
+    let mut data = data(outcome);
+    data["chain"] = json!(chain);
     let page = Page {
         failure,
         message: failure.shrunk_message.as_ref().unwrap_or(&failure.message),
         promise: outcome.violation.as_ref().map_or("", |violation| violation.invariant.promise()),
-        cause: &cause.text,
+        cause,
         replay_case,
         plan,
-        disks: disk::views(outcome, cause),
+        disks: disk::views(outcome, losses),
+        chain,
+        suspects: suspects.iter().zip(excerpts.iter().map(Option::as_ref)).collect(),
+        nearest_pass: explanation.nearest_pass.as_ref(),
         has_series: data["series"] != json!([]),
         has_holders: data["holders"] != json!([]),
         data,
@@ -66,7 +72,7 @@ fn data(Outcome { record, .. }: &Outcome) -> Value {
     let [mut series, mut holders]: [BTreeMap<&str, Vec<Value>>; 2] = Default::default();
     for event in &record.events {
         let (at, kind, text) =
-            (position(event.at), event.payload.kind().name(), record.text(&event.payload));
+            (position(event.at), event.payload.kind().name(), record.text(event));
         events.push(json!([event.number, at, event.lane.0, kind, text, event.origin.line()]));
         match &event.payload {
             // The value goes as text, since a timestamp does not fit a JavaScript number.

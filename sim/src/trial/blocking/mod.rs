@@ -28,7 +28,7 @@ use crate::plan::{
 use crate::random::hash_of;
 use crate::world::{Outcome, RunOptions};
 use crate::{Error, Violation};
-use recording::{OpsState, Recording};
+use recording::{Broken, OpsState, Recording};
 use timeline::Timeline;
 
 /// The most operations, and the most crash points, of one workload. Each point holds a copy of the
@@ -92,10 +92,11 @@ impl<'a, Op: Clone + Debug> BlockingTrial<'a, Op> {
     pub(crate) fn refuse_if_untestable(&self, plan: &Plan) -> Result<(), Error> {
         let workload = self.workload(plan, &RunOptions::default()).1;
         let is_blind = |disk: &Disk| {
-            let check = self.recover(plan, disk.fork(), &workload.ops_state);
-            check.calls == 0 && check.violation.is_none()
+            let check =
+                self.recover(plan, disk.fork(), &workload.ops_state, &RunOptions::default());
+            check.calls == 0 && check.broken.is_none()
         };
-        let flaw = match workload.snapshots.last().filter(|_| workload.violation.is_none()) {
+        let flaw = match workload.snapshots.last().filter(|_| workload.broken.is_none()) {
             _ if workload.snapshots.len().max(plan.steps()) > POINTS_MAX => &format!(
                 "the workload has more than {POINTS_MAX} operations or crash points; make it shorter"
             ),
@@ -133,7 +134,7 @@ impl<'a, Op: Clone + Debug> BlockingTrial<'a, Op> {
         let work = || {
             let disk = Disk::new(plan.world.profile);
             disk.tear_sectors(plan.settings[TEAR_SECTORS] == true);
-            self.program.work(disk, &self.operations(plan), failure, spared)
+            self.program.work(disk, &self.operations(plan), failure, spared, options)
         };
         let cache = &mut *self.cache.borrow_mut();
         match cache.failed_workloads.iter().find(|(known, _)| *known == key) {
@@ -143,9 +144,15 @@ impl<'a, Op: Clone + Debug> BlockingTrial<'a, Op> {
         }
     }
 
-    fn recover(&self, plan: &Plan, image: Disk, ops_state: &OpsState) -> Recording {
+    fn recover(
+        &self,
+        plan: &Plan,
+        image: Disk,
+        ops_state: &OpsState,
+        options: &RunOptions,
+    ) -> Recording {
         let history = ops_state.history(&self.operations(plan));
-        Recording::of(image, None, |mount, _| self.program.check(mount, &history))
+        Recording::of(image, None, options, |mount, _| self.program.check(mount, &history))
     }
 
     /// Runs the plan's processes one after another, each on what the crash of the last has left.
@@ -164,19 +171,23 @@ impl<'a, Op: Clone + Debug> BlockingTrial<'a, Op> {
             if crashes.peek().is_none() && !options.survey && !options.record && !options.afresh {
                 // Nobody will look at the last check's calls, so only its verdict matters.
                 timeline.outcome.reused = cache.verdicts.contains_key(&hash);
-                let check =
-                    || self.program.check(&image.mount(), &ops.history(&self.operations(plan)));
+                let check = || {
+                    self.program
+                        .check(&image.mount(), &ops.history(&self.operations(plan)))
+                        .map(|broken| broken.violation)
+                };
                 let verdict = cache.verdicts.entry(hash).or_insert_with(check);
-                process = Rc::new(Recording::unrecorded(verdict.clone()));
+                process = Rc::new(Recording::unrecorded(verdict.clone().map(Broken::from)));
             } else if options.spared.is_empty() && !options.afresh {
-                let (key, recover) =
-                    (hash_of((workload.0, hash, crash)), || self.recover(plan, image, ops));
+                let (key, recover) = (hash_of((workload.0, hash, crash)), || {
+                    self.recover(plan, image, ops, options)
+                });
                 process = cached(&mut cache.latest_recovery, key, recover).1;
             } else {
-                process = Rc::new(self.recover(plan, image, ops));
+                process = Rc::new(self.recover(plan, image, ops, options));
             }
         }
-        let mut violation = process.violation.clone();
+        let mut violation = process.broken.clone().map(|broken| broken.violation);
         if let Some(hash) = state.filter(|_| !options.afresh) {
             let known = cache.verdicts.entry(hash).or_default();
             *known = violation.or(known.take());
@@ -239,5 +250,9 @@ impl<Op: Clone + Debug> Trial for BlockingTrial<'_, Op> {
 
     fn effort(&self) -> Effort {
         self.effort
+    }
+
+    fn source_file(&self) -> &'static str {
+        self.program.test_file
     }
 }

@@ -3,10 +3,11 @@
 use std::fmt::Debug;
 
 use super::history::{History, Ops};
-use super::recording::Recording;
+use super::recording::{Broken, Recording};
 use crate::disk::{ChangeId, Disk, Mount};
 use crate::plan::{Fault, StepId};
-use crate::world::run::catching;
+use crate::world::RunOptions;
+use crate::world::run::{Panic, catching};
 use crate::{Invariant, Violation};
 
 /// What a workload or a check returns. An error that is a [`Violation`] keeps its invariant.
@@ -37,35 +38,37 @@ impl<Op: Debug> Program<'_, Op> {
         ops: &[(StepId, Op)],
         failure: Option<&Fault>,
         spared: impl Iterator<Item = ChangeId>,
+        options: &RunOptions,
     ) -> Recording {
-        if let Some(violation) = self.judge(WORKS, || (self.setup)(&disk.mount())) {
-            return Recording::unrecorded(Some(violation));
+        if let Some(broken) = self.judge(WORKS, || (self.setup)(&disk.mount())) {
+            return Recording::unrecorded(Some(broken));
         }
         disk.kill_process();
         disk.sync_everything();
         disk.spare(spared);
-        Recording::of(disk, failure.cloned(), |mount, recorder| {
+        Recording::of(disk, failure.cloned(), options, |mount, recorder| {
             let workload = || (self.workload)(mount, &mut Ops { rest: ops.iter(), recorder });
             // An error is the right answer to a failed call.
             self.judge(WORKS, workload)
-                .filter(|broken| failure.is_none() || broken.invariant != WORKS)
+                .filter(|broken| failure.is_none() || broken.violation.invariant != WORKS)
         })
     }
 
-    pub(super) fn check(&self, mount: &Mount, history: &History<Op>) -> Option<Violation> {
+    pub(super) fn check(&self, mount: &Mount, history: &History<Op>) -> Option<Broken> {
         self.judge(RECOVERABLE, || (self.check)(mount, history))
     }
 
-    fn judge(&self, invariant: Invariant, body: impl FnOnce() -> Verdict) -> Option<Violation> {
+    fn judge(&self, invariant: Invariant, body: impl FnOnce() -> Verdict) -> Option<Broken> {
         match catching(body) {
             Ok(verdict) => verdict.err().map(|error| match error.downcast::<Violation>() {
-                Ok(violation) => *violation,
-                Err(error) => invariant.broken(error.to_string()),
+                Ok(violation) => (*violation).into(),
+                Err(error) => invariant.broken(error.to_string()).into(),
             }),
-            Err(panic) => {
-                let is_own = panic.starts_with(&format!("panicked at {}:", self.test_file));
+            Err(Panic { text, origin }) => {
+                let is_own = text.starts_with(&format!("panicked at {}:", self.test_file));
                 let is_verdict = is_own && invariant == RECOVERABLE;
-                Some(if is_verdict { invariant } else { Invariant::NO_PANIC }.broken(panic))
+                let invariant = if is_verdict { invariant } else { Invariant::NO_PANIC };
+                Some(Broken { violation: invariant.broken(text), origin })
             }
         }
     }

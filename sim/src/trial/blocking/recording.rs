@@ -9,8 +9,8 @@ use super::POINTS_MAX;
 use crate::Violation;
 use crate::disk::{Action, Call, Change, Disk, DiskFault, Mount, Notice, Site, Tap, Turn, eio};
 use crate::plan::{Fault, FaultKind, StepId, When};
-use crate::world::Reply;
-use crate::world::record::{Operation, Payload};
+use crate::world::record::{Operation, Origin, Payload, Stack};
+use crate::world::{Reply, RunOptions};
 
 /// What has become of a workload's operations so far.
 #[derive(Clone, Debug, Default, Hash)]
@@ -36,8 +36,21 @@ pub(super) struct Snapshot {
 pub(super) struct Entry {
     /// The number of the disk call that it stands for, or else of the next disk call.
     pub(super) call: u32,
-    pub(super) site: Option<Site>,
+    pub(super) origin: Origin,
     pub(super) payload: Payload,
+}
+
+/// A violation, with the stack if it was a panic.
+#[derive(Clone)]
+pub(super) struct Broken {
+    pub(super) violation: Violation,
+    pub(super) origin: Origin,
+}
+
+impl From<Violation> for Broken {
+    fn from(violation: Violation) -> Self {
+        Self { violation, origin: Origin::Unknown }
+    }
 }
 
 #[derive(Default)]
@@ -48,7 +61,7 @@ pub(super) struct Recording {
     pub(super) snapshots: Vec<Snapshot>,
     /// What a failed sync did to a file's writes.
     pub(super) dropped: Vec<Change>,
-    pub(super) violation: Option<Violation>,
+    pub(super) broken: Option<Broken>,
     pub(super) ops_state: OpsState,
     /// Whether the latest snapshot still holds.
     is_current: bool,
@@ -59,11 +72,14 @@ impl Recording {
     pub(super) fn of(
         disk: Disk,
         failure: Option<Fault>,
-        process: impl FnOnce(&Mount, &Recorder) -> Option<Violation>,
+        options: &RunOptions,
+        process: impl FnOnce(&Mount, &Recorder) -> Option<Broken>,
     ) -> Self {
         let (turn, recording) = Default::default();
-        let recorder = Arc::new(Recorder { disk: disk.clone(), failure, turn, recording });
-        let violation = process(&disk.mount().tapped(recorder.clone()), &recorder);
+        let takes_stacks = options.stacks.is_some();
+        let recorder =
+            Arc::new(Recorder { disk: disk.clone(), failure, takes_stacks, turn, recording });
+        let broken = process(&disk.mount().tapped(recorder.clone()), &recorder);
         let mut recording = std::mem::take(&mut *recorder.recording.lock());
         recording.take_snapshot(&disk, None);
         // Threads that the process has left behind reach nothing from here on.
@@ -73,16 +89,16 @@ impl Recording {
                 recording.dropped = changes;
             }
         }
-        Self { violation, ..recording }
+        Self { broken, ..recording }
     }
 
     /// A process of which only the verdict is known.
-    pub(super) fn unrecorded(violation: Option<Violation>) -> Self {
-        Self { violation, ..Self::default() }
+    pub(super) fn unrecorded(broken: Option<Broken>) -> Self {
+        Self { broken, ..Self::default() }
     }
 
-    fn add(&mut self, site: Option<Site>, payload: Payload) {
-        self.entries.push(Entry { call: self.calls + 1, site, payload });
+    fn add(&mut self, origin: Origin, payload: Payload) {
+        self.entries.push(Entry { call: self.calls + 1, origin, payload });
     }
 
     fn take_snapshot(&mut self, disk: &Disk, before: Option<StepId>) {
@@ -98,6 +114,7 @@ impl Recording {
 pub(super) struct Recorder {
     disk: Disk,
     failure: Option<Fault>,
+    takes_stacks: bool,
     turn: Mutex<()>,
     recording: Mutex<Recording>,
 }
@@ -109,7 +126,7 @@ impl Recorder {
         recording.take_snapshot(&self.disk, Some(operation.step));
         recording.ops_state.unknown.push(operation.step);
         recording.ops_state.started += 1;
-        recording.add(None, Payload::Invoked(operation.clone()));
+        recording.add(Origin::Unknown, Payload::Invoked(operation.clone()));
     }
 
     pub(super) fn end(&self, operation: Arc<Operation>, acknowledged: bool) {
@@ -117,7 +134,7 @@ impl Recorder {
         recording.ops_state.unknown.pop_if(|_| acknowledged);
         recording.is_current = false;
         let reply = if acknowledged { Reply::Acknowledged } else { Reply::Unknown };
-        recording.add(None, Payload::Replied(operation, reply(String::new())));
+        recording.add(Origin::Unknown, Payload::Replied(operation, reply(String::new())));
     }
 }
 
@@ -130,7 +147,10 @@ impl Tap for Recorder {
         recording.is_current = call.action.only_reads();
         let failure = self.failure.as_ref().filter(|f| f.when == When::Call(recording.calls + 1));
         let action = call.action.clone();
-        recording.add(Some(site), Payload::Disk(call, None));
+        recording.add(
+            Origin::Line(site).with(self.takes_stacks.then(Stack::capture)),
+            Payload::Disk(call, None),
+        );
         recording.calls += 1;
         match (failure, action) {
             (None, _) => {}

@@ -5,7 +5,7 @@ use super::recording::{Entry, OpsState, Recording};
 use crate::Violation;
 use crate::disk::{Action, ChangeId, CrashReport, Disk};
 use crate::plan::{Anchor, Fault, FaultKind, Plan, StepText, When};
-use crate::world::record::{Effect, Incident, IncidentKind, Lane, Moment, Origin, Payload, Strike};
+use crate::world::record::{Effect, IncidentKind, Lane, Moment, Origin, Payload, Strike};
 use crate::world::{CrashPoint, Firing, Outcome, RunOptions};
 
 const LANE: Lane = Lane(0);
@@ -25,6 +25,7 @@ impl Timeline {
     pub(super) fn new(plan: &Plan, options: &RunOptions) -> Self {
         let mut outcome = Outcome::default();
         (outcome.record.recording, outcome.record.lanes) = (options.record, vec![MACHINE.into()]);
+        outcome.record.follows_polls = options.follow_polls;
         let failure = plan.faults.iter().find(|fault| !fault.kind.is_crash()).cloned();
         let spared = options.spared.iter().map(|(_, change)| *change).collect();
         Self { outcome, steps: Vec::new(), failure, spared, survey: options.survey, elapsed: 0 }
@@ -76,9 +77,8 @@ impl Timeline {
         self.outcome.violation.clone_from(&violation);
         if let Some(violation) = violation {
             let at = self.at(process.calls + 1);
-            self.outcome
-                .record
-                .push(at, LANE, Origin::Unknown, 0, || Payload::Violation(violation));
+            let origin = process.broken.as_ref().map_or(Origin::Unknown, |b| b.origin.clone());
+            self.outcome.record.push(at, LANE, origin, 0, || Payload::Violation(violation));
         }
         let snapshots = if self.survey { &process.snapshots[..] } else { &[] };
         // A crash at the very start of a recovery adds nothing to the crash before it.
@@ -104,9 +104,9 @@ impl Timeline {
     }
 
     fn add_entries(&mut self, process: &Recording, count: usize) {
-        for Entry { call, site, payload } in &process.entries[..count] {
-            let (at, origin) = (self.at(*call), site.map_or(Origin::Unknown, Origin::Line));
-            self.outcome.record.push(at, LANE, origin, 0, || payload.clone());
+        for Entry { call, origin, payload } in &process.entries[..count] {
+            let at = self.at(*call);
+            self.outcome.record.push(at, LANE, origin.clone(), 0, || payload.clone());
             if let Payload::Invoked(operation) = payload {
                 self.outcome.operations += 1;
                 let text = self.outcome.record.recording.then(|| operation.op.to_string());
@@ -127,7 +127,7 @@ impl Timeline {
                 if !process.dropped.is_empty() {
                     let report =
                         CrashReport { changes: process.dropped.clone(), files: Vec::new() };
-                    self.add_incident(at, IncidentKind::FailedSync(*site), report);
+                    self.add_incident(at, IncidentKind::FailedSync(origin.site()), report);
                 }
             }
         }
@@ -145,6 +145,6 @@ impl Timeline {
     }
 
     fn add_incident(&mut self, at: Moment, kind: IncidentKind, report: CrashReport) {
-        self.outcome.record.incidents.push(Incident { at, lane: LANE, kind, report });
+        self.outcome.record.push_incident(at, LANE, kind, report);
     }
 }

@@ -40,6 +40,10 @@ impl Engine {
         match *self {}
     }
 
+    pub(crate) fn skip_random(&self, _count: u64) {
+        match *self {}
+    }
+
     pub(crate) fn forget_finished_tasks(&self) {
         match *self {}
     }

@@ -75,6 +75,11 @@ impl Engine {
         self.handle.kill(tasks.0.id());
     }
 
+    /// Draws numbers from the generator that orders the tasks, which changes the order from now on.
+    pub(crate) fn skip_random(&self, count: u64) {
+        (0..count).for_each(|_| _ = madsim::rand::random::<u64>());
+    }
+
     /// madsim keeps a record of each finished task until it is asked to count them.
     pub(crate) fn forget_finished_tasks(&self) {
         self.handle.metrics().num_tasks();

@@ -1,11 +1,9 @@
 //! One event: when and where it happened, and what led to it.
 
-use std::backtrace::Backtrace;
 use std::fmt;
-use std::sync::Arc;
 use std::time::Duration;
 
-use super::Payload;
+use super::{Payload, PollId, Stack};
 use crate::disk::{Site, site_text};
 use crate::words::time;
 
@@ -58,16 +56,37 @@ impl fmt::Display for Moment {
 pub(crate) enum Origin {
     Unknown,
     Line(Site),
-    Stack(Arc<Backtrace>),
+    /// The whole stack, and the line if that is known too.
+    Stack(Stack, Option<Site>),
 }
 
 impl Origin {
+    pub(crate) fn site(&self) -> Option<Site> {
+        match self {
+            Self::Line(site) => Some(site),
+            Self::Stack(_, site) => *site,
+            Self::Unknown => None,
+        }
+    }
+
+    pub(crate) fn stack(&self) -> Option<&Stack> {
+        match self {
+            Self::Stack(stack, _) => Some(stack),
+            Self::Line(_) | Self::Unknown => None,
+        }
+    }
+
+    /// Adds `stack`, unless it has one already.
+    pub(crate) fn with(self, stack: Option<Stack>) -> Self {
+        match stack.filter(|_| self.stack().is_none()) {
+            Some(stack) => Self::Stack(stack, self.site()),
+            None => self,
+        }
+    }
+
     /// It as `file:line`.
     pub(crate) fn line(&self) -> Option<String> {
-        match self {
-            Self::Line(site) => Some(site_text(site)),
-            Self::Unknown | Self::Stack(_) => None,
-        }
+        self.site().map(site_text)
     }
 }
 
@@ -82,7 +101,12 @@ pub(crate) enum Entity<'a> {
     Subject(&'a str),
 }
 
-impl Entity<'_> {
+impl<'a> Entity<'a> {
+    pub(crate) fn name(self) -> &'a str {
+        let (Self::File(name) | Self::Key(name) | Self::Subject(name)) = self;
+        name
+    }
+
     /// Whether it has this name, or lies in the directory that does.
     pub(crate) fn is_named(self, name: &str) -> bool {
         match self {
@@ -94,11 +118,13 @@ impl Entity<'_> {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Event {
-    /// Counts from 1. A log line has none.
+    /// Counts from 1. What only a recording has, such as a log line, has no number.
     pub(crate) number: Option<u64>,
     pub(crate) at: Moment,
     pub(crate) lane: Lane,
     pub(crate) task: Option<TaskId>,
+    /// The poll in which it happened, if the run follows polls.
+    pub(crate) poll: Option<PollId>,
     /// The event that led to this one: the task's previous event, or a later one of the task that
     /// spawned it, woke it or sent it a message.
     pub(crate) parent: Option<EventId>,

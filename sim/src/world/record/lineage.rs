@@ -9,7 +9,7 @@ use std::task::{Context, Wake, Waker};
 
 use parking_lot::Mutex;
 
-use super::{EventId, TaskId};
+use super::{EventId, PollId, Stack, TaskId, Wakeup};
 
 thread_local! {
     static RUNNING: RefCell<Option<Arc<Lineage>>> = const { RefCell::new(None) };
@@ -20,12 +20,54 @@ pub(crate) struct Lineage {
     task: TaskId,
     latest: Mutex<Option<EventId>>,
     executor: Mutex<Waker>,
+    polls: Mutex<Polls>,
+}
+
+/// A task's place among the polls, if the run follows them.
+#[derive(Default)]
+struct Polls {
+    latest: Option<PollId>,
+    /// Whether the latest poll's stacks are asked for.
+    takes_stacks: bool,
+    /// The first wakeup since the latest poll began.
+    woken_by: Option<Wakeup>,
 }
 
 impl Lineage {
     /// The lineage of a task that the running one has just spawned.
     pub(crate) fn new(task: TaskId) -> Arc<Self> {
-        Arc::new(Self { task, latest: latest().into(), executor: Waker::noop().clone().into() })
+        let (executor, polls) =
+            (Waker::noop().clone(), Polls { woken_by: wakeup(), ..Polls::default() });
+        Arc::new(Self {
+            task,
+            latest: latest().into(),
+            executor: executor.into(),
+            polls: polls.into(),
+        })
+    }
+
+    pub(crate) fn task(&self) -> TaskId {
+        self.task
+    }
+
+    pub(crate) fn latest_poll(&self) -> Option<PollId> {
+        self.polls.lock().latest
+    }
+
+    /// Numbers the poll that is about to begin. Gives the one before it, and what has led to it.
+    pub(crate) fn begin_poll(
+        &self,
+        poll: Option<PollId>,
+        takes_stacks: bool,
+    ) -> (Option<PollId>, Option<Wakeup>) {
+        let next = Polls { latest: poll, takes_stacks, woken_by: None };
+        let before = std::mem::replace(&mut *self.polls.lock(), next);
+        (before.latest, before.woken_by)
+    }
+
+    /// Has the executor poll the task again.
+    pub(crate) fn schedule(&self) {
+        self.executor.lock().wake_by_ref();
     }
 
     /// Polls the task through `poll`.
@@ -50,8 +92,23 @@ impl Lineage {
 impl Wake for Lineage {
     fn wake(self: Arc<Self>) {
         self.learn_of(latest());
-        self.executor.lock().wake_by_ref();
+        let wakeup = wakeup();
+        let mut polls = self.polls.lock();
+        polls.woken_by = polls.woken_by.take().or(wakeup);
+        self.schedule();
     }
+}
+
+/// The poll that is running, and the stack here if that poll's stacks are asked for.
+pub(crate) fn here() -> Option<(PollId, Option<Stack>)> {
+    RUNNING.with_borrow(|running| {
+        let polls = running.as_ref()?.polls.lock();
+        Some((polls.latest?, polls.takes_stacks.then(Stack::capture)))
+    })
+}
+
+fn wakeup() -> Option<Wakeup> {
+    here().map(|(poll, stack)| Wakeup { poll, stack })
 }
 
 /// The latest event that the running task knows of.

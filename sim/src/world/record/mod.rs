@@ -6,13 +6,19 @@
 mod event;
 pub(super) mod lineage;
 mod payload;
+mod polls;
+pub(super) mod stack;
+mod text;
 
 use std::collections::BTreeMap;
-use std::fmt;
+use std::ops::Index;
 
 pub(crate) use event::{Entity, Event, EventId, Lane, Moment, Origin, TaskId};
 pub use payload::Reply;
 pub(crate) use payload::{Effect, Kind, Operation, Payload, Request, written};
+pub(crate) use polls::{PollId, TaskPoll, Wait, Wakeup};
+pub(crate) use stack::Stack;
+pub(crate) use text::Decoder;
 
 use crate::disk::{CrashReport, Site};
 use crate::plan::{FaultKind, StepId};
@@ -38,6 +44,11 @@ pub(crate) struct Incident {
     pub(crate) lane: Lane,
     pub(crate) kind: IncidentKind,
     pub(crate) report: CrashReport,
+    /// How many numbered events came before it.
+    pub(crate) number: u64,
+    /// The latest event at that moment, if the run is recorded. For a supposed power loss, it is
+    /// the promise.
+    pub(crate) event: Option<EventId>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,9 +61,14 @@ pub(crate) enum IncidentKind {
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Record {
-    /// Whether `events` is kept. All the other fields always are.
+    /// Whether `events` is kept.
     pub(crate) recording: bool,
     pub(crate) events: Vec<Event>,
+    /// Whether `polls` and `waits` are kept too.
+    pub(crate) follows_polls: bool,
+    pub(crate) polls: Vec<TaskPoll>,
+    pub(crate) waits: Vec<Wait>,
+    pub(crate) decoder: Option<Decoder>,
     pub(crate) digest: u64,
     /// How many events there have been, without log lines.
     pub(crate) count: u64,
@@ -100,9 +116,48 @@ impl Record {
     ) {
         if self.events.len() < RECORDED_MAX {
             let (task, parent) = lineage::advance(EventId(self.events.len()));
+            let (poll, origin) = match lineage::here() {
+                Some((poll, stack)) => (Some(poll), origin.with(stack)),
+                None => {
+                    // Blocking code is one long task.
+                    let is_blocking = matches!(at, Moment::Call(_));
+                    let previous = self.events.last().filter(|_| is_blocking).and_then(|e| e.poll);
+                    (self.push_poll(TaskPoll { at, lane, task, previous, woken_by: None }), origin)
+                }
+            };
             let digest = self.digest;
-            self.events.push(Event { number, at, lane, task, parent, origin, payload, digest });
+            let event = Event { number, at, lane, task, poll, parent, origin, payload, digest };
+            self.events.push(event);
         }
+    }
+
+    /// The id that the next poll will get, if it is to be kept.
+    pub(super) fn next_poll(&self) -> Option<PollId> {
+        Some(PollId(self.polls.len())).filter(|id| self.follows_polls && id.0 < RECORDED_MAX)
+    }
+
+    pub(super) fn push_poll(&mut self, poll: TaskPoll) -> Option<PollId> {
+        self.next_poll().inspect(|_| self.polls.push(poll))
+    }
+
+    pub(crate) fn push_incident(
+        &mut self,
+        at: Moment,
+        lane: Lane,
+        kind: IncidentKind,
+        report: CrashReport,
+    ) {
+        let (number, event) = (self.count, self.latest());
+        self.incidents.push(Incident { at, lane, kind, report, number, event });
+    }
+
+    pub(crate) fn latest(&self) -> Option<EventId> {
+        self.events.len().checked_sub(1).map(EventId)
+    }
+
+    /// The events in order, each with its id.
+    pub(crate) fn iter(&self) -> impl DoubleEndedIterator<Item = (EventId, &Event)> + Clone {
+        self.events.iter().enumerate().map(|(index, event)| (EventId(index), event))
     }
 
     /// How often each kind of fault in the plan has taken effect.
@@ -122,19 +177,20 @@ impl Record {
     pub(crate) fn name(&self, lane: Lane) -> &str {
         self.lanes.get(lane.0).map_or("", String::as_str)
     }
+}
 
-    /// One line of a trace.
-    pub(crate) fn line(&self, event: &Event) -> impl fmt::Display {
-        fmt::from_fn(move |f| {
-            let number = event.number.map(|number| format!("#{number}")).unwrap_or_default();
-            let (millis, lane) = (event.at.ticks() as f64 / 1e6, self.name(event.lane));
-            let (kind, text) = (event.payload.kind().name(), self.text(&event.payload));
-            write!(f, "{number:>7} {millis:>11.3} ms  {lane:<9} {kind:<6} {text}")?;
-            let parent = event.parent.map(|parent| &self.events[parent.0]);
-            if let Some(number) = parent.filter(|p| p.task != event.task).and_then(|p| p.number) {
-                write!(f, "  [after #{number}]")?;
-            }
-            event.origin.line().iter().try_for_each(|line| write!(f, "  ({line})"))
-        })
+impl Index<EventId> for Record {
+    type Output = Event;
+
+    fn index(&self, id: EventId) -> &Event {
+        &self.events[id.0]
+    }
+}
+
+impl Index<PollId> for Record {
+    type Output = TaskPoll;
+
+    fn index(&self, id: PollId) -> &TaskPoll {
+        &self.polls[id.0]
     }
 }

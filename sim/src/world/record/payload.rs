@@ -1,22 +1,21 @@
-//! What an event says, as data, and the words for it.
+//! What an event says, as data.
 
 use std::fmt::{self, Debug, Display};
+use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use crashlab_env::meta_store::{Compare, LeaseId, Txn, Write};
+use crashlab_env::meta_store::{LeaseId, Txn, Write};
 use crashlab_env::shared_log::Offset;
 use crashlab_env::{Condition, ObjectKey, Probe};
 use tracing::Level;
 
-use super::{Entity, Lane, Record, Strike};
+use super::{Entity, Lane, Strike};
 use crate::Violation;
 use crate::disk::{Action, Call, Survival};
 use crate::plan::StepId;
-use crate::random::hash_of;
-use crate::words::{count, time};
 
 /// An operation of the plan.
 pub(crate) struct Operation {
@@ -99,11 +98,13 @@ pub(crate) enum Payload {
     Invoked(Arc<Operation>),
     Replied(Arc<Operation>, Reply),
     /// A disk call, and its error if it failed.
-    Disk(Call, Option<String>),
+    Disk(Call, Option<Arc<io::Error>>),
     /// A request leaves its caller for a service.
     Request(Lane, Arc<Request>),
     /// A service acts on a caller's request, or refuses it with this error.
     Served(Lane, Arc<Request>, Option<String>),
+    /// A caller gets no answer from a service, for this reason.
+    CallFailed(Lane, Arc<Request>, &'static str),
     LeaseExpired(LeaseId),
     /// A service is emptied of everything under a prefix.
     Wiped(String),
@@ -111,6 +112,8 @@ pub(crate) enum Payload {
     Fault(Strike, Effect),
     /// The oracle begins to recover from a power loss that it supposes on this lane.
     Supposed(Lane, Survival),
+    /// The scenario declares something to be durable, and the oracle will test that.
+    Promised,
     Healed,
     Probe(Probe),
     ProcessStarted,
@@ -168,13 +171,39 @@ impl Payload {
             Self::Invoked(_) | Self::Replied(..) => Kind::Op,
             Self::Disk(..) => Kind::Disk,
             Self::Request(..) | Self::Served(..) | Self::Message(..) => Kind::Remote,
-            Self::LeaseExpired(_) | Self::Wiped(_) => Kind::Remote,
+            Self::CallFailed(..) | Self::LeaseExpired(_) | Self::Wiped(_) => Kind::Remote,
+            Self::Promised => Kind::Note,
             Self::Fault(..) | Self::Supposed(..) | Self::Healed => Kind::Fault,
             Self::Probe(_) => Kind::Probe,
             Self::ProcessStarted | Self::ProcessExited => Kind::Node,
             Self::Note { .. } | Self::Published { .. } | Self::Assigned { .. } => Kind::Note,
             Self::Violation(_) => Kind::Violation,
             Self::Log(..) => Kind::Log,
+        }
+    }
+
+    /// Whether it tells the code under test, or that code tells, that something has gone wrong.
+    pub(crate) fn is_error(&self) -> bool {
+        match self {
+            // These are how programs find out whether a name exists.
+            Self::Disk(Call { action, .. }, Some(error)) => !matches!(
+                (action, error.kind()),
+                (Action::CreateDir, ErrorKind::AlreadyExists)
+                    | (Action::RemoveFile | Action::RemoveDir | Action::List, ErrorKind::NotFound)
+            ),
+            Self::CallFailed(..) => true,
+            Self::Log(from, _) => *from.level() <= Level::WARN,
+            _ => false,
+        }
+    }
+
+    /// Whether it changes what a disk or a service holds.
+    pub(crate) fn changes_storage(&self) -> bool {
+        match self {
+            Self::Disk(call, None) => !call.action.only_reads(),
+            Self::Served(_, request, None) => request.writes(),
+            Self::Wiped(_) | Self::LeaseExpired(_) => true,
+            _ => false,
         }
     }
 
@@ -198,7 +227,9 @@ impl Payload {
             Self::Disk(Call { path, .. }, _) | Self::Fault(_, Effect::Damage(path, _)) => {
                 vec![Entity::File(path)]
             }
-            Self::Request(_, request) | Self::Served(_, request, _) => request.keys(),
+            Self::Request(_, request)
+            | Self::Served(_, request, _)
+            | Self::CallFailed(_, request, _) => request.keys(),
             Self::Note { subject: Some(subject), .. }
             | Self::Published { series: subject, .. }
             | Self::Assigned { subject, .. } => vec![Entity::Subject(subject)],
@@ -208,6 +239,11 @@ impl Payload {
 }
 
 impl Request {
+    pub(crate) fn writes(&self) -> bool {
+        use Request::{Commit, Delete, DeleteBefore, Produce, Put, Revoke};
+        matches!(self, Put(..) | Delete(_) | Commit(_) | Revoke(_) | Produce(_) | DeleteBefore(_))
+    }
+
     fn keys(&self) -> Vec<Entity<'_>> {
         match self {
             Self::Put(key, ..) | Self::Get(key) | Self::Delete(key) => {
@@ -228,104 +264,5 @@ pub(crate) fn written(write: &Write) -> Option<(&str, Option<&Bytes>)> {
         Write::Put(key, value, _) => Some((key, Some(value))),
         Write::Delete(key) => Some((key, None)),
         _ => None,
-    }
-}
-
-impl Display for Request {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Put(key, data, condition) => {
-                write!(f, "put {key}, {} B, hash {:08x}", data.len(), hash_of(data) >> 32)?;
-                match condition {
-                    Condition::Always => Ok(()),
-                    Condition::Absent => f.write_str(", if it is absent"),
-                    Condition::Matches(_) => f.write_str(", if it is unchanged"),
-                }
-            }
-            Self::Get(key) => write!(f, "get {key}"),
-            Self::Delete(key) => write!(f, "delete {key}"),
-            Self::List(prefix) => write!(f, "list {prefix:?}"),
-            Self::Commit(Txn { compares, writes }) => {
-                f.write_str("commit")?;
-                writes.iter().filter_map(written).try_for_each(|(key, value)| match value {
-                    Some(value) => write!(f, " {key} = {};", String::from_utf8_lossy(value)),
-                    None => write!(f, " {key} deleted;"),
-                })?;
-                compares.iter().try_for_each(|compare| match compare {
-                    Compare::Exists(key) => write!(f, " if {key} exists;"),
-                    Compare::Modified(key, at) if at.0 == 0 => write!(f, " if {key} is absent;"),
-                    Compare::Modified(key, at) => write!(f, " if {key} is at revision {};", at.0),
-                    other => write!(f, " if {other:?};"),
-                })
-            }
-            Self::Watch(prefix) => write!(f, "watch {prefix:?}"),
-            Self::Grant(ttl) => write!(f, "grant a lease of {}", time(*ttl)),
-            Self::KeepAlive(lease) => write!(f, "renew lease {}", lease.0),
-            Self::Revoke(lease) => write!(f, "revoke lease {}", lease.0),
-            Self::Produce(records) => {
-                let size: usize = records.iter().map(Bytes::len).sum();
-                write!(f, "produce {}, {size} B", count(records.len(), "record"))
-            }
-            Self::Fetch(from) => write!(f, "fetch from offset {}", from.0),
-            Self::Bounds => f.write_str("get the first and last offsets"),
-            Self::DeleteBefore(offset) => write!(f, "delete before offset {}", offset.0),
-        }
-    }
-}
-
-impl Record {
-    /// What an event says, in words.
-    pub(crate) fn text(&self, payload: &Payload) -> String {
-        let name = |lane: &Lane| self.name(*lane);
-        match payload {
-            Payload::Invoked(operation) => operation.op.to_string(),
-            Payload::Replied(operation, reply) => format!("{}: {reply}", operation.op),
-            Payload::Disk(call, None) => call.to_string(),
-            Payload::Disk(call, Some(error)) => format!("{call} failed: {error}"),
-            Payload::Request(to, request) => format!("to {}: {request}", name(to)),
-            Payload::Served(from, request, None) => format!("from {}: {request}", name(from)),
-            Payload::Served(from, request, Some(error)) => {
-                format!("from {}: {request}: {error}", name(from))
-            }
-            Payload::LeaseExpired(lease) => format!("lease {} expires", lease.0),
-            Payload::Wiped(prefix) => format!("everything under {prefix:?} is deleted"),
-            Payload::Message(to, frame) => format!("send {} B to {}", frame.len(), name(to)),
-            Payload::Fault(strike, effect) => format!("{}{}", strike.kind, self.effect(effect)),
-            Payload::Supposed(lane, survival) => {
-                format!("if {} loses power, {survival}", name(lane))
-            }
-            Payload::Healed => "faults stop".to_owned(),
-            Payload::Probe(probe) => probe.name().to_owned(),
-            Payload::ProcessStarted => "process starts".to_owned(),
-            Payload::ProcessExited => "process exits".to_owned(),
-            Payload::Note { text, .. } => text.clone(),
-            Payload::Published { series, value } => format!("{series} = {value}"),
-            Payload::Assigned { subject, holder } => {
-                format!("{subject} is held by {}", holder.as_deref().unwrap_or("nobody"))
-            }
-            Payload::Violation(violation) => violation.to_string(),
-            Payload::Log(from, fields) => format!("{} {}:{fields}", from.level(), from.target()),
-        }
-    }
-
-    fn effect(&self, effect: &Effect) -> String {
-        match effect {
-            Effect::Plain => String::new(),
-            Effect::Lasts(lasts) => format!(" for {}", time(*lasts)),
-            Effect::ChangesLost { lost, unsynced } => {
-                format!(": {lost} of {unsynced} unsynced changes lost or torn")
-            }
-            Effect::Cut(links, lasts) => {
-                let link = |(from, to): &(Lane, Lane)| {
-                    format!("{} to {}", self.name(*from), self.name(*to))
-                };
-                let lasts =
-                    lasts.map(|lasts| self.effect(&Effect::Lasts(lasts))).unwrap_or_default();
-                format!("{lasts}, from {}", links.iter().map(link).collect::<Vec<_>>().join(", "))
-            }
-            Effect::Damage(path, range) => format!(" in {path} at {range:?}"),
-            Effect::ClockRate { percent } => format!(" to {percent}% of the true rate"),
-            Effect::ClockJump { millis } => format!(" by {millis} ms"),
-        }
     }
 }

@@ -25,7 +25,12 @@ pub(super) async fn run_world<F>(
 where
     F: Future<Output = Result<(), Violation>> + Send + 'static,
 {
-    let record = Record { recording: setup.options.record, ..Record::default() };
+    let record = Record {
+        recording: setup.options.record,
+        follows_polls: setup.options.follow_polls,
+        decoder: Some(setup.decoder),
+        ..Record::default()
+    };
     let world = World(Arc::new(Shared {
         engine,
         setup,
@@ -55,15 +60,20 @@ where
             Err(violation) => inner.fail(violation),
         }
     });
-    world.supervise().await;
+    let ran_out_of_time = world.supervise().await;
     let simulated = world.now();
+    world.describe_services();
+    if ran_out_of_time && setup.options.follow_polls {
+        world.list_waits().await;
+    }
     drop(main);
     RECORDING.set(None);
     world.tear_down(simulated).await
 }
 
 impl World {
-    async fn supervise(&self) {
+    /// Waits for the verdict, and says whether it is that time ran out.
+    async fn supervise(&self) -> bool {
         let setup = &self.0.setup;
         while !self.is_over() {
             // Healing does not cut short a pause or a downtime that has begun.
@@ -86,7 +96,9 @@ impl World {
                     time(setup.converge_limit)
                 )),
             });
+            return true;
         }
+        false
     }
 
     /// Stops the faults, and the processes from lane `first` on.

@@ -7,7 +7,7 @@ use tracing::field::{Field, Visit};
 use tracing_subscriber::layer::{Context, Layer};
 
 use crate::world::World;
-use crate::world::record::{Moment, Origin, Payload};
+use crate::world::record::{Origin, Payload};
 
 thread_local! {
     /// The world that is being recorded on this thread.
@@ -37,7 +37,7 @@ impl<S: tracing::Subscriber> Layer<S> for LogLayer {
         };
         let mut fields = Fields(String::new());
         event.record(&mut fields);
-        let (at, line) = (Moment::Time(world.now()), Payload::Log(event.metadata(), fields.0));
-        world.0.state.lock().record.keep(None, at, world.current_lane(), Origin::Unknown, line);
+        let line = Payload::Log(event.metadata(), fields.0);
+        world.annotate(&mut world.0.state.lock(), world.current_lane(), Origin::Unknown, line);
     }
 }

@@ -1,6 +1,7 @@
 //! One run on a fresh thread, with a watchdog outside the simulation.
 
 pub(crate) mod abort;
+mod intervention;
 mod lifecycle;
 mod log;
 mod outcome;
@@ -14,8 +15,8 @@ use std::time::Duration;
 
 use tracing_subscriber::layer::SubscriberExt;
 
-pub(crate) use outcome::{CrashPoint, Outcome, RunOptions, Setup};
-pub(crate) use panics::{catching, install_panic_hook};
+pub(crate) use outcome::{CrashPoint, Intervention, Outcome, RunOptions, Setup};
+pub(crate) use panics::{Panic, catching, install_panic_hook};
 
 use super::{World, engine};
 use crate::Violation;
@@ -53,6 +54,8 @@ where
     F: Future<Output = Result<(), Violation>> + Send + 'static,
 {
     let limit = match &*WATCHDOG {
+        // Somebody who steps through a task may take as long as they like.
+        Ok(_) if matches!(setup.options.at_event, Some((_, Intervention::Break))) => Duration::MAX,
         Ok(limit) => *limit,
         Err(error) => return Outcome::untrusted(error),
     };

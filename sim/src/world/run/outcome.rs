@@ -1,12 +1,13 @@
 //! What goes into a run, and what comes out.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::disk::{ChangeId, Disk};
 use crate::plan::{Fault, StepId, WorldSettings};
 use crate::world::Firing;
-use crate::world::record::{Lane, Record};
+use crate::world::record::{Decoder, Lane, PollId, Record};
 use crate::{Invariant, Violation};
 
 /// Everything about a simulated run but the scenario's own code.
@@ -18,6 +19,7 @@ pub(crate) struct Setup {
     pub(crate) bug: Option<&'static str>,
     pub(crate) time_limit: Duration,
     pub(crate) converge_limit: Duration,
+    pub(crate) decoder: Decoder,
     pub(crate) options: RunOptions,
 }
 
@@ -26,14 +28,36 @@ pub(crate) struct Setup {
 pub(crate) struct RunOptions {
     /// Keep the events, and the `tracing` output of the code under test.
     pub(crate) record: bool,
-    /// Stop at the event with this number.
-    pub(crate) until: Option<u64>,
+    /// Keep the polls of tasks too, and list what each task waits for if time runs out.
+    pub(crate) follow_polls: bool,
+    /// Keep a stack for each event and wakeup of these polls. Blocking code keeps them all.
+    pub(crate) stacks: Option<Arc<BTreeSet<PollId>>>,
+    /// Called before each poll that is followed.
+    pub(crate) on_poll: Option<fn(PollId)>,
+    /// What to do at the event with this number.
+    pub(crate) at_event: Option<(u64, Intervention)>,
     /// Changes that survive whatever would have lost them.
     pub(crate) spared: Vec<(Lane, ChangeId)>,
     /// List the crash points.
     pub(crate) survey: bool,
     /// Run everything again, even if the trial has kept part of an earlier run.
     pub(crate) afresh: bool,
+}
+
+impl RunOptions {
+    pub(crate) fn following_polls() -> Self {
+        Self { record: true, follow_polls: true, ..Self::default() }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Intervention {
+    /// Ends the run, and describes the state of the world.
+    Stop,
+    /// Stops in the debugger.
+    Break,
+    /// Goes on with another schedule, which this number picks.
+    Reschedule(u64),
 }
 
 /// The moment just before an I/O call, at which a crash could strike.
@@ -73,6 +97,13 @@ impl Outcome {
     /// A run that gave no result of its own.
     pub(crate) fn untrusted(reason: impl Into<String>) -> Self {
         Self { violation: Some(Invariant::SIMULATED.broken(reason)), ..Self::default() }
+    }
+
+    /// Roughly what the run cost, in events. Budgets count this and not time, so that one input
+    /// always gives one result.
+    pub(crate) fn work(&self) -> u64 {
+        const PER_RUN: u64 = 1_000;
+        PER_RUN + self.record.count + self.polls / 4
     }
 
     pub(crate) fn invariant(&self) -> Option<&'static str> {

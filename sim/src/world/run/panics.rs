@@ -4,9 +4,19 @@ use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Once;
 
+use crate::world::record::{Origin, Stack};
+
+/// A panic that was caught.
+pub(crate) struct Panic {
+    /// It begins with `panicked`.
+    pub(crate) text: String,
+    pub(crate) origin: Origin,
+}
+
 thread_local! {
     /// `Some` while a task runs on this thread, holding the text of its latest panic.
     static CAUGHT: Cell<Option<String>> = const { Cell::new(None) };
+    static CAUGHT_AT: Cell<Option<Stack>> = const { Cell::new(None) };
 }
 
 /// Makes panics of simulated tasks silent, and keeps their text. Others print as before.
@@ -21,6 +31,7 @@ pub(crate) fn install_panic_hook() {
                 previous(info);
             }
             if caught.is_some() {
+                CAUGHT_AT.set(Some(Stack::capture()));
                 let place = info.location().map(|at| format!("{}:{}", at.file(), at.line()));
                 let message = info.payload_as_str().unwrap_or("no message");
                 CAUGHT.set(Some(format!("panicked at {}: {message}", place.unwrap_or_default())));
@@ -29,8 +40,8 @@ pub(crate) fn install_panic_hook() {
     });
 }
 
-/// Runs `body`, and gives the text of its panic if it has one.
-pub(crate) fn catching<T>(body: impl FnOnce() -> T) -> Result<T, String> {
+/// Runs `body`, and gives its panic if it has one.
+pub(crate) fn catching<T>(body: impl FnOnce() -> T) -> Result<T, Panic> {
     let outer = CAUGHT.replace(Some(String::new()));
     let result = catch_unwind(AssertUnwindSafe(body));
     let caught = CAUGHT.replace(outer);
@@ -38,6 +49,8 @@ pub(crate) fn catching<T>(body: impl FnOnce() -> T) -> Result<T, String> {
     result.map_err(|payload| {
         let text = payload.downcast_ref::<String>().map(String::as_str);
         let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
-        caught.filter(|own| !own.is_empty()).unwrap_or_else(|| format!("panicked: {text}"))
+        let text =
+            caught.filter(|own| !own.is_empty()).unwrap_or_else(|| format!("panicked: {text}"));
+        Panic { text, origin: Origin::Unknown.with(CAUGHT_AT.take()) }
     })
 }

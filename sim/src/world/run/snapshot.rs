@@ -1,37 +1,43 @@
 //! The state of a world in words, for `--until` and for a run that does not end.
 
-use std::backtrace::{Backtrace, BacktraceStatus};
-use std::sync::Arc;
+use std::time::Duration;
 
 use crate::disk::{Fate, Survival, site_text};
 use crate::words::{count, time};
-use crate::world::record::Origin;
 use crate::world::{State, World};
 
+/// The most keys of one service that are listed.
+const KEYS_SHOWN: usize = 200;
+
 impl World {
-    /// Ends the run if its latest event is the one that it was told to stop at.
-    pub(in crate::world) fn stop_if_asked(&self, state: &mut State) {
-        if self.0.setup.options.until != Some(state.record.count) {
-            return;
+    /// Adds what the services hold to the state of a run that was told to stop. That waits until
+    /// the last poll has ended, since a service is locked while its checkers run.
+    pub(super) fn describe_services(&self) {
+        let state = &mut *self.0.state.lock();
+        let Some(snapshot) = &mut state.snapshot else { return };
+        for (lane, contents) in &state.services {
+            let (name, contents) = (state.record.name(*lane), contents());
+            *snapshot += &format!("\n{name} holds {}", count(contents.len(), "item"));
+            for (key, data) in contents.iter().take(KEYS_SHOWN) {
+                let meaning = state.record.data_text(key.as_deref().unwrap_or(name), data);
+                *snapshot += &format!("\n  {}: {meaning}", key.as_deref().unwrap_or("a record"));
+            }
         }
-        // This captures nothing unless `RUST_BACKTRACE` is set.
-        let stack =
-            Some(Backtrace::capture()).filter(|stack| stack.status() == BacktraceStatus::Captured);
-        if let Some((event, stack)) = state.record.events.last_mut().zip(stack) {
-            event.origin = Origin::Stack(Arc::new(stack));
-        }
-        let phase = if state.healed_at.is_some() { "after" } else { "in" };
-        let mut lines = vec![format!("at {}, {phase} the fault phase", time(self.now()))];
-        lines.extend(state.history.in_flight.values().map(|op| format!("in flight: {op:?}")));
-        lines.extend(state.describe_tasks().iter().map(|tasks| format!("tasks: {tasks}")));
-        for (node, name) in state.nodes.iter().zip(&state.record.lanes).skip(1) {
+    }
+}
+
+impl State {
+    pub(super) fn describe(&self, now: Duration) -> String {
+        let phase = if self.healed_at.is_some() { "after" } else { "in" };
+        let mut lines = vec![format!("at {}, {phase} the fault phase", time(now))];
+        lines.extend(self.history.in_flight.values().map(|op| format!("in flight: {op:?}")));
+        lines.extend(self.describe_tasks().iter().map(|tasks| format!("tasks: {tasks}")));
+        for (node, name) in self.nodes.iter().zip(&self.record.lanes).skip(1) {
             lines.push(match (&node.process, node.boots) {
-                _ if node.is_service => {
-                    match node.armed.iter().find(|(_, end)| *end > self.now()) {
-                        Some((fault, _)) => format!("{name}: a service, under {}", fault.kind),
-                        None => format!("{name}: a service, healthy"),
-                    }
-                }
+                _ if node.is_service => match node.armed.iter().find(|(_, end)| *end > now) {
+                    Some((fault, _)) => format!("{name}: a service, under {}", fault.kind),
+                    None => format!("{name}: a service, healthy"),
+                },
                 (None, 0) => format!("{name}: not started"),
                 (None, boots) => format!("{name}: down, {}", count(boots, "boot")),
                 (Some(_), boots) => format!("{name}: running, {}", count(boots, "boot")),
@@ -46,12 +52,9 @@ impl World {
                 lines.push(format!("  unsynced: {change} ({})", site_text(change.site)));
             }
         }
-        state.snapshot = Some(lines.join("\n"));
-        self.end();
+        lines.join("\n")
     }
-}
 
-impl State {
     /// What a run that has not ended is still doing, as clauses to add to a message.
     pub(super) fn describe_waiting(&self) -> String {
         let mut text = String::new();

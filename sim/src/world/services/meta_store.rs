@@ -63,7 +63,13 @@ impl fmt::Debug for SimMeta {
 impl SimMeta {
     /// An empty store.
     pub fn new(world: &World, name: &str) -> Self {
-        Self { service: Service::new(world, name), inner: Arc::default() }
+        let inner = Arc::<Inner>::default();
+        let shared = inner.clone();
+        let contents = move || {
+            let keys = shared.state.lock().list("").keys.into_iter();
+            keys.filter_map(|(key, stored)| Some((Some(key), stored?.value))).collect()
+        };
+        Self { service: Service::new(world, name, Box::new(contents)), inner }
     }
 
     /// The store as the process of `env` reaches it.

@@ -7,8 +7,10 @@ mod shared_log;
 
 use std::panic::Location;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::FutureExt;
 use tokio::sync::oneshot;
 
@@ -29,6 +31,9 @@ const SLOW_SPREAD_US: u64 = 8_000;
 const SLOW_REQUESTS: Ratio = Ratio(1, 20);
 /// How long it takes a caller to get an error that a fault causes.
 const ERROR_LATENCY: Duration = Duration::from_millis(1);
+
+/// Lists what a service holds, with the key of each item that has one.
+pub(super) type Contents = Box<dyn Fn() -> Vec<(Option<String>, Bytes)> + Send>;
 
 /// What a fault does to a call.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -94,6 +99,35 @@ struct Outgoing {
     request: Option<Arc<Request>>,
 }
 
+/// A call of a recorded run, until its caller stops waiting. It then records a failure, if any.
+struct Awaited<'a> {
+    env: &'a SimEnv,
+    service: Lane,
+    origin: Origin,
+    request: Arc<Request>,
+    failure: Option<&'static str>,
+}
+
+impl Drop for Awaited<'_> {
+    fn drop(&mut self) {
+        let (process, world) = (self.env.process(), self.env.world());
+        if let Some(why) = self.failure.filter(|_| process.is_alive()) {
+            let failed = Payload::CallFailed(self.service, self.request.clone(), why);
+            world.annotate(&mut world.0.state.lock(), process.lane, self.origin.clone(), failed);
+        }
+    }
+}
+
+/// Never returns. It takes the task's waker as any other wait does, since that is how an
+/// explanation finds where a task waits.
+async fn hang<T>() -> T {
+    std::future::poll_fn(|cx| {
+        drop(cx.waker().clone());
+        Poll::Pending
+    })
+    .await
+}
+
 /// The error type of a service's calls.
 trait ServiceError: std::fmt::Display + Send + 'static {
     fn unavailable(why: String) -> Self;
@@ -106,9 +140,11 @@ struct Service {
 }
 
 impl Service {
-    fn new(world: &World, name: &str) -> Self {
+    fn new(world: &World, name: &str, contents: Contents) -> Self {
         let lane = world.lane(name);
-        world.0.state.lock().nodes[lane.0].is_service = true;
+        let state = &mut *world.0.state.lock();
+        state.nodes[lane.0].is_service = true;
+        state.services.push((lane, contents));
         Self { world: world.clone(), lane }
     }
 
@@ -185,6 +221,13 @@ impl Service {
         }
         let sent = |request: &Arc<Request>| Payload::Request(self.lane, request.clone());
         self.record(caller, &call, sent);
+        let mut awaited = call.request.clone().map(|request| Awaited {
+            env,
+            service: self.lane,
+            origin: call.origin.clone(),
+            request,
+            failure: Some("the caller gave up"),
+        });
         let Delivery { effect_after, error, hangs } =
             self.delivery(matches!(call.access, Access::Writes(_)));
         let (reply, result) = oneshot::channel();
@@ -198,11 +241,12 @@ impl Service {
             world.spawn(arrival).detach();
         }
         let result = match error {
-            _ if hangs => std::future::pending().await,
+            _ if hangs => hang().await,
             Some(error) => world.sleep(ERROR_LATENCY).map(|()| Err(error)).await,
             None => result.await.map_err(|_| "the service has gone"),
         };
         self.reply_to(env).await;
+        awaited.iter_mut().for_each(|awaited| awaited.failure = result.as_ref().err().copied());
         result.map_err(|why| E::unavailable(why.to_owned()))?
     }
 

@@ -112,13 +112,18 @@ impl SimStore {
     /// An empty store. Its page size, and whether its listings are in order, vary with the seed.
     pub fn new(world: &World, name: &str) -> Self {
         let word = derive(world.0.setup.world.schedule.into(), name);
-        let bucket = Bucket {
+        let bucket = Arc::new(Bucket {
             objects: Mutex::default(),
             observers: Mutex::default(),
             page_size: [3, 10, 1000, 1000][word as usize % 4],
             shuffle: (word & 4 == 0).then_some(word),
+        });
+        let shared = bucket.clone();
+        let contents = move || {
+            let objects = shared.objects.lock();
+            objects.0.iter().map(|(key, data)| (Some(key.to_string()), data.clone())).collect()
         };
-        Self { service: Service::new(world, name), bucket: Arc::new(bucket) }
+        Self { service: Service::new(world, name, Box::new(contents)), bucket }
     }
 
     /// The store as the process of `env` reaches it.

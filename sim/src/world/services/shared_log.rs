@@ -81,7 +81,11 @@ impl fmt::Debug for SimLog {
 impl SimLog {
     /// An empty log.
     pub fn new(world: &World, name: &str) -> Self {
-        Self { service: Service::new(world, name), topic: Arc::default() }
+        let topic = Arc::<Mutex<Topic>>::default();
+        let shared = topic.clone();
+        let contents =
+            move || shared.lock().records.iter().map(|data| (None, data.clone())).collect();
+        Self { service: Service::new(world, name, Box::new(contents)), topic }
     }
 
     /// The log as the process of `env` reaches it.

@@ -1,0 +1,78 @@
+//! `bisect`: whether this commit has the bug of a case, for `git bisect run`.
+//!
+//! A schedule does not survive an edit, so a case that passes proves little. This also tries other
+//! schedules and small changes of the plan, until the time is up.
+
+use std::time::Instant;
+
+use serde_json::json;
+
+use super::args::BisectArgs;
+use super::{Session, Status};
+use crate::explain::perturbed;
+use crate::report::{Case, Reference, Reproducer};
+use crate::terminal::warn;
+use crate::trial::Trial;
+use crate::words::count;
+use crate::world::RunOptions;
+use crate::world::run::has_hung;
+
+/// A variation is up to this many changes away from the case.
+const CHANGES_MAX: u64 = 4;
+
+impl Session<'_> {
+    pub(super) fn bisect(&self, args: &BisectArgs) -> Status {
+        let path = Reference::existing(&args.case, &["".as_ref()]).unwrap_or(args.case.clone());
+        let wanted = match Case::load(&path) {
+            Ok(case) => case.invariant,
+            Err(error) => {
+                warn(format_args!("error: {error}"));
+                return Status::Abort;
+            }
+        };
+        let (status, runs, reason) = match Reproducer::of_file(self.suite, &path) {
+            Ok(case) => search_round(&case, wanted.as_deref(), args),
+            Err(error) => (Status::Skip, 0, error.to_string()),
+        };
+        let verdict = match status {
+            Status::Held => "good",
+            Status::Broken => "bad",
+            _ => "skip",
+        };
+        self.tell(format_args!("{verdict}, after {}: {reason}", count(runs, "run")));
+        self.emit(&json!({
+            "verdict": verdict, "runs": runs, "reason": reason, "build": self.suite.build.commit,
+        }));
+        status
+    }
+}
+
+/// Gives the verdict, the number of runs, and the reason. `wanted` is the case's invariant.
+fn search_round(
+    case: &Reproducer,
+    wanted: Option<&str>,
+    args: &BisectArgs,
+) -> (Status, u64, String) {
+    let started = Instant::now();
+    let (mut plan, mut runs, mut passed, mut other) = (case.plan.clone(), 0, 0, None);
+    while runs == 0 || started.elapsed() < args.time && !has_hung() {
+        runs += 1;
+        match case.trial.run(&plan, RunOptions::default()).map(|run| run.violation) {
+            Ok(Some(found)) if wanted.is_none_or(|name| name == found.invariant.name()) => {
+                return (Status::Broken, runs, found.to_string());
+            }
+            Ok(Some(found)) => other = Some(found),
+            Ok(None) => passed += 1,
+            // A change that the scenario refuses says nothing.
+            Err(_) => {}
+        }
+        plan = perturbed(if runs % CHANGES_MAX == 0 { &case.plan } else { &plan }, runs);
+    }
+    match other {
+        // Another failure that ends most runs could be hiding this one.
+        Some(other) if 2 * passed < runs || has_hung() => {
+            (Status::Skip, runs, format!("it fails in another way: {other}"))
+        }
+        _ => (Status::Held, runs, format!("none broke {}", wanted.unwrap_or("an invariant"))),
+    }
+}

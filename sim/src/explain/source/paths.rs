@@ -1,0 +1,107 @@
+//! Whose code a source file is: the test's, the code under test, or a library's.
+
+use std::path::{Path, PathBuf};
+
+/// Crates that any program uses. A mistake is hardly ever in them.
+const GENERAL_CRATES: &str = "anyhow async backtrace bytes crashlab-env crashlab-sim crossbeam \
+    futures hashbrown indexmap libc lock_api madsim once_cell parking_lot pin-project proptest rand \
+    rayon serde smallvec thiserror tokio tracing";
+/// Where the standard library's sources are, as debug information names them.
+const STANDARD_LIBRARY: [&str; 3] = ["/rustc/", "/rust/deps/", "/rustlib/"];
+/// The folders in which Cargo looks for a crate's sources.
+const SOURCE_FOLDERS: [&str; 4] = ["src", "tests", "examples", "benches"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Role {
+    UnderTest,
+    /// It is in the same source folder as the test, such as `tests/`.
+    Test,
+    /// It is the standard library, a general crate, or this harness.
+    Library,
+}
+
+pub(super) struct Workspace {
+    root: Option<PathBuf>,
+    test_tree: PathBuf,
+}
+
+impl Workspace {
+    /// `test_file` is relative to the workspace, and `paths` are absolute ones from stacks.
+    pub(super) fn find(test_file: &str, paths: &[&Path]) -> Self {
+        let test_tree = source_tree(Path::new(test_file));
+        let root_above = |suffix: &Path| {
+            let mut own = paths.iter().filter(|path| !is_library(path)).flat_map(|p| p.ancestors());
+            own.find(|path| path.ends_with(suffix))?.ancestors().nth(suffix.components().count())
+        };
+        let root = root_above(Path::new(test_file)).or_else(|| root_above(test_tree));
+        let root = root.filter(|_| test_tree.is_relative()).map(Path::to_owned);
+        Self { test_tree: root.clone().unwrap_or_default().join(test_tree), root }
+    }
+
+    pub(super) fn role(&self, path: &Path) -> Role {
+        match source_tree(path) {
+            _ if is_library(path) => Role::Library,
+            tree if tree == self.test_tree => Role::Test,
+            _ => Role::UnderTest,
+        }
+    }
+
+    pub(super) fn contains(&self, path: &Path) -> bool {
+        self.root.as_ref().is_some_and(|root| path.starts_with(root))
+    }
+
+    pub(super) fn relative(&self, path: &Path) -> String {
+        let inside = self.root.as_ref().and_then(|root| path.strip_prefix(root).ok());
+        inside.unwrap_or(path).to_string_lossy().into_owned()
+    }
+
+    pub(super) fn absolute(&self, file: &str) -> PathBuf {
+        self.root.clone().unwrap_or_default().join(file)
+    }
+}
+
+/// The `src` or `tests` folder that holds the file, or else its own folder.
+pub(super) fn source_tree(path: &Path) -> &Path {
+    let is_tree = |folder: &&Path| SOURCE_FOLDERS.iter().any(|name| folder.ends_with(name));
+    path.ancestors().find(is_tree).or(path.parent()).unwrap_or(path)
+}
+
+fn is_library(path: &Path) -> bool {
+    let (tree, harness) = (source_tree(path), Path::new(env!("CARGO_MANIFEST_DIR")));
+    let is_harness =
+        tree == harness.join("src") || tree == harness.with_file_name("env").join("src");
+    let package = tree.parent().and_then(Path::file_name).unwrap_or_default().to_string_lossy();
+    // A published crate's folder ends with its version, as in `tokio-util-0.7.1`.
+    let is_published = package.rsplit('-').next().is_some_and(|version| version.contains('.'));
+    let is_family =
+        |name| package.strip_prefix(name).is_some_and(|rest| rest.starts_with(['-', '_']));
+    let text = path.to_string_lossy();
+    is_harness
+        || is_published && GENERAL_CRATES.split_whitespace().any(is_family)
+        || STANDARD_LIBRARY.iter().any(|folder| text.contains(folder))
+        || path.extension().is_none_or(|extension| extension != "rs")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn files_are_told_apart_by_their_paths() {
+        let registry = "/home/u/.cargo/registry/src/index";
+        let [tokio, engine] =
+            ["tokio-util-0.7.1", "redb-4.1.0"].map(|name| format!("{registry}/{name}/src/lib.rs"));
+        let paths =
+            [&tokio, &engine, "/w/db/tests/crash/disk.rs", "/w/db/src/log.rs"].map(Path::new);
+        let workspace = Workspace::find("db/tests/crash/main.rs", &paths);
+        let roles = paths.map(|path| workspace.role(path));
+        assert_eq!(roles, [Role::Library, Role::UnderTest, Role::Test, Role::UnderTest]);
+        assert_eq!(
+            workspace.role("/rustc/59807616e/library/core/src/ops.rs".as_ref()),
+            Role::Library
+        );
+        assert_eq!(workspace.role("/w/tokio-store/src/lib.rs".as_ref()), Role::UnderTest);
+        assert_eq!(workspace.relative(paths[3]), "db/src/log.rs");
+        assert_eq!(workspace.relative(paths[1]), engine);
+    }
+}

@@ -1,0 +1,215 @@
+//! Which tasks are stuck when a run's time is up, where, and on what.
+//!
+//! Most live tasks are merely idle: they wait for work, or tick. Those that wait for something in
+//! particular, or that fail again and again, come first.
+
+use super::source::{Place, Sources};
+use crate::words::{count, shortened};
+use crate::world::record::{Event, Payload, PollId, Record, Stack, Wait};
+
+const TASKS_MAX: usize = 4;
+const TASKS_SHOWN: usize = 2;
+const FRAMES_SHOWN: usize = 6;
+const INNER_AWAITS: usize = 2;
+const TEXT_SHOWN: usize = 160;
+/// A task that was polled in this last part of the run is still active.
+const RECENT: (u64, u64) = (3, 4);
+
+/// What a task waits for, from the least telling to the most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Awaited {
+    Timer,
+    Work,
+    Network,
+    Unknown,
+    Task,
+    Signal,
+    Room,
+    Reply,
+    Futures,
+    Disk,
+    Service,
+}
+
+impl Awaited {
+    /// Pieces of the paths and names of the library frames that each kind of wait goes through.
+    const FRAMES: [(&str, Self); 12] = [
+        ("world/services", Self::Service),
+        ("world/fs.rs", Self::Disk),
+        ("world/net.rs", Self::Network),
+        ("engine/madsim.rs", Self::Timer),
+        ("futures_unordered", Self::Futures),
+        ("env/src/task.rs", Self::Task),
+        ("semaphore", Self::Room),
+        ("mutex.rs", Self::Room),
+        ("mpsc", Self::Work),
+        ("oneshot", Self::Reply),
+        ("watch", Self::Signal),
+        ("notify", Self::Signal),
+    ];
+
+    fn at(stack: &Stack, sources: &Sources) -> Self {
+        let frames = sources.library_frames(stack);
+        let found = Self::FRAMES.iter().find(|(piece, _)| frames.iter().any(|f| f.contains(piece)));
+        found.map_or(Self::Unknown, |(_, awaited)| *awaited)
+    }
+
+    fn words(self) -> &'static str {
+        match self {
+            Self::Timer => "a timer",
+            Self::Work => "a message on a channel",
+            Self::Network => "the network",
+            Self::Unknown => "a future",
+            Self::Task => "another task to end",
+            Self::Signal => "a notification, or a change of a watched value",
+            Self::Room => "a lock, a permit or room in a channel",
+            Self::Reply => "a reply from another task",
+            Self::Futures => "one of several futures, which last got as far as",
+            Self::Disk => "the disk",
+            Self::Service => "a service's answer",
+        }
+    }
+}
+
+/// How a task fares, from the least suspect to the most.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum State {
+    /// It ticks, or waits for work.
+    Idle,
+    /// It waits for another task.
+    Blocked,
+    /// It waits for the disk or a service.
+    Unanswered,
+    /// It keeps meeting errors.
+    Failing,
+}
+
+pub(super) struct StuckTask {
+    pub(super) last_poll: PollId,
+    /// Its async stack, with the innermost frame first.
+    pub(super) places: Vec<Place>,
+    awaited: Awaited,
+    /// Whether it still wakes up, without getting anywhere.
+    is_active: bool,
+    /// The errors that it has met in the last part of the run.
+    recent_errors: usize,
+}
+
+impl StuckTask {
+    fn new(wait: &Wait, record: &Record, sources: &Sources) -> Option<Self> {
+        let waits = wait
+            .stacks
+            .iter()
+            .map(|stack| (Awaited::at(stack, sources), sources.own_frames(stack)));
+        let (awaited, places) = waits.max_by_key(|(awaited, places)| (*awaited, places.len()))?;
+        let end = record.events.last()?.at.ticks();
+        let recently = end / RECENT.1 * RECENT.0;
+        let poll = &record[wait.last_poll];
+        let recent = record.events.iter().rev().take_while(|event| event.at.ticks() >= recently);
+        let recent_errors = recent.filter(|e| e.task == poll.task && e.payload.is_error()).count();
+        let is_active = poll.at.ticks() >= recently;
+        (!places.is_empty()).then_some(Self {
+            last_poll: wait.last_poll,
+            places,
+            awaited,
+            is_active,
+            recent_errors,
+        })
+    }
+
+    fn state(&self) -> State {
+        match self.awaited {
+            _ if self.recent_errors > 0 => State::Failing,
+            _ if self.is_active => State::Idle,
+            Awaited::Disk | Awaited::Service => State::Unanswered,
+            Awaited::Timer | Awaited::Work | Awaited::Network => State::Idle,
+            _ => State::Blocked,
+        }
+    }
+
+    /// Higher for a task that is more likely to hold the others up. Of the blocked ones that is
+    /// the latest, since those that wait all the time began early.
+    fn rank(&self, sources: &Sources) -> impl Ord + use<> {
+        let under_test = self.places.iter().any(|place| sources.is_under_test(&place.file));
+        // The test's own waits only follow from those of the code under test.
+        let is_hidden = self.awaited == Awaited::Futures && !self.is_active;
+        (under_test || is_hidden, self.state(), self.last_poll)
+    }
+
+    /// A set of futures hides their stacks, so this adds the last lines of `executed` that await.
+    pub(super) fn look_inside(&mut self, executed: &[Place], sources: &Sources) {
+        if self.awaited == Awaited::Futures {
+            let awaits = |place: &&Place| sources.line(place).is_some_and(|l| l.contains(".await"));
+            let awaits = executed.iter().rev().filter(awaits);
+            self.places.splice(..0, awaits.take(INNER_AWAITS).cloned());
+        }
+    }
+
+    fn sentences(&self, record: &Record) -> Vec<String> {
+        let poll = &record[self.last_poll];
+        let (node, since) = (record.name(poll.lane), poll.at);
+        let is_request =
+            |e: &&Event| e.task == poll.task && matches!(e.payload, Payload::Request(..));
+        let awaited = match record.events.iter().rfind(is_request) {
+            Some(request) if self.awaited == Awaited::Service => {
+                let text = shortened(&record.text(request), TEXT_SHOWN);
+                format!("the answer to its request of {} {text}", request.at)
+            }
+            _ => self.awaited.words().to_owned(),
+        };
+        let mut lines = vec![match self.recent_errors {
+            0 => format!("A task on {node} has waited since {since} for {awaited}:"),
+            errors => format!(
+                "A task on {node} has met {} in the last quarter of the run, and now waits for {awaited}:",
+                count(errors, "error")
+            ),
+        }];
+        lines.extend(self.places.iter().take(FRAMES_SHOWN).map(|place| format!("  {place}")));
+        lines
+    }
+}
+
+/// The tasks that are most likely to be stuck, with the likeliest first and one for each line.
+pub(super) fn tasks(record: &Record, sources: &Sources) -> Vec<StuckTask> {
+    let waits = record.waits.iter().filter_map(|wait| StuckTask::new(wait, record, sources));
+    let mut all = Vec::from_iter(waits);
+    all.sort_by_cached_key(|task| std::cmp::Reverse(task.rank(sources)));
+    let mut chosen: Vec<StuckTask> = Vec::new();
+    for task in all {
+        if chosen.len() < TASKS_MAX && chosen.iter().all(|other| other.places[0] != task.places[0])
+        {
+            chosen.push(task);
+        }
+    }
+    chosen
+}
+
+pub(super) fn sentences(tasks: &[StuckTask], record: &Record, sources: &Sources) -> Vec<String> {
+    let Some(first) = tasks.first() else { return Vec::new() };
+    let is_shown = |task: &&StuckTask| task.state() == first.state() && task.state() > State::Idle;
+    let shown = tasks.iter().filter(is_shown).take(TASKS_SHOWN);
+    let mut lines = Vec::from_iter(shown.flat_map(|task| task.sentences(record)));
+    if lines.is_empty() {
+        let last_change = record.events.iter().rfind(|event| event.payload.changes_storage());
+        let since = last_change.map(|event| format!(" The last write came at {}.", event.at));
+        lines.push(format!(
+            "No task of the code under test is blocked: each ticks or waits for work.{}",
+            since.unwrap_or_default()
+        ));
+    }
+    let lane = record[first.last_poll].lane;
+    let node = record.name(lane);
+    lines.push(match record.events.iter().rfind(|e| e.lane == lane && e.payload.is_error()) {
+        Some(error) => {
+            let place =
+                error.origin.stack().and_then(|stack| sources.own_frames(stack).into_iter().next());
+            let line =
+                place.map(|place| format!("{}:{}", place.file, place.line)).or(error.origin.line());
+            let line = line.map(|line| format!(" ({line})")).unwrap_or_default();
+            let text = shortened(&record.text(error), TEXT_SHOWN);
+            format!("The last error on {node} came at {}{line}: {text}", error.at)
+        }
+        None => format!("No call on {node} has failed."),
+    });
+    lines
+}

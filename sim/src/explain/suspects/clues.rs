@@ -1,0 +1,103 @@
+//! The kinds of evidence against a function, and how much each counts.
+//!
+//! The weights come from a logistic regression over failures whose faulty function was known.
+//! `docs/figures.md` says which failures those were, and how the ranking does on others.
+
+use std::collections::BTreeMap;
+
+/// Unless it says otherwise, a clue's strength is from 0 to 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Clue {
+    /// One of its lines runs more often in failing runs than in passing ones.
+    Contrast,
+    /// The logarithm of how many times fewer lines than all stand out as much as its best one.
+    Rarity,
+    /// Every failing run executes it.
+    InEveryFailure,
+    /// It first ran late in the run, and so shortly before things went wrong.
+    RanLate,
+    /// It ran close to a write that was lost.
+    NearLoss,
+    /// It is on the stack of the violation, as that of a panic is.
+    RaisedViolation,
+    /// It is on the stack of an event of the chain.
+    OnChain,
+    /// It made the call that a needed fault struck.
+    MetFault,
+    /// It ran in the poll that made the violation, the lost write or the broken promise.
+    InDecisivePoll,
+    /// It is on the stack of a task that is stuck.
+    Stuck,
+    /// Its source has the words of the violation.
+    SharesWords,
+    /// It holds the text of the violation or of an error.
+    WroteMessage,
+    /// The logarithm of the number of its decisions and sums, each of which can be wrong.
+    Decisions,
+    /// Its file's source has the words of the violation.
+    FileSharesWords,
+    /// Its file's source has the words of the chain's events.
+    FileSharesEventWords,
+    /// The violation names its file or one of that file's folders.
+    PathNamed,
+    /// The logarithm of the number of functions with which it shares its file's clues.
+    FileSize,
+    /// It belongs to the test, and not to the code under test.
+    InTest,
+}
+
+impl Clue {
+    /// What it adds to the logarithm of the odds: of its own function, and of every function of
+    /// that file.
+    fn weights(self) -> (f32, f32) {
+        match self {
+            Self::Contrast => (1.1, 1.1),
+            Self::Rarity => (0.25, 0.0),
+            Self::InEveryFailure => (2.0, 0.0),
+            Self::RanLate => (1.8, 0.0),
+            Self::NearLoss => (3.3, 0.0),
+            Self::RaisedViolation => (2.9, 0.0),
+            Self::OnChain => (0.0, 0.4),
+            Self::MetFault => (0.0, 0.9),
+            Self::InDecisivePoll => (0.0, 0.5),
+            Self::Stuck => (0.0, 0.3),
+            Self::SharesWords => (0.8, 0.0),
+            Self::WroteMessage => (0.0, 0.5),
+            Self::Decisions => (0.45, 0.0),
+            Self::FileSharesWords => (0.55, 0.0),
+            Self::FileSharesEventWords => (0.6, 0.0),
+            Self::PathNamed => (0.7, 0.0),
+            Self::FileSize => (-0.65, 0.0),
+            Self::InTest => (-6.0, 0.0),
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Clues {
+    own: BTreeMap<Clue, f32>,
+    /// The strongest of each among the functions of its file.
+    of_file: BTreeMap<Clue, f32>,
+}
+
+impl Clues {
+    /// Only the strongest of each kind counts.
+    pub(super) fn add(&mut self, clue: Clue, strength: f32) {
+        let known = self.own.entry(clue).or_default();
+        *known = known.max(strength);
+    }
+
+    /// Shares the clues among the functions of one file.
+    pub(super) fn share(file: &mut [&mut Self]) {
+        let mut strongest = Self::default();
+        let all = file.iter().flat_map(|function| &function.own);
+        all.for_each(|(clue, strength)| strongest.add(*clue, *strength));
+        file.iter_mut().for_each(|function| function.of_file.clone_from(&strongest.own));
+    }
+
+    pub(super) fn odds(&self) -> f32 {
+        let own = self.own.iter().map(|(clue, strength)| clue.weights().0 * strength);
+        let shared = self.of_file.iter().map(|(clue, strength)| clue.weights().1 * strength);
+        own.chain(shared).sum::<f32>().exp()
+    }
+}

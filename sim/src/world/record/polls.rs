@@ -1,0 +1,37 @@
+//! The polls of tasks. Tasks also act on each other through channels, which makes no event, so an
+//! explanation follows cause and effect from poll to poll.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Lane, Moment, Stack, TaskId};
+
+/// A poll's index in its record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct PollId(pub(crate) usize);
+
+/// One poll of one task. An event outside every task counts as a poll of its own.
+#[derive(Clone, Debug)]
+pub(crate) struct TaskPoll {
+    pub(crate) at: Moment,
+    pub(crate) lane: Lane,
+    pub(crate) task: Option<TaskId>,
+    /// The task's poll before this one.
+    pub(crate) previous: Option<PollId>,
+    /// The poll that woke or spawned the task. A timer leaves none.
+    pub(crate) woken_by: Option<Wakeup>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Wakeup {
+    pub(crate) poll: PollId,
+    /// Where that poll did it, if its stacks were asked for.
+    pub(crate) stack: Option<Stack>,
+}
+
+/// A task that was still waiting when the run's time was up.
+#[derive(Clone, Debug)]
+pub(crate) struct Wait {
+    pub(crate) last_poll: PollId,
+    /// A stack for each thing that it waits for. A `select!` has several.
+    pub(crate) stacks: Vec<Stack>,
+}

@@ -1,0 +1,59 @@
+//! Call stacks, kept as bare addresses until somebody reads them.
+//!
+//! A stack that is taken inside a poll is the task's whole async stack. To see where a pending task
+//! waits, it is polled with a waker that takes a stack whenever it is cloned. A waker with its own
+//! `clone` takes `unsafe`.
+#![allow(unsafe_code)]
+
+use std::cell::RefCell;
+use std::sync::Arc;
+use std::task::{Context, RawWaker, RawWakerVTable, Waker};
+
+const FRAMES_MAX: usize = 200;
+
+/// Return addresses, with the innermost first.
+#[derive(Clone, Debug)]
+pub(crate) struct Stack(Arc<[usize]>);
+
+impl Stack {
+    pub(crate) fn capture() -> Self {
+        let mut addresses = Vec::new();
+        let visit = |frame: &backtrace::Frame| {
+            addresses.push(frame.ip() as usize);
+            addresses.len() < FRAMES_MAX
+        };
+        if cfg!(target_os = "linux") {
+            // SAFETY: Linux's unwinder needs no lock. A forked child could wait for ever for the
+            // one that `trace` takes.
+            unsafe { backtrace::trace_unsynchronized(visit) }
+        } else {
+            backtrace::trace(visit);
+        }
+        Self(addresses.into())
+    }
+
+    pub(crate) fn addresses(&self) -> &[usize] {
+        &self.0
+    }
+}
+
+thread_local! {
+    static CLONED_AT: RefCell<Vec<Stack>> = const { RefCell::new(Vec::new()) };
+}
+
+static WATCHING: RawWakerVTable = RawWakerVTable::new(clone_waker, drop, drop, drop);
+
+fn clone_waker(data: *const ()) -> RawWaker {
+    CLONED_AT.with_borrow_mut(|stacks| stacks.push(Stack::capture()));
+    RawWaker::new(data, &WATCHING)
+}
+
+/// Polls a future through `poll`, and gives a stack for each thing that it then waits for. Nothing
+/// will wake the future after that.
+pub(in crate::world) fn waiting_places(poll: impl FnOnce(&mut Context<'_>)) -> Vec<Stack> {
+    // SAFETY: no function of the table reads the pointer or frees anything.
+    let waker = unsafe { Waker::new(std::ptr::null(), &WATCHING) };
+    CLONED_AT.take();
+    poll(&mut Context::from_waker(&waker));
+    CLONED_AT.take()
+}
