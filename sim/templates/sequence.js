@@ -29,7 +29,7 @@ function drawSequence() {
     const label = shape("text", { x: x(lane), y: 16 });
     label.textContent = lane;
     if (lane.length * LABEL_CHARACTER > width) {
-      label.setAttribute("textLength", width - 4);
+      label.setAttribute("textLength", width * 0.9);
       label.setAttribute("lengthAdjust", "spacingAndGlyphs");
     }
     shape("path", { class: "lane", d: `M${x(lane)} 22V${$("chain").clientHeight}` });

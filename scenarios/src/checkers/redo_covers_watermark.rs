@@ -58,7 +58,11 @@ pub fn check_none_missing(meta: Meta, missing: &[MissingEvent], objects: &Object
     let logs = objects.0.iter().filter_map(|(key, data)| {
         let name = FileName::parse(key.as_str()).ok()?.filter(|name| name.kind == kind)?;
         let state = if key.as_str().ends_with(".tmp") { "open" } else { "sealed" };
-        Some(format!("{state}, named {}: {}", at(name.ts), describe_redo_log(&name, data, at)))
+        let is_skipped = state == "sealed" && name.ts <= meta.checkpoint && table.is_some();
+        let skipped = is_skipped
+            .then(|| format!(", so it is not read from checkpoint {} on", at(meta.checkpoint)));
+        let (named, events) = (at(name.ts), describe_redo_log(&name, data, at));
+        Some(format!("{state}, named {named}{}: {events}", skipped.unwrap_or_default()))
     });
     let mut violation = not_logged(at(meta.resolved), format!("{what} at {}", at(*ts)), logs);
     violation.subject = table.map(|table| format!("table {table}"));
@@ -90,7 +94,7 @@ fn not_logged(resolved: ShownTs, what: String, logs: impl Iterator<Item = String
         count => format!("the {count} logs end with {}", logs[count - LOGS_SHOWN..].join(", ")),
     };
     REDO_COVERS_WATERMARK.broken(format!(
-        "redo promises an event that is in no log; {what}, within {resolved}; {found}"
+        "redo promises an event that is in no log that recovery reads; {what}, within {resolved}; {found}"
     ))
 }
 

@@ -2,7 +2,7 @@
 //! writes a table. A write counts when it is issued, so one that lands late is not checked.
 
 use super::{SINGLE_WRITER, require};
-use crate::models::Holder;
+use crate::models::{Holder, json_at};
 use crate::prelude::*;
 
 pub fn check_owner(key: &str, author: Option<&str>, owner: Option<&str>) -> Verdict {
@@ -20,11 +20,16 @@ pub fn two_holders(feed: &str, table: TableId, one: &Holder, other: &Holder) -> 
 
 /// `writer` has issued `what` under a live lease, and its table is `holder`'s.
 pub fn second_writer(
+    meta: &MetaState,
     what: impl Display,
     writer: CaptureId,
     holder: Option<CaptureId>,
 ) -> Violation {
-    let holder = holder.map_or("nobody".to_owned(), |id| format!("capture {id}"));
-    let detail = format!("capture {writer} issued {what}, whose table {holder} has");
+    let name = |id: CaptureId| {
+        let info = json_at(meta, &format!("capture/{id}"));
+        format!("capture {id} on {}", info["address"].as_str().unwrap_or("no node"))
+    };
+    let holder = holder.map_or("nobody".to_owned(), name);
+    let detail = format!("{} wrote {what}, while {holder} held that table", name(writer));
     SINGLE_WRITER.broken(format!("a live capture wrote a table that it does not hold; {detail}"))
 }

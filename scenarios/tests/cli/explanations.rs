@@ -118,7 +118,8 @@ fn a_program_without_line_tables_says_what_it_lacks() {
 #[test]
 fn bisect_exits_as_git_expects() {
     let shell = Shell::new();
-    let read = std::fs::read(workspace("seeds/sink/sink-defragmenter-bypassed.json")).unwrap();
+    let found = first_failure(&shell, "sink-defragmenter-bypassed");
+    let read = std::fs::read(shell.dir().join(text(&found["case"]))).unwrap();
     let case: Value = serde_json::from_slice(&read).unwrap();
     let verdict = |status, edit: &dyn Fn(&mut Value)| {
         let mut edited = case.clone();
@@ -134,6 +135,8 @@ fn bisect_exits_as_git_expects() {
     assert!((1..30).any(|schedule| rescheduled(schedule)["runs"] != 1));
     assert_eq!(verdict(0, &|case| case["id"] = "sink:1".into())["verdict"], "good");
     assert_eq!(verdict(125, &|case| case["id"] = "later-scenario:1".into())["verdict"], "skip");
+    let reworded = |case: &mut Value| case["message"] = "it goes wrong in other words".into();
+    assert_eq!(verdict(125, &reworded)["verdict"], "skip");
     assert_eq!(shell.run("bisect absent.json").status, 128);
 }
 

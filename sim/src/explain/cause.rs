@@ -15,7 +15,7 @@ const STEPS_SPELLED_OUT: usize = 2;
 pub(super) struct Faults {
     /// Without one of these, the plan fails on no schedule that was tried.
     pub(super) needed: Vec<StepId>,
-    /// Without one of these, it passes on its own schedule and fails on another.
+    /// Without one of these, it fails on another schedule or in another way.
     pub(super) helpful: Vec<StepId>,
     /// How many the budget did not reach.
     untried: usize,
@@ -31,15 +31,12 @@ pub(super) fn needed_faults(lab: &Lab<'_>) -> Faults {
     let schedules = Vec::from_iter(schedules.take(confirmations));
     let mut faults = Faults { untried: lab.plan.faults.len() - tried, ..Faults::default() };
     for fault in &lab.plan.faults[faults.untried..] {
-        let fails_on = |schedule| {
-            lab.ending(&Variation { schedule, ..Variation::without(fault.id) }) == Ending::Same
-        };
-        if fails_on(None) {
-            continue;
-        }
-        match schedules.iter().any(|schedule| fails_on(Some(*schedule))) {
-            true => faults.helpful.push(fault.id),
-            false => faults.needed.push(fault.id),
+        let ending = |schedule| lab.ending(&Variation { schedule, ..Variation::without(fault.id) });
+        let fails_elsewhere = || schedules.iter().any(|other| ending(Some(*other)) == Ending::Same);
+        match ending(None) {
+            Ending::Same => {}
+            Ending::Passed if !fails_elsewhere() => faults.needed.push(fault.id),
+            _ => faults.helpful.push(fault.id),
         }
     }
     faults
@@ -65,9 +62,14 @@ impl Faults {
             (needed, false) => format!("it needs no crash, only the failed call of {needed}."),
             (needed, true) => format!("no lost write explains it. It needs {needed}."),
         };
+        let schedules = lab.schedules();
+        if !self.needed.is_empty() && schedules.tried > 0 && schedules.failing.is_empty() {
+            sentence += " That is not certain, since no other schedule could confirm it.";
+        }
         if !self.helpful.is_empty() {
             sentence += &format!(
-                " It is not certain that it needs {}: on another schedule it fails without that.",
+                " It is not certain that it needs {}: without that it still fails, on another schedule \
+                 or in another way.",
                 steps(&self.helpful)
             );
         }
@@ -89,10 +91,7 @@ pub(super) fn steadiness(lab: &Lab<'_>, repeats: bool) -> Option<String> {
                 .to_owned(),
         ),
         _ if failing == tried => None,
-        0 => Some(format!(
-            "It fails on none of {tried} other schedules, so it needs a narrow race, and the cause \
-             is not certain."
-        )),
+        0 => Some(format!("It needs a narrow race, and fails on none of {tried} other schedules.")),
         _ => Some(format!(
             "It depends on timing, and fails on {failing} of {tried} other schedules."
         )),

@@ -151,20 +151,17 @@ fn promises(record: &Record, graph: &Graph, losses: &Losses) -> Vec<EventId> {
             continue;
         };
         let follows = graph.forward(&[(poll, 1.0)]);
-        let is_promise = |(id, event): &(EventId, &Event)| {
+        let later = record.iter().skip(call.0 + 1).filter(|(id, event)| {
             // What a failed sync drops is lost before it is promised.
             let in_time =
                 Some(*id) <= loss.incident.event || loss.incident.kind != IncidentKind::PowerLoss;
-            let promises = matches!(
-                event.payload,
-                Payload::Replied(_, Reply::Acknowledged(_)) | Payload::Published { .. }
-            );
-            *id > call
-                && in_time
-                && promises
-                && event.poll.is_some_and(|poll| follows[poll.0] > 0.0)
+            in_time && event.poll.is_some_and(|poll| follows[poll.0] > 0.0)
+        });
+        let first_that = |wanted: fn(&Payload) -> bool| {
+            later.clone().find(|(_, event)| wanted(&event.payload)).map(|(id, _)| id)
         };
-        let first = record.iter().find(is_promise).map(|(id, _)| id);
+        let first = first_that(|said| matches!(said, Payload::Replied(_, Reply::Acknowledged(_))))
+            .or_else(|| first_that(|said| matches!(said, Payload::Published { value: 1.., .. })));
         promises.extend(first.filter(|id| !promises.contains(id)));
     }
     promises

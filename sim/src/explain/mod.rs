@@ -73,7 +73,7 @@ pub(crate) fn explain(
     let lab = Lab::new(trial, plan, &outcome);
     let losses = losses::needed(&lab);
     let faults = cause::needed_faults(&lab);
-    let nearest_pass = nearest::find(&lab, &losses, text);
+    let nearest_pass = nearest::find(&lab, &losses, &faults, text);
     let mut stuck = stuck::tasks(&outcome.record, &sources);
     let graph = Graph::of(&outcome.record);
     let leads = Leads::new(&outcome, &graph, &losses, &faults, &stuck, nearest_pass.as_ref());
@@ -112,6 +112,7 @@ pub(crate) fn explain(
     }
     let identity = format!("{} {identity:?}", run.invariant().unwrap_or_default());
     let mut limits = sources.limits(&suspects);
+    limits.extend(spectrum.and_then(Spectrum::limit));
     if let (Err(reason), true) = (&measured, sources.has_debug_info()) {
         limits.push(format!("the suspects come from stacks alone, since executed lines could not be measured: {reason}."));
     }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::cause::Faults;
 use super::experiments::{Ending, Lab, Schedule, Variation};
 use super::losses::Losses;
 use crate::plan::PlanText;
@@ -18,7 +19,9 @@ const OPERATIONS_MAX: usize = 12;
 /// How many events of each run are shown side by side, and how many of them come before the parting.
 const ROWS: usize = 14;
 const ROWS_BEFORE: usize = 3;
-const TEXT_SHOWN: usize = 110;
+const TEXT_SHOWN: usize = 140;
+/// How much of what two texts share is shown, at their start and before they differ.
+const CONTEXT_SHOWN: usize = 35;
 
 pub(crate) struct NearestPass {
     /// How it differs, and where the two runs part.
@@ -43,19 +46,26 @@ pub(crate) struct Row {
     pub(crate) differs: bool,
 }
 
-pub(super) fn find(lab: &Lab<'_>, losses: &Losses, plan: &PlanText) -> Option<NearestPass> {
+pub(super) fn find(
+    lab: &Lab<'_>,
+    losses: &Losses,
+    faults: &Faults,
+    plan: &PlanText,
+) -> Option<NearestPass> {
     let passes = |variation: &Variation| lab.ending(variation) == Ending::Passed;
     // All are run, since each is also a neighbour to compare executed lines with.
     let operations = lab.plan.operations.iter().rev().take(lab.affordable(OPERATIONS_MAX));
-    let faults = lab.plan.faults.iter().rev().take(lab.affordable(OPERATIONS_MAX));
-    let steps = faults.map(|fault| fault.id).chain(operations.map(|step| step.id));
+    let planned = lab.plan.faults.iter().rev().take(lab.affordable(OPERATIONS_MAX));
+    let steps = planned.map(|fault| fault.id).chain(operations.map(|step| step.id));
     let deletions = Vec::from_iter(steps.map(Variation::without).filter(passes));
 
     let spared =
         Some(Variation::sparing(&losses.keys)).filter(|v| !v.spared.is_empty() && passes(v));
-    let variation = spared
-        .or_else(|| latest_way_out(lab).map(|schedule| Variation::on(Some(schedule))))
-        .or_else(|| deletions.into_iter().next())?;
+    let way_out = || latest_way_out(lab).map(|schedule| Variation::on(Some(schedule)));
+    // On another schedule a needed fault may merely strike a harmless call, which tells nothing.
+    let without_fault = faults.needed.last().copied().map(Variation::without);
+    let variation =
+        spared.or_else(|| without_fault.or(way_out())).or(deletions.into_iter().next())?;
     let options = RunOptions { record: true, ..RunOptions::default() };
     let pass = lab.run_with(&variation, options).filter(|run| run.violation.is_none())?;
 
@@ -75,15 +85,27 @@ pub(super) fn find(lab: &Lab<'_>, losses: &Losses, plan: &PlanText) -> Option<Ne
         _ => "it passes if what was lost survives.".to_owned(),
     };
     let (failing, passing) = (rows(failure, &pass.record), rows(&pass.record, failure));
-    for (run, rows) in [("failing", &failing), ("passing", &passing)] {
-        if let Some(Row { time, node, text: what, .. }) = rows.iter().find(|row| row.differs) {
-            text += &format!(
-                "\n only in the {run} run: {time}, {node}: {}",
-                shortened(what, TEXT_SHOWN)
-            );
+    let firsts = [&failing, &passing].map(|rows| rows.iter().find(|row| row.differs));
+    for (run, first, other) in
+        [("failing", firsts[0], firsts[1]), ("passing", firsts[1], firsts[0])]
+    {
+        if let Some(Row { time, node, text: what, .. }) = first {
+            let what = beside(what, other.map_or("", |other| &other.text));
+            text += &format!("\nOnly in the {run} run, at {time} on {node}: {what}");
         }
     }
     Some(NearestPass { text, failing, passing })
+}
+
+/// Shortens `text`, but keeps the place at which it departs from `other`.
+fn beside(text: &str, other: &str) -> String {
+    let same = text.chars().zip(other.chars()).take_while(|(a, b)| a == b).count();
+    if same < 2 * CONTEXT_SHOWN {
+        return shortened(text, TEXT_SHOWN);
+    }
+    let start = String::from_iter(text.chars().take(CONTEXT_SHOWN));
+    let rest = String::from_iter(text.chars().skip(same - CONTEXT_SHOWN));
+    shortened(&format!("{start}…{rest}"), TEXT_SHOWN)
 }
 
 /// The passing schedule that departs from the failing one last. It is found by bisection, which
@@ -136,4 +158,18 @@ fn rows(run: &Record, other: &Record) -> Vec<Row> {
         }
     }
     rows.split_off(rows.len().saturating_sub(ROWS))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_text_keeps_the_part_that_differs() {
+        let [one, other] = ["one", "other"].map(|end| format!("put {} = {end}", "é".repeat(200)));
+        let shown = beside(&one, &other);
+        assert!(shown.starts_with("put é") && shown.ends_with("é = one"), "{shown}");
+        assert!(shown.chars().count() <= TEXT_SHOWN);
+        assert_eq!(beside("put a", "put b"), "put a");
+    }
 }

@@ -5,13 +5,13 @@
 
 use super::source::{Place, Sources};
 use crate::words::{count, shortened};
-use crate::world::record::{Event, Payload, PollId, Record, Stack, Wait};
+use crate::world::record::{Event, Lane, Payload, PollId, Record, Stack, Wait};
 
 const TASKS_MAX: usize = 4;
 const TASKS_SHOWN: usize = 2;
 const FRAMES_SHOWN: usize = 6;
 const INNER_AWAITS: usize = 2;
-const TEXT_SHOWN: usize = 160;
+const TEXT_SHOWN: usize = 300;
 /// A task that was polled in this last part of the run is still active.
 const RECENT: (u64, u64) = (3, 4);
 
@@ -64,7 +64,7 @@ impl Awaited {
             Self::Signal => "a notification, or a change of a watched value",
             Self::Room => "a lock, a permit or room in a channel",
             Self::Reply => "a reply from another task",
-            Self::Futures => "one of several futures, which last got as far as",
+            Self::Futures => "one of several futures",
             Self::Disk => "the disk",
             Self::Service => "a service's answer",
         }
@@ -88,6 +88,8 @@ pub(super) struct StuckTask {
     pub(super) last_poll: PollId,
     /// Its async stack, with the innermost frame first.
     pub(super) places: Vec<Place>,
+    /// If it waits for a set of futures, the last lines at which any of them waited.
+    pub(super) inner_waits: Vec<Place>,
     awaited: Awaited,
     /// Whether it still wakes up, without getting anywhere.
     is_active: bool,
@@ -111,6 +113,7 @@ impl StuckTask {
         (!places.is_empty()).then_some(Self {
             last_poll: wait.last_poll,
             places,
+            inner_waits: Vec::new(),
             awaited,
             is_active,
             recent_errors,
@@ -136,12 +139,12 @@ impl StuckTask {
         (under_test || is_hidden, self.state(), self.last_poll)
     }
 
-    /// A set of futures hides their stacks, so this adds the last lines of `executed` that await.
+    /// A set of futures hides their stacks, so this notes the last lines of `executed` that await.
     pub(super) fn look_inside(&mut self, executed: &[Place], sources: &Sources) {
         if self.awaited == Awaited::Futures {
             let awaits = |place: &&Place| sources.line(place).is_some_and(|l| l.contains(".await"));
             let awaits = executed.iter().rev().filter(awaits);
-            self.places.splice(..0, awaits.take(INNER_AWAITS).cloned());
+            self.inner_waits.extend(awaits.take(INNER_AWAITS).cloned());
         }
     }
 
@@ -152,7 +155,7 @@ impl StuckTask {
             |e: &&Event| e.task == poll.task && matches!(e.payload, Payload::Request(..));
         let awaited = match record.events.iter().rfind(is_request) {
             Some(request) if self.awaited == Awaited::Service => {
-                let text = shortened(&record.text(request), TEXT_SHOWN);
+                let text = shortened(&record.brief_text(request), TEXT_SHOWN);
                 format!("the answer to its request of {} {text}", request.at)
             }
             _ => self.awaited.words().to_owned(),
@@ -165,6 +168,10 @@ impl StuckTask {
             ),
         }];
         lines.extend(self.places.iter().take(FRAMES_SHOWN).map(|place| format!("  {place}")));
+        if !self.inner_waits.is_empty() {
+            lines.push("When it last ran, some of those futures reached these waits:".to_owned());
+            lines.extend(self.inner_waits.iter().map(|place| format!("  {place}")));
+        }
         lines
     }
 }
@@ -184,32 +191,46 @@ pub(super) fn tasks(record: &Record, sources: &Sources) -> Vec<StuckTask> {
     chosen
 }
 
+/// Says nothing unless the run's time was up.
 pub(super) fn sentences(tasks: &[StuckTask], record: &Record, sources: &Sources) -> Vec<String> {
-    let Some(first) = tasks.first() else { return Vec::new() };
-    let is_shown = |task: &&StuckTask| task.state() == first.state() && task.state() > State::Idle;
-    let shown = tasks.iter().filter(is_shown).take(TASKS_SHOWN);
-    let mut lines = Vec::from_iter(shown.flat_map(|task| task.sentences(record)));
-    if lines.is_empty() {
-        let last_change = record.events.iter().rfind(|event| event.payload.changes_storage());
-        let since = last_change.map(|event| format!(" The last write came at {}.", event.at));
-        lines.push(format!(
-            "No task of the code under test is blocked: each ticks or waits for work.{}",
-            since.unwrap_or_default()
-        ));
+    if record.waits.is_empty() {
+        return Vec::new();
     }
-    let lane = record[first.last_poll].lane;
-    let node = record.name(lane);
-    lines.push(match record.events.iter().rfind(|e| e.lane == lane && e.payload.is_error()) {
-        Some(error) => {
-            let place =
-                error.origin.stack().and_then(|stack| sources.own_frames(stack).into_iter().next());
-            let line =
-                place.map(|place| format!("{}:{}", place.file, place.line)).or(error.origin.line());
-            let line = line.map(|line| format!(" ({line})")).unwrap_or_default();
-            let text = shortened(&record.text(error), TEXT_SHOWN);
-            format!("The last error on {node} came at {}{line}: {text}", error.at)
-        }
-        None => format!("No call on {node} has failed."),
-    });
-    lines
+    let lane_of = |task: &StuckTask| record[task.last_poll].lane;
+    let Some(first) = tasks.first().filter(|task| task.state() > State::Idle) else {
+        let last_write = record.events.iter().rfind(|event| event.payload.changes_storage());
+        let last_write = last_write.map(|event| format!("The last write came at {}.", event.at));
+        let idle =
+            tasks.first().map(|_| "No task is blocked: each ticks or waits for work.".to_owned());
+        return idle
+            .into_iter()
+            .chain(last_write)
+            .chain([last_error(None, record, sources)])
+            .collect();
+    };
+    // Tasks that wait for each other are on one node. Those of other nodes may well be healthy.
+    let is_shown = |task: &&StuckTask| {
+        task.state() == first.state()
+            && (task.state() > State::Blocked || lane_of(task) == lane_of(first))
+    };
+    let shown = tasks.iter().filter(is_shown).take(TASKS_SHOWN);
+    let shown = shown.flat_map(|task| task.sentences(record));
+    shown.chain([last_error(Some(lane_of(first)), record, sources)]).collect()
+}
+
+/// The last error on this lane, or else on any.
+fn last_error(lane: Option<Lane>, record: &Record, sources: &Sources) -> String {
+    let is_error =
+        |event: &&Event| lane.is_none_or(|lane| lane == event.lane) && event.payload.is_error();
+    let Some(error) = record.events.iter().rfind(is_error) else {
+        return format!(
+            "No call on {} has failed.",
+            lane.map_or("any node", |lane| record.name(lane))
+        );
+    };
+    let place = error.origin.stack().and_then(|stack| sources.own_frames(stack).into_iter().next());
+    let line = place.map(|place| format!("{}:{}", place.file, place.line)).or(error.origin.line());
+    let line = line.map(|line| format!(" ({line})")).unwrap_or_default();
+    let (node, text) = (record.name(error.lane), shortened(&record.brief_text(error), TEXT_SHOWN));
+    format!("The last error on {node} came at {}{line}: {text}", error.at)
 }

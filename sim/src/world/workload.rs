@@ -19,11 +19,14 @@ pub(super) struct History {
     pub(super) in_flight: BTreeMap<StepId, Arc<Operation>>,
 }
 
+/// A step, and how the record names it.
+type NamedStep<Op> = (Step<Arc<Op>>, Arc<Operation>);
+
 /// The operations of a run that have not started yet. Clones share one position, so a restarted
 /// process goes on where the crashed one stopped.
 #[derive(Debug)]
 pub struct Workload<Op> {
-    steps: Arc<[(Step<Arc<Op>>, Arc<Operation>)]>,
+    steps: Arc<[NamedStep<Op>]>,
     next: Arc<AtomicUsize>,
 }
 

@@ -35,7 +35,7 @@ struct Suspect {
 
 /// Shrinks and explains the failure of the seed `id`. One that hangs or aborts has no suspects.
 pub(super) fn ranks(build: &Build, mutant: &Mutant, id: &str) -> Result<Ranks> {
-    let out = build.out().join(mutant.number.to_string());
+    let out = build.out(Some(mutant));
     let mut command = build.crashlab(Some(mutant));
     let output = process::output(command.args(["shrink", id, "--json", "--out"]).arg(out))?;
     let failures = process::parse::<Shrunk>(&command, &output).map(|shrunk| shrunk.failures);

@@ -177,9 +177,9 @@ impl Build<'_> {
         command
     }
 
-    /// The folder for the runs' reports.
-    pub(super) fn out(&self) -> PathBuf {
-        self.tree.work.join("out")
+    /// The folder for one mutant's reports. Two runs at once cannot share one.
+    pub(super) fn out(&self, mutant: Option<&Mutant>) -> PathBuf {
+        self.tree.work.join("out").join(mutant.map_or(0, |mutant| mutant.number).to_string())
     }
 }
 

@@ -87,7 +87,7 @@ fn first_failure(
         for (scenario, seeds) in budgets {
             let mut command = build.crashlab(mutant);
             command.args(["run", scenario, "--seeds", &(seeds / divisor).to_string()]);
-            command.args(["--jobs", "1", "--no-shrink", "--json", "--out"]).arg(build.out());
+            command.args(["--jobs", "1", "--no-shrink", "--json", "--out"]).arg(build.out(mutant));
             if let Some(failure) = process::json::<Run>(&mut command)?.failures.into_iter().next() {
                 return Ok(Some(failure));
             }

@@ -46,8 +46,11 @@ impl CaptureHost {
         if holder == Some(capture) {
             return;
         } else if has_lease(&self.run.meta, capture) {
-            let violation =
-                single_writer::second_writer(format_args!("{key} of {feed}"), capture, holder);
+            let what = format!("{key} of {feed}");
+            let violation = self
+                .run
+                .meta
+                .inspect(|meta| single_writer::second_writer(meta, what, capture, holder));
             self.env.world().fail(violation.about(self.run.source.model.lock().subject(table)));
         }
         if holder.is_some() {

@@ -111,7 +111,9 @@ impl Writer {
         driver.env.probe(FORMER_WRITER);
         if has_lease(&driver.meta, *capture) && has_lease(&driver.meta, newest) {
             let row = format_args!("the row at {ts} of table {table} of {feed}");
-            let violation = single_writer::second_writer(row, *capture, Some(newest));
+            let violation = driver
+                .meta
+                .inspect(|meta| single_writer::second_writer(meta, row, *capture, Some(newest)));
             driver.env.world().fail(violation.about(format_args!("table {table}")));
         }
     }

@@ -3,14 +3,17 @@
 //! A schedule does not survive an edit, so a case that passes proves little. This also tries other
 //! schedules and small changes of the plan, until the time is up.
 
+use std::collections::BTreeMap;
 use std::time::Instant;
 
 use serde_json::json;
 
 use super::args::BisectArgs;
 use super::{Session, Status};
+use crate::Violation;
 use crate::explain::perturbed;
 use crate::report::{Case, Reference, Reproducer};
+use crate::search::symptom;
 use crate::terminal::warn;
 use crate::trial::Trial;
 use crate::words::count;
@@ -24,7 +27,9 @@ impl Session<'_> {
     pub(super) fn bisect(&self, args: &BisectArgs) -> Status {
         let path = Reference::existing(&args.case, &["".as_ref()]).unwrap_or(args.case.clone());
         let wanted = match Case::load(&path) {
-            Ok(case) => case.invariant,
+            Ok(case) => {
+                case.invariant.map(|name| symptom(&name, &case.message.unwrap_or_default()))
+            }
             Err(error) => {
                 warn(format_args!("error: {error}"));
                 return Status::Abort;
@@ -47,32 +52,40 @@ impl Session<'_> {
     }
 }
 
-/// Gives the verdict, the number of runs, and the reason. `wanted` is the case's invariant.
+/// Gives the verdict, the number of runs, and the reason. `wanted` is the case's symptom.
 fn search_round(
     case: &Reproducer,
     wanted: Option<&str>,
     args: &BisectArgs,
 ) -> (Status, u64, String) {
     let started = Instant::now();
-    let (mut plan, mut runs, mut passed, mut other) = (case.plan.clone(), 0, 0, None);
+    let (mut plan, mut runs, mut passed, mut others) = (case.plan.clone(), 0, 0, BTreeMap::new());
     while runs == 0 || started.elapsed() < args.time && !has_hung() {
         runs += 1;
         match case.trial.run(&plan, RunOptions::default()).map(|run| run.violation) {
-            Ok(Some(found)) if wanted.is_none_or(|name| name == found.invariant.name()) => {
+            Ok(Some(found))
+                if wanted
+                    .is_none_or(|it| it == symptom(found.invariant.name(), &found.message)) =>
+            {
                 return (Status::Broken, runs, found.to_string());
             }
-            Ok(Some(found)) => other = Some(found),
+            Ok(Some(found)) => _ = others.insert(found.invariant.name(), found),
             Ok(None) => passed += 1,
             // A change that the scenario refuses says nothing.
             Err(_) => {}
         }
         plan = perturbed(if runs % CHANGES_MAX == 0 { &case.plan } else { &plan }, runs);
     }
-    match other {
-        // Another failure that ends most runs could be hiding this one.
-        Some(other) if 2 * passed < runs || has_hung() => {
-            (Status::Skip, runs, format!("it fails in another way: {other}"))
-        }
-        _ => (Status::Held, runs, format!("none broke {}", wanted.unwrap_or("an invariant"))),
+    // Another failure that ends most runs could be hiding this one. One of the same invariant could
+    // be this one, in other words.
+    let is_in_doubt = |other: &Violation| {
+        2 * passed < runs
+            || has_hung()
+            || wanted.is_some_and(|it| it.split(':').next() == Some(other.invariant.name()))
+    };
+    match others.into_values().find(is_in_doubt) {
+        Some(other) => (Status::Skip, runs, format!("it fails in another way: {other}")),
+        None if passed == 0 => (Status::Skip, runs, "no run could be made".to_owned()),
+        None => (Status::Held, runs, "none failed as the case did".to_owned()),
     }
 }

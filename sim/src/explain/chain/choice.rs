@@ -20,8 +20,12 @@ const REQUIRED: [(Lead, usize); 7] = [
     (Lead::Subject, 3),
     (Lead::Write, 1),
 ];
+/// One holder takes a thing and gives it up, and another takes it.
+const HANDOVER_STEPS: usize = 3;
 /// A key that is put more often than this is meant to be replaced.
 const RARE_PUTS_MAX: usize = 2;
+/// The filling takes no event with less than this share of the best score.
+const FILLING_SCORE_MIN: f32 = 0.35;
 /// How many events the filling takes from one line.
 const PER_LINE: usize = 2;
 
@@ -31,6 +35,11 @@ pub(super) fn choose(outcome: &Outcome, graph: &Graph, leads: &Leads) -> BTreeSe
     let mut chosen: BTreeSet<EventId> = required.copied().collect();
     chosen.extend(rare_replacement(record, graph));
     chosen.extend(handover(outcome, graph));
+    let promise = leads.events(Lead::Promise).first();
+    chosen.extend(promise.into_iter().flat_map(|promise| last_words_before(record, *promise)));
+    chosen.extend(
+        leads.events(Lead::Fault).iter().filter_map(|fault| struck_request(record, *fault)),
+    );
     chosen.extend(
         leads.events(Lead::Fault).iter().filter_map(|fault| read_of_damage(record, *fault)),
     );
@@ -46,8 +55,9 @@ pub(super) fn choose(outcome: &Outcome, graph: &Graph, leads: &Leads) -> BTreeSe
     let scored = candidates.filter_map(|(id, e)| Some((interest(e) * leads.total(e.poll?), id)));
     let mut scored = Vec::from_iter(scored.filter(|(score, _)| *score > 0.0));
     scored.sort_by(|a, b| b.0.total_cmp(&a.0).then(b.1.cmp(&a.1)));
-    for (_, id) in scored {
-        if chosen.len() >= LENGTH {
+    let least = scored.first().map_or(0.0, |(best, _)| best * FILLING_SCORE_MIN);
+    for (score, id) in scored {
+        if chosen.len() >= LENGTH || score < least {
             break;
         }
         let likeness =
@@ -78,6 +88,29 @@ fn interest(event: &Event) -> f32 {
     }
 }
 
+/// The last probe and the last published value that came at the very moment of a promise.
+fn last_words_before(record: &Record, promise: EventId) -> Vec<EventId> {
+    let earlier = record.iter().rev().skip_while(|(id, _)| *id >= promise);
+    let at_once = earlier.take_while(|(_, event)| {
+        !matches!(event.payload.kind(), Kind::Disk | Kind::Remote | Kind::Op)
+    });
+    let last = |wanted: fn(&Payload) -> bool| {
+        at_once.clone().find(|(_, e)| wanted(&e.payload)).map(|(id, _)| id)
+    };
+    let probe = last(|said| matches!(said, Payload::Probe(_)));
+    probe.into_iter().chain(last(|said| matches!(said, Payload::Published { .. }))).collect()
+}
+
+/// The request that this fault of a service struck.
+fn struck_request(record: &Record, fault: EventId) -> Option<EventId> {
+    let Event { lane, poll, .. } = &record[fault];
+    let earlier = record.iter().rev().skip_while(|(id, _)| *id >= fault);
+    let mut same_poll = earlier.take_while(|(_, event)| event.poll == *poll);
+    same_poll
+        .find(|(_, e)| matches!(e.payload, Payload::Request(to, _) if to == *lane))
+        .map(|(id, _)| id)
+}
+
 /// The first read of the bytes that this event damaged, if it did.
 fn read_of_damage(record: &Record, fault: EventId) -> Option<EventId> {
     let Payload::Fault(_, Effect::Damage(file, damaged)) = &record[fault].payload else {
@@ -92,20 +125,16 @@ fn read_of_damage(record: &Record, fault: EventId) -> Option<EventId> {
     record.iter().skip(fault.0).find(|(_, event)| reads_it(event)).map(|(id, _)| id)
 }
 
-/// The last two holders of something that the violation names, and the change that made the last.
+/// The last changes of hands of something that the violation names, and the write that made the last.
 fn handover(Outcome { record, violation, .. }: &Outcome, graph: &Graph) -> Vec<EventId> {
     let Some(violation) = violation else { return Vec::new() };
     let taken = record.iter().rev().filter(|(id, _)| graph.counts(*id)).filter_map(|(id, e)| {
         match &e.payload {
-            Payload::Assigned { subject, holder: Some(_) }
-                if mentions(&violation.message, subject) =>
-            {
-                Some(id)
-            }
+            Payload::Assigned { subject, .. } if mentions(&violation.message, subject) => Some(id),
             _ => None,
         }
     });
-    let mut events = Vec::from_iter(taken.take(2));
+    let mut events = Vec::from_iter(taken.take(HANDOVER_STEPS));
     let change = events.first().and_then(|last| {
         let same_poll = record
             .iter()
@@ -128,7 +157,7 @@ fn mentions(message: &str, name: &str) -> bool {
 
 /// The two puts of the latest key that was put twice with different data, and no more often.
 fn rare_replacement(record: &Record, graph: &Graph) -> Vec<EventId> {
-    let mut puts: BTreeMap<(Lane, &str), Vec<(EventId, &[u8])>> = BTreeMap::new();
+    let mut puts: BTreeMap<(Lane, &str), Vec<_>> = BTreeMap::new();
     for (id, event) in record.iter().filter(|(id, _)| graph.counts(*id)) {
         if let Some((key, data)) = put_of(event) {
             puts.entry((event.lane, key)).or_default().push((id, data));

@@ -6,7 +6,7 @@ use super::Link;
 use super::choice::put_of;
 use crate::explain::graph::sending_of;
 use crate::explain::source::{Place, Sources};
-use crate::explain::suspects::Ranking;
+use crate::explain::suspects::{Ranking, decisions};
 use crate::plan::PlanText;
 use crate::world::record::{
     Entity, Event, EventId, Kind, Lane, Origin, Payload, PollId, Record, Strike,
@@ -14,6 +14,8 @@ use crate::world::record::{
 
 /// How many wakeups are followed back from a promise, to find the code that made it.
 const WAKEUPS_FOLLOWED: usize = 4;
+/// A caller's line says more than that of the layer below it, so its folder's odds count this often.
+const CALLER_FAVOUR: f32 = 4.0;
 
 pub(super) struct Teller<'a> {
     pub(super) record: &'a Record,
@@ -59,7 +61,10 @@ impl Teller<'_> {
             text.extend(before.map(|before| format!("; it replaces the put of {}", before.at)));
         }
         let (file, line) = self.line_of(&record[sending.unwrap_or(id)].origin).unzip();
-        let (time, node) = (event.at.to_string(), name(&event.lane));
+        // When time runs out, no node is at work.
+        let timed_out = matches!(event.payload, Payload::Violation(_)) && !record.waits.is_empty();
+        let lane = if timed_out { Lane::SCENARIO } else { event.lane };
+        let (time, node) = (event.at.to_string(), name(&lane));
         let kind = event.payload.kind().name().to_owned();
         Link {
             event: self.number_at(id),
@@ -81,21 +86,25 @@ impl Teller<'_> {
         let record = self.record;
         let first = record[record[promise].poll?].woken_by.as_ref();
         let wakeups = std::iter::successors(first, |wakeup| record[wakeup.poll].woken_by.as_ref());
-        let places = wakeups.take(WAKEUPS_FOLLOWED).filter_map(|wakeup| {
+        let (wakeup, place) = wakeups.take(WAKEUPS_FOLLOWED).find_map(|wakeup| {
             let mut frames = self.sources.own_frames(wakeup.stack.as_ref()?).into_iter();
             Some((wakeup, frames.find(|place| self.sources.is_under_test(&place.file))?))
-        });
-        let odds = |place| self.ranking.of_function(place);
-        let places = Vec::from_iter(places);
-        let (wakeup, place) =
-            places.iter().max_by(|a, b| odds(&a.1).total_cmp(&odds(&b.1)))?.clone();
+        })?;
+        // A helper that only passes a result on has decided nothing.
+        if !self.sources.function_text(&place).iter().any(|line| decisions(line) > 0) {
+            return None;
+        }
+        let result = match record[promise].payload {
+            Payload::Replied(..) => "acknowledgement",
+            _ => "promise",
+        };
         let poll = &record[wakeup.poll];
         let before = record.events[..promise.0].iter().rposition(|e| e.poll <= Some(wakeup.poll));
         let link = Link {
             event: before.map_or(0, |index| self.number_at(EventId(index))),
             time: poll.at.to_string(),
             node: record.name(poll.lane).to_owned(),
-            text: format!("{} wakes a task, which leads to the promise", place.name()),
+            text: format!("{} wakes a task, which leads to the {result}", place.name()),
             file: Some(place.file),
             line: Some(place.line),
             kind: Kind::Note.name().to_owned(),
@@ -112,7 +121,7 @@ impl Teller<'_> {
     }
 
     /// The innermost line of the code under test that is not in a shared helper, or its caller in
-    /// another folder if that folder is the likelier suspect.
+    /// another folder unless that folder is a far less likely suspect.
     fn line_of(&self, origin: &Origin) -> Option<(String, u32)> {
         let frames = origin.stack().map(|stack| self.sources.own_frames(stack)).unwrap_or_default();
         let tested = frames.iter().filter(|place| self.sources.is_under_test(&place.file));
@@ -120,7 +129,8 @@ impl Teller<'_> {
         let inner = tested.next();
         let caller = tested.find(|place| Some(place.folder()) != inner.map(|inner| inner.folder()));
         let caller = caller.filter(|caller| {
-            Some(self.ranking.of_folder(caller)) > inner.map(|i| self.ranking.of_folder(i))
+            Some(CALLER_FAVOUR * self.ranking.of_folder(caller))
+                > inner.map(|i| self.ranking.of_folder(i))
         });
         // A stack has the line of the `.await`, and the cause has that of the call.
         let site = origin.site().and_then(|site| self.sources.own_site(site));

@@ -107,8 +107,7 @@ fn implemented_type(code: &str) -> Option<String> {
 
 fn without_generics(text: &str) -> String {
     let mut depth = 0_usize;
-    let outside = text
-        .replace("->", "")
+    text.replace("->", "")
         .chars()
         .filter(|c| {
             depth += usize::from(*c == '<');
@@ -116,8 +115,7 @@ fn without_generics(text: &str) -> String {
             depth = depth.saturating_sub(usize::from(*c == '>'));
             is_outside
         })
-        .collect();
-    outside
+        .collect()
 }
 
 /// `Writer::flush`, from a symbol such as `db::log::Writer<E>::flush::{{closure}}`.

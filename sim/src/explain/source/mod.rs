@@ -72,6 +72,8 @@ pub(super) struct Coverage {
     /// What each examined poll of the failing run executed.
     pub(super) by_poll: BTreeMap<PollId, Vec<usize>>,
     pub(super) others: Vec<OtherRun>,
+    /// Whether the measuring process died before it had made all the other runs.
+    pub(super) is_cut_short: bool,
 }
 
 /// A run that the failing one is compared with.
@@ -243,7 +245,7 @@ impl Sources {
         let unread = suspects.iter().find(|place| !self.can_read(place));
         let limit = match unread {
             _ if !self.has_debug_info => Some(
-                "this build has no line tables, so only the lines of the calls themselves are known. \
+                "this build has no line tables, so only the lines of calls are known, and no task's stack. \
                  Set `debug = \"line-tables-only\"` in its Cargo profile, and do not strip it."
                     .to_owned(),
             ),

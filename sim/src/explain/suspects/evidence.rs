@@ -123,7 +123,7 @@ impl Facts<'_> {
             }
         }
         for (task, strength) in self.stuck.iter().zip(fading()) {
-            for place in &task.places {
+            for place in task.places.iter().chain(&task.inner_waits) {
                 functions.at(place, 2.0 * strength).clues.add(Clue::Stuck, strength);
             }
         }

@@ -13,6 +13,7 @@ use std::collections::BTreeMap;
 
 pub(super) use evidence::Facts;
 pub(super) use spectrum::Spectrum;
+pub(super) use wording::decisions;
 
 use super::source::Place;
 
@@ -59,21 +60,14 @@ impl Ranking {
         order.map(|index| self.0[index].place.clone()).collect()
     }
 
-    pub(super) fn of_function(&self, place: &Place) -> f32 {
-        self.find(place).map_or(0.0, |suspect| suspect.odds)
-    }
-
     pub(super) fn of_folder(&self, place: &Place) -> f32 {
         let neighbours = self.0.iter().filter(|suspect| suspect.place.folder() == place.folder());
         neighbours.map(|suspect| suspect.odds).sum()
     }
 
     pub(super) fn is_shared_helper(&self, place: &Place) -> bool {
-        self.find(place).is_some_and(|suspect| suspect.callers >= SHARED_CALLERS_MIN)
-    }
-
-    fn find(&self, place: &Place) -> Option<&Suspect> {
-        self.0.iter().find(|suspect| suspect.place.is_in_function_of(place))
+        let found = self.0.iter().find(|suspect| suspect.place.is_in_function_of(place));
+        found.is_some_and(|suspect| suspect.callers >= SHARED_CALLERS_MIN)
     }
 }
 

@@ -9,6 +9,7 @@ use crate::explain::experiments::{Ending, Lab, Variation};
 use crate::explain::perturbed;
 use crate::explain::source::{self, Coverage, Place, Sources};
 use crate::plan::Plan;
+use crate::words::count;
 use crate::world::RunOptions;
 use crate::world::record::PollId;
 use crate::world::run::has_hung;
@@ -103,6 +104,15 @@ impl Spectrum {
         Some(
             source::measure(|path| sources.is_measured(path), polls, failing_run, failed).map(Self),
         )
+    }
+
+    /// What it had to do without, if anything.
+    pub(in crate::explain) fn limit(&self) -> Option<String> {
+        let runs = count(self.0.others.len(), "other run");
+        let text = format!(
+            "the suspects rest on only {runs}, since the next one aborted or took too long."
+        );
+        self.0.is_cut_short.then_some(text)
     }
 
     /// The lines that this poll of the failing run executed, in order.

@@ -63,8 +63,7 @@ impl Wording<'_> {
         let is_printable = |text: &&str| text.chars().all(|c| !c.is_control() || c.is_whitespace());
         let text =
             || str::from_utf8(data).ok().filter(|text| !text.is_empty()).filter(is_printable);
-        match self.record.decoder.and_then(|decode| decode(key, data)).as_deref().or_else(|| text())
-        {
+        match self.record.decoder.and_then(|decode| decode(key, data)).as_deref().or_else(text) {
             Some(text) => shortened(text, self.data_shown),
             None => format!("{} B, hash {:08x}", data.len(), hash_of(data) >> 32),
         }

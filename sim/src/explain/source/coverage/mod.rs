@@ -79,6 +79,7 @@ enum Message {
     Refusal(String),
     FailingRun(Coverage),
     OtherRun(OtherRun),
+    Done,
 }
 
 /// `failing_run` must call its argument before each poll. The lines of `polls` are kept apart.
@@ -114,10 +115,11 @@ pub(in crate::explain) fn measure(
             lines: executed.iter().map(|line| (names[*line].0.into(), names[*line].1)).collect(),
             by_poll: by_poll.into_iter().map(|(poll, hits)| (poll, renumbered(hits))).collect(),
             others: Vec::new(),
+            is_cut_short: true,
         }));
         loop {
             executed.iter().for_each(|line| breakpoints.arm(*line));
-            let Some(failed) = other_runs.next() else { break };
+            let Some(failed) = other_runs.next() else { return send(Message::Done) };
             send(Message::OtherRun(OtherRun {
                 failed,
                 lines: renumbered(breakpoints.take_hits()),
@@ -130,6 +132,7 @@ pub(in crate::explain) fn measure(
             Message::Refusal(reason) => coverage = Err(reason),
             Message::FailingRun(first) => coverage = Ok(first),
             Message::OtherRun(run) => coverage.as_mut().map_err(|e| e.clone())?.others.push(run),
+            Message::Done => coverage.as_mut().map_err(|e| e.clone())?.is_cut_short = false,
         }
     }
     coverage
