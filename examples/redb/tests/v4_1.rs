@@ -15,4 +15,7 @@ fn the_lost_length_is_found() {
     println!("{finding}");
     assert_eq!(finding.violation.invariant.name(), "no-panic");
     assert!(finding.cause.starts_with("the change of the length of db from"));
+    // The adapter made the call, and the cause names the engine's line that asked for it.
+    let engine_line = finding.cause.split("(through ").next().unwrap();
+    assert!(engine_line.contains("redb-4.1.0/src/"), "{}", finding.cause);
 }

@@ -81,7 +81,6 @@ impl World {
         let node = &mut state.nodes[lane.0];
         let process = node.process.get_or_insert_with(|| {
             node.boots += 1;
-            let seed = mix(node.seed, node.boots);
             Arc::new(Process {
                 world: self.clone(),
                 lane,
@@ -93,7 +92,7 @@ impl World {
                 alive: AtomicBool::new(true),
                 vanished: AtomicBool::new(false),
                 paused_until: AtomicU64::new(0),
-                rng: Mutex::new(Rng::new(seed)),
+                rng: Mutex::new(Rng::new(mix(node.seed, node.boots))),
             })
         });
         SimEnv::new(process.clone())

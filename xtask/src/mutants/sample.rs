@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use rand_mt::Mt;
 use serde::{Deserialize, Serialize};
 
-use super::tree::Tree;
+use super::tree::{CRATE_ROOT, Tree};
 
 /// One small change to one function.
 #[derive(Clone, Debug, Serialize)]
@@ -150,8 +150,9 @@ fn isolate_nested(mutants: &mut [Mutant]) {
 /// Takes the first `count` viable mutants of the shuffled list, looking at twice as many at most.
 pub(super) fn draw(tree: &mut Tree, seed: u32, count: usize) -> Result<Sample> {
     let mut listing: Vec<Listed> = tree.list_mutants()?;
-    // Mutants outside functions change constants: sizes and defaults.
-    listing.retain(|listed| listed.function.is_some());
+    // Mutants outside functions change constants: sizes and defaults. The crate's root has no
+    // function but the switch between mutants.
+    listing.retain(|listed| listed.function.is_some() && listed.file != CRATE_ROOT);
     shuffle(&mut listing, seed);
     let mut candidates = Vec::new();
     for (number, listed) in (1..).zip(listing.iter().take(count.saturating_mul(2))) {

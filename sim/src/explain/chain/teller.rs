@@ -6,7 +6,7 @@ use super::Link;
 use super::choice::put_of;
 use crate::explain::graph::sending_of;
 use crate::explain::source::{Place, Sources};
-use crate::explain::suspects::{Ranking, decisions};
+use crate::explain::suspects::Ranking;
 use crate::plan::PlanText;
 use crate::world::record::{
     Entity, Event, EventId, Kind, Lane, Origin, Payload, PollId, Record, Strike,
@@ -90,8 +90,9 @@ impl Teller<'_> {
             let mut frames = self.sources.own_frames(wakeup.stack.as_ref()?).into_iter();
             Some((wakeup, frames.find(|place| self.sources.is_under_test(&place.file))?))
         })?;
-        // A helper that only passes a result on has decided nothing.
-        if !self.sources.function_text(&place).iter().any(|line| decisions(line) > 0) {
+        // A task that only hands over its result as it ends has decided nothing there.
+        let goes_on = record.polls.iter().any(|poll| poll.previous == Some(wakeup.poll));
+        if !goes_on && self.sources.own_frames(wakeup.stack.as_ref()?).len() == 1 {
             return None;
         }
         let result = match record[promise].payload {

@@ -13,7 +13,6 @@ use std::collections::BTreeMap;
 
 pub(super) use evidence::Facts;
 pub(super) use spectrum::Spectrum;
-pub(super) use wording::decisions;
 
 use super::source::Place;
 

@@ -72,7 +72,7 @@ pub(super) fn quotes(text: &str, code: &BTreeSet<String>) -> bool {
 }
 
 /// The number of conditions, comparisons and sums in a line of code.
-pub(in crate::explain) fn decisions(line: &str) -> usize {
+pub(super) fn decisions(line: &str) -> usize {
     const SIGNS: [&str; 12] =
         ["if", "while", "==", "!=", "<=", ">=", "<", ">", "&&", "||", "+", "-"];
     let code = line.split("//").next().unwrap_or_default();
