@@ -15,6 +15,8 @@ use crate::{process, read, root, write};
 
 const PACKAGE: &str = "crashlab-core";
 pub(super) const CRATE_ROOT: &str = "core/src/lib.rs";
+/// `cargo check` does not raise these, so a mutant that does would stop the build of all the others.
+const LATE_LINTS: &str = "#![allow(arithmetic_overflow, unconditional_panic)] ";
 /// The limit on a run's address space, which stops a mutant that allocates without end.
 const MEMORY_KB_MAX: u64 = 6 << 20;
 
@@ -66,7 +68,7 @@ impl Tree {
             let mut content =
                 std::fs::read(root().join(file)).with_context(|| format!("cannot read {file}"))?;
             if file == CRATE_ROOT {
-                content.extend(SWITCH.bytes());
+                content = [LATE_LINTS.as_bytes(), &content, SWITCH.as_bytes()].concat();
             }
             let copy = work.join("tree").join(file);
             write(&copy, content)?;
