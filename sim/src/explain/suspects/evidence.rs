@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::clues::{Clue, Clues};
 use super::spectrum::Spectrum;
 use super::wording::{Words, decisions, quotes};
+use crate::Invariant;
 use crate::explain::graph::sending_of;
 use crate::explain::leads::{Lead, Leads};
 use crate::explain::source::{Place, Sources};
@@ -113,8 +114,11 @@ impl Facts<'_> {
                     // A helper that many paths go through is on many stacks, whoever is at fault.
                     let strength = strength / callers.len().max(1) as f32;
                     clues.add(Clue::OnChain, strength);
+                    // A test that raises a violation has only noticed the mistake.
+                    let is_check = !self.sources.is_under_test(&place.file)
+                        && self.run.invariant() != Some(Invariant::NO_PANIC.name());
                     match lead {
-                        Lead::Violation => clues.add(Clue::RaisedViolation, inner),
+                        Lead::Violation if !is_check => clues.add(Clue::RaisedViolation, inner),
                         Lead::Fault => clues.add(Clue::MetFault, strength),
                         Lead::Loss => clues.add(Clue::NearLoss, strength),
                         _ => {}
