@@ -113,7 +113,7 @@ impl About {
         Self { timeout: Some(timeout), ..self }
     }
 
-    /// The simulated time allowed before [`World::heal`] (an hour by default), and after it
+    /// The simulated time allowed before [`heal`](crate::World::heal) (an hour by default), and after it
     /// (a minute).
     pub fn time_limits(self, under_faults: Duration, to_converge: Duration) -> Self {
         Self { time_limit: under_faults, converge_limit: to_converge, ..self }

@@ -25,6 +25,9 @@ pub(crate) struct Operation {
     pub(crate) subjects: Vec<String>,
 }
 
+// It is only ever read. A `Workload` holds these, and may cross `catch_unwind` if its operations may.
+impl std::panic::RefUnwindSafe for Operation {}
+
 impl Debug for Operation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.op.fmt(f)
