@@ -114,13 +114,16 @@ impl Facts<'_> {
                     // A helper that many paths go through is on many stacks, whoever is at fault.
                     let strength = strength / callers.len().max(1) as f32;
                     clues.add(Clue::OnChain, strength);
-                    // A test that raises a violation has only noticed the mistake.
-                    let is_check = !self.sources.is_under_test(&place.file)
-                        && self.run.invariant() != Some(Invariant::NO_PANIC.name());
+                    // A test is below every call, and one that raises a violation has only noticed it.
+                    let is_test = !self.sources.is_under_test(&place.file);
+                    let is_check =
+                        is_test && self.run.invariant() != Some(Invariant::NO_PANIC.name());
                     match lead {
                         Lead::Violation if !is_check => clues.add(Clue::RaisedViolation, inner),
                         Lead::Fault => clues.add(Clue::MetFault, strength),
-                        Lead::Loss => clues.add(Clue::NearLoss, strength),
+                        Lead::Loss if !is_test || inner == 1.0 => {
+                            clues.add(Clue::NearLoss, strength)
+                        }
                         _ => {}
                     }
                 }
