@@ -215,7 +215,7 @@ impl Loss<'_> {
     fn line(&self, record: &Record, sources: &Sources) -> String {
         let stack = self.call.and_then(|call| record[call].origin.stack());
         let site = site_text(self.change.site);
-        match stack.and_then(|stack| sources.caller_in_another_crate(stack)) {
+        match stack.and_then(|stack| sources.caller_in_another_crate(self.change.site, stack)) {
             Some(engine) => format!("{}:{} (through {site})", engine.file, engine.line),
             None => site,
         }

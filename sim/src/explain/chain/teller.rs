@@ -60,7 +60,11 @@ impl Teller<'_> {
                 record.events[..id.0].iter().rfind(same_key).filter(|e| put_of(e).is_some());
             text.extend(before.map(|before| format!("; it replaces the put of {}", before.at)));
         }
-        let (file, line) = self.line_of(&record[sending.unwrap_or(id)].origin).unzip();
+        let (file, line) = match event.payload {
+            Payload::Violation(_) => self.innermost_line_of(&event.origin),
+            _ => self.line_of(&record[sending.unwrap_or(id)].origin),
+        }
+        .unzip();
         // When time runs out, no node is at work.
         let timed_out = matches!(event.payload, Payload::Violation(_)) && !record.waits.is_empty();
         let lane = if timed_out { Lane::SCENARIO } else { event.lane };
@@ -137,12 +141,15 @@ impl Teller<'_> {
         let site = origin.site().and_then(|site| self.sources.own_site(site));
         let is_elsewhere =
             |place: &&Place| !site.as_ref().is_some_and(|s| s.is_in_function_of(place));
-        match caller.or(inner).filter(is_elsewhere) {
-            Some(place) => Some((place.file.clone(), place.line)),
-            None => origin
-                .site()
-                .map(|site| (site.file().to_owned(), site.line()))
-                .or_else(|| frames.first().map(|place| (place.file.clone(), place.line))),
-        }
+        let place = caller.or(inner).filter(is_elsewhere);
+        place
+            .map(|place| (place.file.clone(), place.line))
+            .or_else(|| self.innermost_line_of(origin))
+    }
+
+    fn innermost_line_of(&self, origin: &Origin) -> Option<(String, u32)> {
+        let frame = || self.sources.own_frames(origin.stack()?).into_iter().next();
+        let site = origin.site().map(|site| (site.file().to_owned(), site.line()));
+        site.or_else(|| frame().map(|place| (place.file, place.line)))
     }
 }

@@ -173,13 +173,14 @@ impl Sources {
         inner.map(text).collect()
     }
 
-    /// The first frame of the code under test that is not in the innermost frame's crate. If the
-    /// innermost frame is in an adapter, this is the engine's line.
-    pub(super) fn caller_in_another_crate(&self, stack: &Stack) -> Option<Place> {
+    /// The first frame of the code under test that is not in the crate of the call at `site`. If
+    /// that is in an adapter, this is the engine's line. A tail call leaves the adapter no frame.
+    pub(super) fn caller_in_another_crate(&self, site: Site, stack: &Stack) -> Option<Place> {
+        let tree = |file: &str| paths::source_tree(&self.workspace.absolute(file)).to_owned();
         let mut frames = self.own_frames(stack).into_iter();
-        let inner = frames.next()?;
-        let tree = |place: &Place| paths::source_tree(Path::new(&place.file)).to_owned();
-        frames.find(|place| self.is_under_test(&place.file) && tree(place) != tree(&inner))
+        frames.find(|place| {
+            self.is_under_test(&place.file) && !tree(&place.file).ends_with(tree(site.file()))
+        })
     }
 
     fn is_own(&self, path: &Path) -> bool {
