@@ -40,3 +40,35 @@ impl Bug {
         self.mistake
     }
 }
+
+/// A size or a count at which code changes course, such as the most bytes in one batch. The simulator
+/// lowers it in some runs, so that small workloads reach it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limit {
+    name: &'static str,
+    usual: usize,
+    least: usize,
+}
+
+impl Limit {
+    /// A limit with a kebab-case name that is unique in the program, its real value, and the least
+    /// value that the code works with.
+    pub const fn new(name: &'static str, usual: usize, least: usize) -> Self {
+        Self { name, usual, least }
+    }
+
+    /// Its name.
+    pub const fn name(self) -> &'static str {
+        self.name
+    }
+
+    /// Its value outside the simulator.
+    pub const fn usual(self) -> usize {
+        self.usual
+    }
+
+    /// The least value that the simulator may give it.
+    pub const fn least(self) -> usize {
+        self.least
+    }
+}

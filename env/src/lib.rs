@@ -17,7 +17,7 @@ mod time;
 use std::time::{Duration, SystemTime};
 
 pub use fs::{CommitError, DirEntry, File, Fs, OpenMode};
-pub use hooks::{Bug, Probe};
+pub use hooks::{Bug, Limit, Probe};
 pub use net::{Connection, FRAME_SIZE_MAX, Listener, Net};
 pub use object_store::{BadKey, Condition, ETag, Object, ObjectKey, ObjectStore, Page, StoreError};
 pub use task::{Abort, Cancelled, Task};
@@ -64,6 +64,12 @@ pub trait Env: Clone + Send + Sync + 'static {
     #[track_caller]
     fn buggify(&self, _probe: Probe) -> bool {
         false
+    }
+
+    /// The value of a limit. It is the usual one outside the simulator, and the same all through a run.
+    #[inline(always)]
+    fn limit(&self, limit: Limit) -> usize {
+        limit.usual()
     }
 
     /// Whether this run skips the safeguard that `bug` names. Always false outside the simulator.

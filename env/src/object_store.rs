@@ -94,7 +94,8 @@ pub enum StoreError {
     /// The key has no object.
     #[error("no such object")]
     NotFound,
-    /// The put's condition did not hold. An earlier try of the same put may be the reason.
+    /// The put's condition did not hold. An earlier try of the same put may be the reason. S3 also
+    /// answers so when two conditional puts meet, although neither need have taken effect.
     #[error("the put's condition did not hold")]
     ConditionFailed,
     /// It may pass. A put or delete may have taken effect, or may still do so at any later time.

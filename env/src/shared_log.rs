@@ -37,8 +37,14 @@ pub trait SharedLog: Send + Sync + 'static {
     #[track_caller]
     async fn produce(&self, records: Vec<Bytes>) -> Result<Offset, LogError>;
 
-    /// The records from an offset on: about `size` bytes of them, and at least one unless `from` is
-    /// the end.
+    /// The most bytes that this log takes in one produce, and in one record.
+    fn produce_size_max(&self) -> usize {
+        PRODUCE_SIZE_MAX
+    }
+
+    /// The records from an offset on: at most about `size` bytes of them, unless the first is larger.
+    /// There are none at the end of the log. For a while after a new leader is elected, there can
+    /// also be none just below the end.
     #[track_caller]
     async fn fetch(&self, from: Offset, size: usize) -> Result<Vec<(Offset, Bytes)>, LogError>;
 

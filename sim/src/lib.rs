@@ -40,10 +40,11 @@ pub use entry::script::Script;
 use error::Error;
 pub use plan::{About, FaultKind, Target};
 pub use trial::{Scenario, Suite};
-pub use verdict::{Invariant, Violation};
+pub use verdict::{Excuse, Invariant, Violation};
 pub use world::{
-    Crashed, Host, MetaChange, Node, ObjectChange, Objects, Reply, SharedState, SimConnection,
-    SimEnv, SimFile, SimFs, SimListener, SimLog, SimMeta, SimNet, SimStore, Workload, World,
+    CountingAllocator, Crashed, Disruption, Host, MetaChange, Node, ObjectChange, Objects, Reply,
+    RestLimits, SharedState, SimConnection, SimEnv, SimFile, SimFs, SimListener, SimLog, SimMeta,
+    SimNet, SimStore, Workload, World,
 };
 
 #[cfg(test)]

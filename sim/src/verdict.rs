@@ -20,6 +20,13 @@ impl Invariant {
     pub const CONVERGES: Self =
         Self::new("converges", "Once faults stop, the system catches up and cleans up in time");
 
+    /// Checked where a scenario sets bounds: on [lag](crate::World::bound_lag), on
+    /// [failed calls](crate::About::failed_calls_max), or on [a node at rest](crate::Node::check_at_rest).
+    pub const BOUNDED: Self = Self::new(
+        "bounded",
+        "Lag, retries, tasks, calls, memory and files stay within their bounds",
+    );
+
     pub(crate) const BUILT_IN: [Self; 4] =
         [Self::CONVERGES, Self::NO_PANIC, Self::NO_DEADLOCK, Self::NO_LIVELOCK];
 
@@ -52,6 +59,28 @@ impl Invariant {
 /// Whether breaking the invariant of this name says that the run itself cannot be trusted.
 pub(crate) fn is_untrusted(invariant: &str) -> bool {
     [Invariant::DETERMINISTIC.name, Invariant::SIMULATED.name].contains(&invariant)
+}
+
+/// A reason to accept an error or a loss that would otherwise be a violation. A search counts how often
+/// each is [accepted](crate::World::accept).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Excuse {
+    pub(crate) name: &'static str,
+    pub(crate) evidence: &'static str,
+    pub(crate) is_loss: bool,
+}
+
+impl Excuse {
+    /// It accepts an error that passes. It has a kebab-case name, and says in one line what the
+    /// record must show.
+    pub const fn for_error(name: &'static str, evidence: &'static str) -> Self {
+        Self { name, evidence, is_loss: false }
+    }
+
+    /// It gives up a promise, so a seed that uses it counts as excused.
+    pub const fn for_loss(name: &'static str, evidence: &'static str) -> Self {
+        Self { name, evidence, is_loss: true }
+    }
 }
 
 /// A broken promise.

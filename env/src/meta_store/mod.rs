@@ -115,6 +115,11 @@ pub trait MetaStore: Send + Sync + 'static {
     #[track_caller]
     async fn commit(&self, txn: Txn) -> Result<Revision, MetaError>;
 
+    /// The most compares, and the most writes, that this store takes in one transaction.
+    fn txn_ops_max(&self) -> usize {
+        TXN_OPS_MAX
+    }
+
     /// Watches the keys that start with `prefix` for changes after `revision`.
     #[track_caller]
     async fn watch(&self, prefix: &str, revision: Revision) -> Result<Box<dyn Watch>, MetaError>;

@@ -71,6 +71,7 @@ impl Script {
             bug: self.bug.map(Bug::name),
             time_limit,
             converge_limit,
+            failed_calls_max: None,
             options: RunOptions::default(),
             decoder: |_, _| None,
         };

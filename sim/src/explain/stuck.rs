@@ -49,7 +49,7 @@ impl Awaited {
     ];
 
     fn at(stack: &Stack, sources: &Sources) -> Self {
-        let frames = sources.library_frames(stack);
+        let frames = sources.frames_in_libraries(stack);
         let found = Self::FRAMES.iter().find(|(piece, _)| frames.iter().any(|f| f.contains(piece)));
         found.map_or(Self::Unknown, |(_, awaited)| *awaited)
     }

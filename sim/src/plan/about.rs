@@ -6,7 +6,7 @@ use std::time::Duration;
 use crashlab_env::{Bug, Probe};
 
 use super::FaultKind;
-use crate::Invariant;
+use crate::{Excuse, Invariant};
 
 /// A node or service that faults can strike.
 #[derive(Clone, Debug)]
@@ -42,6 +42,11 @@ pub struct About {
     pub(crate) probes: Vec<Probe>,
     pub(crate) shares: Vec<(Probe, &'static str)>,
     pub(crate) bugs: Vec<(Bug, Invariant)>,
+    /// The bugs that can be planted here, although other scenarios are the ones to catch them.
+    pub(crate) other_bugs: Vec<Bug>,
+    pub(crate) excuses: Vec<Excuse>,
+    pub(crate) long_outages: Option<u32>,
+    pub(crate) failed_calls_max: Option<u32>,
     /// The file that declares the scenario.
     pub(crate) source_file: &'static str,
     pub(crate) tick: Duration,
@@ -63,6 +68,10 @@ impl About {
             probes: Vec::new(),
             shares: Vec::new(),
             bugs: Vec::new(),
+            other_bugs: Vec::new(),
+            excuses: Vec::new(),
+            long_outages: None,
+            failed_calls_max: None,
             source_file: Location::caller().file(),
             tick: Duration::from_millis(1),
             timeout: None,
@@ -103,6 +112,29 @@ impl About {
         self
     }
 
+    /// Lets `--bug` plant these bugs of other scenarios here too. Tests do not expect it to catch them.
+    pub fn other_bugs(mut self, bugs: impl IntoIterator<Item = Bug>) -> Self {
+        self.other_bugs.extend(bugs);
+        self
+    }
+
+    /// Adds the excuses that it may [accept](crate::World::accept).
+    pub fn excuses(mut self, excuses: &[Excuse]) -> Self {
+        self.excuses.extend(excuses);
+        self
+    }
+
+    /// Gives one seed in `one_in` an outage, a partition or a full disk that lasts 1 to 20 minutes.
+    pub fn long_outages(self, one_in: u32) -> Self {
+        Self { long_outages: Some(one_in), ..self }
+    }
+
+    /// Breaks [`BOUNDED`](Invariant::BOUNDED) if a node keeps making more failed calls a second than
+    /// this, as a retry without a wait does. Such a retry makes about 800.
+    pub fn failed_calls_max(self, per_second: u32) -> Self {
+        Self { failed_calls_max: Some(per_second), ..self }
+    }
+
     /// Roughly how long an operation takes, which scales pauses and outages. 1 ms by default.
     pub fn tick(self, tick: Duration) -> Self {
         Self { tick, ..self }
@@ -114,7 +146,7 @@ impl About {
     }
 
     /// The simulated time allowed before [`heal`](crate::World::heal) (an hour by default), and after it
-    /// (a minute).
+    /// (a minute). With [`track_progress`](crate::World::track_progress) a run sets the second itself.
     pub fn time_limits(self, under_faults: Duration, to_converge: Duration) -> Self {
         Self { time_limit: under_faults, converge_limit: to_converge, ..self }
     }

@@ -17,6 +17,8 @@ use crate::random::{Ratio, Rng, derive};
 const PROFILES: [Profile; 4] = [Profile::Posix, Profile::Posix, Profile::Ext4, Profile::Ordered];
 const DISK_LATENCIES_US: [u32; 4] = [50, 500, 500, 3_000];
 const BUGGIFY_PERCENTS: [u8; 3] = [0, 5, 25];
+const LATE_EFFECTS: Ratio = Ratio(3, 4);
+const SMALL_LIMITS: Ratio = Ratio(2, 3);
 const CLIENT_COUNTS: [u64; 5] = [1, 2, 3, 4, 8];
 /// The share of operations that wait a while before they start.
 const PAUSE_PERCENTS: [u8; 3] = [0, 10, 50];
@@ -55,6 +57,8 @@ impl<'a> Draw<'a> {
         let world = options.pin(WorldSettings {
             profile: rng.one_of(PROFILES),
             disk_latency: Micros(rng.one_of(DISK_LATENCIES_US)),
+            late_effects: rng.chance(LATE_EFFECTS),
+            small_limits: rng.chance(SMALL_LIMITS),
             buggify_percent: rng.one_of(BUGGIFY_PERCENTS),
             oracle_budget: if options.uses(Tactic::Oracle) { oracle_budget } else { 0 },
             schedule: rng.word() as u32,

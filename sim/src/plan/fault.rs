@@ -120,6 +120,18 @@ fault_kinds! {
     LogLostReply = "log-lost-reply", 75, false;
     /// The next produce or deletion fails, and takes effect some time later.
     LogLateWrite = "log-late-write", 75, true;
+    /// The next conditional put is turned down although its condition holds, as with S3's 409.
+    StoreConflict = "store-conflict", 60, false;
+    /// The object store refuses the top-level prefix of its next call, and goes on doing so for good.
+    StoreRefusal = "store-refusal", 40, false;
+    /// For a time one member of the meta store is down, and a third of the calls and watches fail.
+    MetaMemberDown = "meta-member-down", 55, true;
+    /// For a time the shared log has a new leader, whose fetches lack the newest records.
+    LogLaggingLeader = "log-lagging-leader", 60, true;
+    /// For a time the shared log's leader is dead, and no call made meanwhile ever returns.
+    LogDeadLeader = "log-dead-leader", 45, true;
+    /// The shared log deletes some of its oldest records, whether or not they are needed.
+    LogRetention = "log-retention", 12, false;
 }
 
 impl FaultKind {
@@ -143,7 +155,7 @@ impl FaultKind {
     /// Everything that can go wrong with a process's sense of time.
     pub const TIME: &[Self] = &[Self::Pause, Self::Stall, Self::ClockJump, Self::ClockDrift];
 
-    /// Every failure of an object store.
+    /// The usual failures of an object store. Conflicts and refusals are declared apart.
     pub const OBJECT_STORE: &[Self] = &[
         Self::StoreOutage,
         Self::StoreThrottle,
@@ -154,7 +166,7 @@ impl FaultKind {
         Self::StoreLateWrite,
     ];
 
-    /// Every failure of a meta store.
+    /// The usual failures of a meta store. A member that is down is declared apart.
     pub const META_STORE: &[Self] = &[
         Self::MetaOutage,
         Self::MetaSlow,
@@ -165,13 +177,24 @@ impl FaultKind {
         Self::WatchLag,
     ];
 
-    /// Every failure of a shared log.
+    /// The usual failures of a shared log. Those of its leader, and retention, are declared apart.
     pub const SHARED_LOG: &[Self] =
         &[Self::LogOutage, Self::LogSlow, Self::LogHang, Self::LogLostReply, Self::LogLateWrite];
 
     /// Whether it can end the useful part of a run.
     pub(super) fn damages(self) -> bool {
-        matches!(self, Self::BadBlock | Self::BitRot)
+        matches!(self, Self::BadBlock | Self::BitRot | Self::StoreRefusal | Self::LogRetention)
+    }
+
+    /// Whether it strikes a service, and not a node.
+    pub(crate) fn strikes_a_service(self) -> bool {
+        ["store-", "meta-", "watch-", "log-"].iter().any(|prefix| self.name().starts_with(prefix))
+    }
+
+    /// Whether it can go on for many minutes.
+    pub(crate) fn can_be_long(self) -> bool {
+        use FaultKind::*;
+        matches!(self, StoreOutage | MetaOutage | LogOutage | LogDeadLeader | DiskFull | Partition)
     }
 
     /// Whether it does most harm while the disk has unsynced changes.
@@ -229,6 +252,8 @@ pub(crate) enum When {
     Call(u32),
     /// The same, counting only the calls at which its disk has something unsynced.
     Unsynced(u32),
+    /// Just after the target has sent its n-th request to a service, while that is on its way.
+    Request(u32),
     /// When the n-th different probe is hit, so that a rare one is as likely as a common one.
     NewProbe(u32),
     /// At the n-th hit of a probe, counting from 1.
@@ -238,6 +263,9 @@ pub(crate) enum When {
 impl When {
     pub(crate) const AT_ONCE: Self = Self::Time(Micros(0));
 }
+
+/// An outage at least this long keeps the fault phase open until it has ended.
+pub(crate) const LONG_OUTAGE: Duration = Duration::from_secs(60);
 
 /// A late write lands after this many times its fault's duration, so that it can outlast a deadline.
 const LATE_WRITE_FACTOR: u32 = 4;

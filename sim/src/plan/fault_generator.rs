@@ -1,10 +1,16 @@
 //! Draws the faults of a plan: by the search's tactics, or uniformly for the baseline.
 
-use super::{About, Anchor, DrawOptions, Fault, FaultKind, Micros, StepId, Tactic, Target, When};
+use super::{
+    About, Anchor, DrawOptions, Fault, FaultKind, LONG_OUTAGE, Micros, StepId, Tactic, Target, When,
+};
 use crate::disk::Survival;
 use crate::random::{Ratio, Rng};
 
-/// A seed aims for this many faults, and up to one more for each few operations.
+/// The seeds with no fault at all. They leave an error nothing to hide behind.
+const CALM_SEEDS: Ratio = Ratio(1, 12);
+/// A long outage lasts up to this many times the shortest.
+const LONG_OUTAGE_FACTOR: u64 = 20;
+/// Any other seed aims for this many faults, and up to one more for each few operations.
 const FAULTS_MIN: u64 = 3;
 const OPERATIONS_PER_FAULT: [u64; 4] = [2, 3, 5, 12];
 const OPERATIONS_PER_FAULT_WITHOUT_SWARM: u64 = 4;
@@ -52,8 +58,22 @@ impl<'a> FaultGenerator<'a> {
         let kinds = self.kinds(targets);
         match self.options.uniform {
             Some(rate) => self.uniform(&kinds, rate),
-            None => self.aimed(&kinds),
+            None if self.rng.chance(CALM_SEEDS) && self.options.faults.is_none() => Vec::new(),
+            None => {
+                let mut faults = self.aimed(&kinds);
+                faults.extend(self.long_outage(&kinds));
+                faults
+            }
         }
+    }
+
+    /// An outage of many minutes, in as many seeds as the scenario asks for.
+    fn long_outage(&mut self, kinds: &Kinds<'_>) -> Option<Fault> {
+        let one_in = self.about.long_outages?;
+        self.rng.chance(Ratio(1, one_in.into())).then_some(())?;
+        let kinds = kinds.iter().filter(|(kind, _)| kind.can_be_long()).cloned().collect();
+        let lasts = LONG_OUTAGE * (1 + self.rng.below(LONG_OUTAGE_FACTOR) as u32);
+        Some(Fault { lasts: lasts.into(), ..self.independent(&kinds)? })
     }
 
     /// The kinds that exist in this seed.
@@ -190,8 +210,20 @@ impl<'a> FaultGenerator<'a> {
             }
             (4 | 5, _) if aims => When::NewProbe(1 + self.rng.below(6) as u32),
             (6 | 7, _) if waits => When::Unsynced(call.div_ceil(2)),
+            (way, _) if self.aims_at_requests(kind, target, way) => When::Request(call),
             _ => When::Call(call),
         }
+    }
+
+    /// Whether a node's fault waits for a request to a service in place of an I/O call. It always
+    /// does if the node's faults show that it uses neither a disk nor connections.
+    fn aims_at_requests(&self, kind: FaultKind, target: &Target, way: u64) -> bool {
+        let makes_calls = [FaultKind::WriteError, FaultKind::ConnectionReset]
+            .iter()
+            .any(|kind| target.kinds.contains(kind));
+        !kind.strikes_a_service()
+            && self.about.faults.iter().any(|kind| kind.strikes_a_service())
+            && (way.is_multiple_of(2) || !makes_calls)
     }
 
     fn fault(&mut self, kind: FaultKind, target: &Target, (after, when): (Anchor, When)) -> Fault {

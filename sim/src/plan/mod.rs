@@ -18,7 +18,7 @@ use serde_json::Value;
 pub use about::{About, Target};
 pub(crate) use draw::Draw;
 pub use fault::FaultKind;
-pub(crate) use fault::{Anchor, Fault, When};
+pub(crate) use fault::{Anchor, Fault, LONG_OUTAGE, When};
 pub(crate) use mutation::Mutation;
 pub(crate) use options::{DrawOptions, Tactic};
 pub(crate) use text::{PlanText, StepText};
@@ -69,6 +69,10 @@ pub(crate) struct WorldSettings {
     /// The usual time of a sync. Other disk calls take a tenth of it.
     #[serde(rename = "disk_latency_us")]
     pub(crate) disk_latency: Micros,
+    /// A disk call takes effect at any moment before it returns, and still does if it is dropped.
+    pub(crate) late_effects: bool,
+    /// About half of the limits that code asks `Env::limit` for are lowered.
+    pub(crate) small_limits: bool,
     /// How often an enabled buggify point says yes.
     pub(crate) buggify_percent: u8,
     /// How many promises the durability oracle tests.
@@ -82,6 +86,8 @@ impl Default for WorldSettings {
         Self {
             profile: Profile::Posix,
             disk_latency: Micros(500),
+            late_effects: false,
+            small_limits: false,
             buggify_percent: 0,
             oracle_budget: 2,
             schedule: 0,
@@ -179,6 +185,7 @@ impl<Settings, Op> Plan<Settings, Op> {
                     _,
                     When::Call(0)
                     | When::Unsynced(0)
+                    | When::Request(0)
                     | When::NewProbe(0)
                     | When::Probe { hit: 0, .. },
                 ) => "counts start at 1".to_owned(),

@@ -94,6 +94,7 @@ fn describe(fault: &Fault, origin: &str) -> String {
         When::Unsynced(n) => {
             format!(", at its {} I/O call with unsynced data from {origin}", ordinal(*n))
         }
+        When::Request(n) => format!(", during its {} request from {origin}", ordinal(*n)),
         When::NewProbe(n) => format!(", at the {} different probe from {origin}", ordinal(*n)),
         When::Probe { name, hit: 1 } => format!(", at the first {name} from {origin}"),
         When::Probe { name, hit } => format!(", at the {} {name} from {origin}", ordinal(*hit)),

@@ -29,6 +29,9 @@ pub(crate) struct Summary {
     pub(crate) cpu_micros: u64,
     pub(crate) faults: BTreeMap<String, u64>,
     pub(crate) probes: BTreeMap<String, u64>,
+    /// How often each excuse was accepted.
+    #[serde(default)]
+    pub(crate) excuses: BTreeMap<String, u64>,
     /// The first few, in order.
     pub(crate) failures: Vec<FailedRun>,
     pub(crate) symptoms: BTreeMap<String, SymptomGroup>,
@@ -81,7 +84,7 @@ fn add(counts: &mut BTreeMap<String, u64>, name: &str, count: u64) {
 }
 
 impl Summary {
-    /// No runs yet, with a zero for every fault and probe that the scenario declares.
+    /// No runs yet, with a zero for every fault, probe and excuse that the scenario declares.
     pub(crate) fn declaring(about: &About) -> Self {
         let disk = DISK_PROBES.iter().filter(|_| about.faults.contains(&FaultKind::PowerLoss));
         let net = NET_PROBES.iter().filter(|_| about.faults.contains(&FaultKind::ConnectionReset));
@@ -94,6 +97,7 @@ impl Summary {
                 .chain(net)
                 .map(|probe| (probe.name().into(), 0))
                 .collect(),
+            excuses: about.excuses.iter().map(|excuse| (excuse.name.into(), 0)).collect(),
             ..Self::default()
         }
     }
@@ -112,6 +116,7 @@ impl Summary {
             .iter()
             .for_each(|(kind, count)| add(&mut self.faults, kind.name(), *count));
         outcome.probes.iter().for_each(|(name, count)| add(&mut self.probes, name, *count));
+        outcome.excuses.iter().for_each(|(name, count)| add(&mut self.excuses, name, *count));
         if let Some(violation) = &outcome.violation {
             self.failed += 1;
             let found = FailedRun::new(attempt, violation, steps);
@@ -149,6 +154,7 @@ impl Summary {
         self.digest = self.digest.wrapping_add(other.digest);
         other.faults.iter().for_each(|(name, count)| add(&mut self.faults, name, *count));
         other.probes.iter().for_each(|(name, count)| add(&mut self.probes, name, *count));
+        other.excuses.iter().for_each(|(name, count)| add(&mut self.excuses, name, *count));
     }
 
     /// Adds other runs of the same search, in any order.

@@ -99,6 +99,10 @@ pub(crate) trait AnyScenario: Send + Sync {
         self.about().bugs.iter().any(|(known, _)| *known == bug)
     }
 
+    fn can_plant(&self, bug: Bug) -> bool {
+        self.has_bug(bug) || self.about().other_bugs.contains(&bug)
+    }
+
     /// The names that `--set` takes.
     fn setting_names(&self) -> Vec<String> {
         let groups =
@@ -150,6 +154,7 @@ impl<S: Scenario> Typed<S> {
             bug: trial.bug.map(Bug::name),
             time_limit,
             converge_limit: self.about.converge_limit,
+            failed_calls_max: self.about.failed_calls_max,
             decoder: S::decode,
             options,
         };

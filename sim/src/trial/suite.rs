@@ -69,7 +69,7 @@ impl Suite {
         let scenario = self.scenario(&id.scenario)?.clone();
         let bug = id.bug.as_deref().map(|name| self.bug(name)).transpose()?;
         match bug {
-            Some(bug) if !scenario.has_bug(bug) => Err(Error::Usage(format!(
+            Some(bug) if !scenario.can_plant(bug) => Err(Error::Usage(format!(
                 "scenario `{}` has no bug `{}`; `list` shows where each belongs",
                 id.scenario,
                 bug.name()

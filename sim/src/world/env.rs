@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 
-use crashlab_env::{Abort, Bug, Env, Instant, Probe};
+use crashlab_env::{Abort, Bug, Env, Instant, Limit, Probe};
 use parking_lot::Mutex;
 
 use super::World;
@@ -39,6 +39,8 @@ pub(super) struct Process {
     /// When its pause ends, in nanoseconds of simulated time, or 0 if it is not paused.
     paused_until: AtomicU64,
     pub(super) rng: Mutex<Rng>,
+    /// The bytes that its tasks freed when it was killed.
+    pub(super) freed: AtomicU64,
 }
 
 impl Process {
@@ -93,6 +95,7 @@ impl World {
                 vanished: AtomicBool::new(false),
                 paused_until: AtomicU64::new(0),
                 rng: Mutex::new(Rng::new(mix(node.seed, node.boots))),
+                freed: AtomicU64::new(0),
             })
         });
         SimEnv::new(process.clone())
@@ -195,6 +198,15 @@ impl Env for SimEnv {
             self.probe(probe);
         }
         fires
+    }
+
+    fn limit(&self, limit: Limit) -> usize {
+        let settings = &self.world().0.setup.world;
+        // Half of the limits stay as they are, and the others become 1, 2, 4 or 8 times their least.
+        match derive(settings.schedule.into(), limit.name()) % 8 {
+            shift @ 0..4 if settings.small_limits => limit.usual().min(limit.least() << shift),
+            _ => limit.usual(),
+        }
     }
 
     fn planted(&self, bug: Bug) -> bool {

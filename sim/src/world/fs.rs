@@ -1,5 +1,6 @@
 //! The disk behind the async seam: each call takes time, can trigger a fault, and is recorded.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::io;
 use std::panic::Location;
@@ -12,12 +13,15 @@ use crashlab_env::{CommitError, DirEntry, File, Fs, OpenMode};
 
 use super::env::Process;
 use super::record::{Origin, Payload};
-use crate::disk::{self, Action, DiskFile, DiskLock, Site};
+use crate::disk::{self, Action, DiskFile, DiskLock, Mount, Site};
 use crate::random::{Ratio, hash_of};
 
 /// The calls whose latency has a spread of `SLOW_SPREAD` times the usual.
 const SLOW_CALLS: Ratio = Ratio(1, 20);
 const SLOW_SPREAD: u64 = 8;
+/// The dropped calls whose thread is held up, for as long as up to `LATE_SYNCS` syncs take.
+const LATE_CALLS: Ratio = Ratio(1, 3);
+const LATE_SYNCS: u64 = 40;
 
 /// The [`Fs`] of a simulated process.
 #[derive(Clone)]
@@ -27,7 +31,7 @@ pub struct SimFs(pub(super) Arc<Process>);
 #[derive(Debug)]
 pub struct SimFile {
     fs: SimFs,
-    file: DiskFile,
+    file: Arc<DiskFile>,
 }
 
 impl fmt::Debug for SimFs {
@@ -41,81 +45,166 @@ struct PendingCall<'a> {
     site: Site,
     action: Action,
     on: On<'a>,
-    /// A hash of the bytes that it writes.
-    data: u64,
+    /// The bytes that it writes, or how it opens its file.
+    data: Option<Bytes>,
+    mode: Option<OpenMode>,
 }
 
+#[derive(Clone)]
 enum On<'a> {
-    Path(&'a Path),
-    File(&'a DiskFile),
+    Path(Cow<'a, Path>),
+    File(Cow<'a, Arc<DiskFile>>),
+}
+
+impl<'a> On<'a> {
+    fn path(path: &'a Path) -> Self {
+        Self::Path(Cow::Borrowed(path))
+    }
+
+    fn file(file: &'a Arc<DiskFile>) -> Self {
+        Self::File(Cow::Borrowed(file))
+    }
 }
 
 impl<'a> PendingCall<'a> {
     #[track_caller]
     fn new(action: Action, on: On<'a>) -> Self {
-        Self { site: Location::caller(), action, on, data: 0 }
+        Self { site: Location::caller(), action, on, data: None, mode: None }
     }
 
     fn hash(&self) -> u64 {
-        let on = match self.on {
+        let on = match &self.on {
             On::Path(path) => hash_of(path.as_os_str()),
             On::File(file) => file.inode(),
         };
-        hash_of((&self.action, on ^ self.data))
+        hash_of((&self.action, on ^ self.data.as_ref().map_or(0, hash_of)))
     }
 
     fn recorded(&self) -> disk::Call {
-        let path = match self.on {
+        let path = match &self.on {
             On::Path(path) => path.display().to_string(),
             On::File(file) => file.name().to_string(),
         };
         disk::Call { action: self.action.clone(), path }
     }
+
+    fn detached(&self) -> PendingCall<'static> {
+        let on = match self.on.clone() {
+            On::Path(path) => On::Path(Cow::Owned(path.into_owned())),
+            On::File(file) => On::File(Cow::Owned(file.into_owned())),
+        };
+        let Self { site, action, data, mode, .. } = self;
+        PendingCall { site, action: action.clone(), on, data: data.clone(), mode: *mode }
+    }
+
+    /// Makes its change to the disk, with nobody to hand a result to.
+    fn land(&self, mount: &Mount) -> io::Result<()> {
+        let site = self.site;
+        match (&self.action, &self.on, self.mode, &self.data) {
+            (_, On::Path(path), Some(mode), _) => mount.open_from(site, path, mode).map(drop),
+            (Action::CreateDir, On::Path(path), ..) => mount.create_dir_from(site, path),
+            (Action::RemoveFile, On::Path(path), ..) => mount.remove_from(site, path, false),
+            (Action::RemoveDir, On::Path(path), ..) => mount.remove_from(site, path, true),
+            (Action::RenameTo(to), On::Path(path), ..) => mount.rename_from(site, path, to),
+            (Action::Lock, On::Path(path), ..) => mount.lock_from(site, path).map(drop),
+            (Action::Write(range), On::File(file), _, Some(data)) => {
+                file.write_from(site, range.start, data.clone()).map(drop)
+            }
+            (Action::SetLen(len), On::File(file), ..) => file.set_len_from(site, *len),
+            (Action::Allocate(len), On::File(file), ..) => file.allocate_from(site, *len),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// A call that has yet to take effect. If it is dropped it still does, as on a real I/O thread.
+struct BeforeEffect<'a> {
+    fs: &'a SimFs,
+    call: Option<&'a PendingCall<'a>>,
+    due: Duration,
+}
+
+impl Drop for BeforeEffect<'_> {
+    fn drop(&mut self) {
+        let Process { world, lane, .. } = &*self.fs.0;
+        let Some(call) = self.call.filter(|_| self.fs.0.is_alive() && !world.is_over()) else {
+            return;
+        };
+        let descheduled = {
+            let rng = &mut world.0.state.lock().nodes[lane.0].rng;
+            let most = u64::from(world.0.setup.world.disk_latency.0) * LATE_SYNCS;
+            if rng.chance(LATE_CALLS) { rng.below(most) } else { 0 }
+        };
+        let delay = self.due.saturating_sub(world.now()) + Duration::from_micros(descheduled);
+        let (process, call) = (self.fs.0.clone(), call.detached());
+        world.later(delay, move |_| {
+            if process.is_alive() {
+                process.record(&call, &call.land(&process.mount));
+            }
+        });
+    }
 }
 
 impl Process {
     /// How long a call waits before its effect, and after. A sync takes effect as it ends, so that
-    /// a crash during it finds the data unsynced; the others as they start.
+    /// a crash during it finds the data unsynced. The others do at any moment, or else as they start.
     fn latency(&self, is_sync: bool) -> (Duration, Duration) {
-        let world = &self.world;
-        let node = &mut world.0.state.lock().nodes[self.lane.0];
-        let usual =
-            u64::from(world.0.setup.world.disk_latency.0) * if is_sync { 1000 } else { 100 };
+        let (world, settings) = (&self.world, &self.world.0.setup.world);
+        let state = &mut *world.0.state.lock();
+        let node = &mut state.nodes[self.lane.0];
+        let usual = u64::from(settings.disk_latency.0) * if is_sync { 1000 } else { 100 };
         let spread = if node.rng.chance(SLOW_CALLS) { SLOW_SPREAD * usual } else { usual };
-        let time = Duration::from_nanos(1000 + usual / 2 + node.rng.below(spread));
+        let nanos = 1000 + usual / 2 + node.rng.below(spread);
+        let before = match is_sync {
+            true => nanos,
+            false if settings.late_effects => node.rng.below(nanos),
+            false => 0,
+        };
         let stall = node.slow_until.saturating_sub(world.now());
-        if is_sync { (stall + time, Duration::ZERO) } else { (stall, time) }
+        state.evidence.note_call(self.lane, world.now(), Duration::from_nanos(nanos));
+        (stall + Duration::from_nanos(before), Duration::from_nanos(nanos - before))
     }
 
+    fn record<T>(&self, call: &PendingCall<'_>, result: &io::Result<T>) {
+        let (world, state) = (&self.world, &mut *self.world.0.state.lock());
+        let detail = call.hash() ^ u64::from(result.is_err());
+        world.record(state, self.lane, Origin::Line(call.site), detail, || {
+            let copy =
+                |error: &io::Error| Arc::new(io::Error::new(error.kind(), error.to_string()));
+            Payload::Disk(call.recorded(), result.as_ref().err().map(copy))
+        });
+        world.take_notices(state, self.lane, Some(call.site));
+    }
+}
+
+impl SimFs {
     async fn call<T>(
         &self,
         call: PendingCall<'_>,
         effect: impl FnOnce() -> io::Result<T>,
     ) -> io::Result<T> {
-        let world = &self.world;
+        let (process, world) = (&*self.0, &self.0.world);
         let is_sync = call.action.is_sync();
-        let timed = self.is_alive() && !self.supposed;
-        let (before, after) = if timed { self.latency(is_sync) } else { Default::default() };
+        let timed = process.is_alive() && !process.supposed;
+        let (before, after) = if timed { process.latency(is_sync) } else { Default::default() };
         if !before.is_zero() {
+            let lands = world.0.setup.world.late_effects && !is_sync && !call.action.only_reads();
+            let (call, due) = (lands.then_some(&call), world.now() + before);
+            let mut waiting = BeforeEffect { fs: self, call, due };
             world.sleep(before).await;
+            waiting.call = None;
         }
-        if self.is_alive() && !self.supposed {
-            world.on_call(self.lane);
+        if process.is_alive() && !process.supposed {
+            world.on_call(process.lane);
         }
-        if !self.is_alive() {
+        if !process.is_alive() {
             // The call that meets a crash never returns.
             return std::future::pending().await;
         }
         let result = effect();
-        {
-            let mut state = world.0.state.lock();
-            let detail = call.hash() ^ u64::from(result.is_err());
-            world.record(&mut state, self.lane, Origin::Line(call.site), detail, || {
-                let copy =
-                    |error: &io::Error| Arc::new(io::Error::new(error.kind(), error.to_string()));
-                Payload::Disk(call.recorded(), result.as_ref().err().map(copy))
-            });
-            world.take_notices(&mut state, self.lane, Some(call.site));
+        process.record(&call, &result);
+        if result.as_ref().is_err_and(disk::is_injected) {
+            world.count_failed_call(process.lane);
         }
         if !after.is_zero() {
             world.sleep(after).await;
@@ -133,57 +222,58 @@ impl Fs for SimFs {
         path: &Path,
         mode: OpenMode,
     ) -> impl Future<Output = io::Result<SimFile>> + Send {
-        let call @ PendingCall { site, .. } = PendingCall::new(Action::open(mode), On::Path(path));
-        self.0.call(call, move || {
-            let file = self.0.mount.open_from(site, path, mode)?;
+        let call @ PendingCall { site, .. } = PendingCall::new(Action::open(mode), On::path(path));
+        self.call(PendingCall { mode: Some(mode), ..call }, move || {
+            let file = self.0.mount.open_from(site, path, mode)?.into();
             Ok(SimFile { fs: self.clone(), file })
         })
     }
 
     fn create_dir(&self, path: &Path) -> impl Future<Output = io::Result<()>> + Send {
-        let call @ PendingCall { site, .. } = PendingCall::new(Action::CreateDir, On::Path(path));
-        self.0.call(call, move || self.0.mount.create_dir_from(site, path))
+        let call @ PendingCall { site, .. } = PendingCall::new(Action::CreateDir, On::path(path));
+        self.call(call, move || self.0.mount.create_dir_from(site, path))
     }
 
     fn remove_file(&self, path: &Path) -> impl Future<Output = io::Result<()>> + Send {
-        let call @ PendingCall { site, .. } = PendingCall::new(Action::RemoveFile, On::Path(path));
-        self.0.call(call, move || self.0.mount.remove_from(site, path, false))
+        let call @ PendingCall { site, .. } = PendingCall::new(Action::RemoveFile, On::path(path));
+        self.call(call, move || self.0.mount.remove_from(site, path, false))
     }
 
     fn remove_dir(&self, path: &Path) -> impl Future<Output = io::Result<()>> + Send {
-        let call @ PendingCall { site, .. } = PendingCall::new(Action::RemoveDir, On::Path(path));
-        self.0.call(call, move || self.0.mount.remove_from(site, path, true))
+        let call @ PendingCall { site, .. } = PendingCall::new(Action::RemoveDir, On::path(path));
+        self.call(call, move || self.0.mount.remove_from(site, path, true))
     }
 
     fn rename(&self, from: &Path, to: &Path) -> impl Future<Output = io::Result<()>> + Send {
         let call @ PendingCall { site, .. } =
-            PendingCall::new(Action::RenameTo(to.into()), On::Path(from));
-        self.0.call(call, move || self.0.mount.rename_from(site, from, to))
+            PendingCall::new(Action::RenameTo(to.into()), On::path(from));
+        self.call(call, move || self.0.mount.rename_from(site, from, to))
     }
 
     fn list(&self, path: &Path) -> impl Future<Output = io::Result<Vec<DirEntry>>> + Send {
-        self.0.call(PendingCall::new(Action::List, On::Path(path)), move || self.0.mount.list(path))
+        self.call(PendingCall::new(Action::List, On::path(path)), move || self.0.mount.list(path))
     }
 
     fn sync_dir(&self, path: &Path) -> impl Future<Output = io::Result<()>> + Send {
-        let call = PendingCall::new(Action::SyncDir, On::Path(path));
+        let call = PendingCall::new(Action::SyncDir, On::path(path));
         async move {
             let covered = self.0.mount.last_change();
-            self.0.call(call, || self.0.mount.sync_dir_through(path, covered)).await
+            self.call(call, || self.0.mount.sync_dir_through(path, covered)).await
         }
     }
 
     fn lock(&self, path: &Path) -> impl Future<Output = io::Result<DiskLock>> + Send {
-        let call @ PendingCall { site, .. } = PendingCall::new(Action::Lock, On::Path(path));
-        self.0.call(call, move || self.0.mount.lock_from(site, path))
+        let call @ PendingCall { site, .. } = PendingCall::new(Action::Lock, On::path(path));
+        self.call(call, move || self.0.mount.lock_from(site, path))
     }
 }
 
 impl SimFile {
     async fn write_from(&self, site: Site, offset: u64, data: Bytes) -> io::Result<usize> {
         let action = Action::write(offset, data.len());
-        let call = PendingCall { site, action, on: On::File(&self.file), data: hash_of(&data) };
-        self.fs.0.call(call, || self.file.write_from(site, offset, data.clone())).await
+        let on = On::file(&self.file);
+        let call = PendingCall { site, action, on, data: Some(data.clone()), mode: None };
+        self.fs.call(call, || self.file.write_from(site, offset, data.clone())).await
     }
 
     async fn write_all_from(&self, site: Site, offset: u64, data: Bytes) -> io::Result<()> {
@@ -197,19 +287,19 @@ impl SimFile {
 
     async fn sync_from(&self, site: Site) -> io::Result<()> {
         let covered = self.fs.0.mount.last_change();
-        let call = PendingCall { site, ..PendingCall::new(Action::Sync, On::File(&self.file)) };
-        self.fs.0.call(call, || self.file.sync_through(covered)).await
+        let call = PendingCall { site, ..PendingCall::new(Action::Sync, On::file(&self.file)) };
+        self.fs.call(call, || self.file.sync_through(covered)).await
     }
 }
 
 impl File for SimFile {
     fn size(&self) -> impl Future<Output = io::Result<u64>> + Send {
-        self.fs.0.call(PendingCall::new(Action::Size, On::File(&self.file)), || self.file.size())
+        self.fs.call(PendingCall::new(Action::Size, On::file(&self.file)), || self.file.size())
     }
 
     fn read_at(&self, offset: u64, len: usize) -> impl Future<Output = io::Result<Bytes>> + Send {
-        let call = PendingCall::new(Action::read(offset, len), On::File(&self.file));
-        self.fs.0.call(call, move || self.file.read_at(offset, len).map(Bytes::from))
+        let call = PendingCall::new(Action::read(offset, len), On::file(&self.file));
+        self.fs.call(call, move || self.file.read_at(offset, len).map(Bytes::from))
     }
 
     fn write_at(&self, offset: u64, data: Bytes) -> impl Future<Output = io::Result<usize>> + Send {
@@ -242,13 +332,13 @@ impl File for SimFile {
 
     fn set_len(&self, len: u64) -> impl Future<Output = io::Result<()>> + Send {
         let call @ PendingCall { site, .. } =
-            PendingCall::new(Action::SetLen(len), On::File(&self.file));
-        self.fs.0.call(call, move || self.file.set_len_from(site, len))
+            PendingCall::new(Action::SetLen(len), On::file(&self.file));
+        self.fs.call(call, move || self.file.set_len_from(site, len))
     }
 
     fn allocate(&self, len: u64) -> impl Future<Output = io::Result<()>> + Send {
         let call @ PendingCall { site, .. } =
-            PendingCall::new(Action::Allocate(len), On::File(&self.file));
-        self.fs.0.call(call, move || self.file.allocate_from(site, len))
+            PendingCall::new(Action::Allocate(len), On::file(&self.file));
+        self.fs.call(call, move || self.file.allocate_from(site, len))
     }
 }

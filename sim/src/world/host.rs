@@ -14,7 +14,15 @@ use crate::Violation;
 #[derive(Default)]
 struct Policy {
     restart_delay: Duration,
+    backoff_max: Duration,
     on_crash: Option<Box<dyn FnMut() -> Result<(), Violation> + Send>>,
+}
+
+impl Policy {
+    fn next_delay(&self, previous: Duration, lifetime: Duration) -> Duration {
+        let doubled = if lifetime < self.backoff_max { previous * 2 } else { Duration::ZERO };
+        doubled.min(self.backoff_max).max(self.restart_delay)
+    }
 }
 
 /// A process that [`Node::host`] keeps running. It goes on running if this handle is dropped.
@@ -36,7 +44,9 @@ impl Node {
         let (node, policy) = (self.clone(), Arc::<Mutex<Policy>>::default());
         let shared = policy.clone();
         let supervisor = self.world.env().launch(async move {
+            let mut delay = Duration::ZERO;
             loop {
+                let started = node.world.now();
                 let verdict = match node.run(&mut main).await {
                     Ok(Ok(())) => Ok(()),
                     Ok(Err(error)) => match error.into().downcast::<Violation>() {
@@ -49,7 +59,7 @@ impl Node {
                     Err(_) => shared.lock().on_crash.as_mut().map_or(Ok(()), |check| check()),
                 };
                 verdict.unwrap_or_else(|violation| node.world.fail(violation));
-                let delay = shared.lock().restart_delay;
+                delay = shared.lock().next_delay(delay, node.world.now() - started);
                 if !delay.is_zero() {
                     node.world.sleep(delay).await;
                 }
@@ -63,6 +73,12 @@ impl Host {
     /// Waits this long before each restart. By default it waits only while the node is down.
     pub fn restart_delay(self, delay: Duration) -> Self {
         self.policy.lock().restart_delay = delay;
+        self
+    }
+
+    /// Doubles the delay, up to `most`, for as long as the process keeps ending sooner than that.
+    pub fn restart_backoff(self, most: Duration) -> Self {
+        self.policy.lock().backoff_max = most;
         self
     }
 

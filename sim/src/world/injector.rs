@@ -9,7 +9,7 @@ use super::record::{Effect, IncidentKind, Lane, Moment, Strike};
 use super::services::CallFault;
 use super::{State, World};
 use crate::disk::{CrashReport, DiskFault, Notice, Site};
-use crate::plan::{Anchor, Fault, FaultKind, StepId, When};
+use crate::plan::{Anchor, Fault, FaultKind, LONG_OUTAGE, StepId, When};
 
 const DISK_FAULTS: [(FaultKind, DiskFault); 7] = [
     (FaultKind::SyncError, DiskFault::SyncError),
@@ -44,8 +44,8 @@ pub(super) struct Injector {
     waiting: BTreeMap<Anchor, Vec<(Lane, Fault)>>,
     counting: Vec<Countdown>,
     stopped: bool,
-    /// The latest operation to start, when it did, and each lane's calls by then.
-    latest: Option<(StepId, Duration, Vec<u32>)>,
+    /// The latest operation to start, when it did, and each lane's calls and requests by then.
+    latest: Option<(StepId, Duration, Vec<(u32, u32)>)>,
     pub(super) firings: Vec<Firing>,
     /// The latest fault of each kind to fire on each lane.
     fired: BTreeMap<(Lane, FaultKind), StepId>,
@@ -84,7 +84,7 @@ impl World {
     pub(super) fn on_operation(&self, id: StepId) {
         let mut state = self.0.state.lock();
         if !state.injector.counting.is_empty() || !state.injector.waiting.is_empty() {
-            let calls = state.nodes.iter().map(|node| node.calls).collect();
+            let calls = state.nodes.iter().map(|node| (node.calls, node.requests)).collect();
             state.injector.latest = Some((id, self.now(), calls));
         }
         drop(state);
@@ -140,6 +140,18 @@ impl World {
         due.iter().for_each(|due| self.fire(due.lane, &due.fault, None));
     }
 
+    /// The node on `lane` has sent a request to a service.
+    pub(super) fn on_request(&self, lane: Lane) {
+        let mut state = self.0.state.lock();
+        state.nodes[lane.0].requests += 1;
+        let due = state.injector.count_down(|countdown| match &mut countdown.fault.when {
+            When::Request(left) if countdown.lane == lane => Some(left),
+            _ => None,
+        });
+        drop(state);
+        due.iter().for_each(|due| self.fire(due.lane, &due.fault, None));
+    }
+
     pub(super) fn on_probe(&self, lane: Lane, probe: Probe) {
         let mut state = self.0.state.lock();
         let State { injector, nodes, .. } = &mut *state;
@@ -173,6 +185,9 @@ impl World {
         state.injector.fired.insert((lane, fault.kind), fault.id);
         state.faults_end = state.faults_end.max(self.now() + fault.effect_time());
         let (step, lasts) = (Some(fault.id), Duration::from(fault.lasts));
+        if lasts >= LONG_OUTAGE && fault.kind.can_be_long() {
+            state.long_outage_end = state.long_outage_end.max(self.now() + lasts);
+        }
         let disk = state.nodes[lane.0].disk.clone();
         // A fault that has no effect yet is recorded if and when it meets a call or a task.
         let effect = match fault.kind {
@@ -234,6 +249,15 @@ impl World {
         step: Option<StepId>,
         effect: Effect,
     ) {
+        if !kind.strikes_a_service() {
+            let until = match effect {
+                Effect::Lasts(lasts) | Effect::Cut(_, Some(lasts)) => {
+                    self.now().saturating_add(lasts)
+                }
+                _ => self.now().max(state.nodes[lane.0].down_until),
+            };
+            state.evidence.note_fault((kind, lane, None), until);
+        }
         if !self.is_over() {
             state
                 .record
@@ -268,9 +292,11 @@ impl World {
             Some((id, at, calls)) => (Anchor::Step(*id), *at, calls.get(lane.0).copied()),
             None => (Anchor::Start, Duration::ZERO, None),
         };
-        let calls = state.nodes[lane.0].calls - calls_before.unwrap_or_default();
+        let (node, before) = (&state.nodes[lane.0], calls_before.unwrap_or_default());
+        let (calls, requests) = (node.calls - before.0, node.requests - before.1);
         let when = match fault.when {
             When::Call(_) | When::Unsynced(_) => When::Call(calls.max(1)),
+            When::Request(_) => When::Request(requests.max(1)),
             When::Probe { .. } | When::NewProbe(_) => When::Call(calls + 1),
             When::Time(_) => When::Time((self.now() - since).into()),
         };

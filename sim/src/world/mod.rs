@@ -3,10 +3,13 @@
 //! A run has one thread. The lock exists to make handles `Send`; it is never held while code
 //! under test runs.
 
+mod bounds;
 mod clock;
 pub(crate) mod engine;
 mod env;
+mod evidence;
 mod fs;
+mod heap;
 mod host;
 mod injector;
 mod links;
@@ -30,8 +33,11 @@ use crashlab_env::{Probe, Task};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+pub use bounds::RestLimits;
 pub use env::SimEnv;
+pub use evidence::Disruption;
 pub use fs::{SimFile, SimFs};
+pub use heap::CountingAllocator;
 pub use host::Host;
 pub(crate) use injector::Firing;
 pub(crate) use net::NET_PROBES;
@@ -93,6 +99,10 @@ struct State {
     healed_at: Option<Duration>,
     /// When the last pause, downtime or late write that has begun will be over.
     faults_end: Duration,
+    /// When the last long outage that has begun will be over.
+    long_outage_end: Duration,
+    evidence: evidence::Evidence,
+    progress: Option<bounds::Progress>,
     excused: bool,
     waiting_for: String,
     violation: Option<Violation>,
@@ -137,8 +147,12 @@ impl World {
     /// faults and starts the clock on convergence.
     ///
     /// If those faults crash the caller's own node, the phase stays open through its recovery,
-    /// until the next call.
+    /// until the next call. A [long outage](crate::About::long_outages) first runs its course.
     pub async fn heal(&self) {
+        let outage_left = || self.0.state.lock().long_outage_end.saturating_sub(self.now());
+        while !outage_left().is_zero() {
+            self.sleep(outage_left()).await;
+        }
         self.reach(Anchor::End);
         self.sleep(Duration::from_micros(1)).await;
         let mut state = self.0.state.lock();
@@ -180,8 +194,9 @@ impl World {
         }
     }
 
-    /// Records that a fault excused something which would otherwise be a violation. Such seeds are
-    /// counted, so that excuses cannot quietly hollow out a search.
+    /// Records that a fault excused a loss which would otherwise be a violation. Such seeds are
+    /// counted, so that excuses cannot quietly hollow out a search. [`accept`](Self::accept) also
+    /// counts each kind of excuse.
     pub fn excuse(&self, what: impl Display) {
         self.0.state.lock().excused = true;
         self.note(format_args!("excused: {what}"));

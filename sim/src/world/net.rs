@@ -164,7 +164,10 @@ impl Net for SimNet {
             SimConnection { env: env.clone(), peer, link, side: 0 }
         });
         world.travel(peer, lane, world.transit(peer, lane)).await;
-        connection.ok_or(ErrorKind::ConnectionRefused.into())
+        connection.ok_or_else(|| {
+            world.count_failed_call(lane);
+            ErrorKind::ConnectionRefused.into()
+        })
     }
 }
 

@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use crashlab_env::Env;
 
+use super::bounds::Failures;
 use super::env::{EPOCH, Process, SimEnv};
 use super::record::{Effect, IncidentKind, Lane, Moment, Payload};
 use super::{DISK_PROBES, State, World};
@@ -16,7 +17,7 @@ use crate::random::{Rng, derive};
 use crate::words::lookup;
 
 /// Long enough for a dead process's destructors to have run.
-const RESTART_MIN: Duration = Duration::from_micros(200);
+pub(super) const RESTART_MIN: Duration = Duration::from_micros(200);
 /// How far a node's calendar starts from the true one, either way.
 const SKEW_MAX_MS: u64 = 250;
 
@@ -46,7 +47,10 @@ pub(super) struct NodeState {
     pub(super) slow_until: Duration,
     /// Draws the disk's latencies.
     pub(super) rng: Rng,
+    /// Counts its I/O calls, and its requests to services.
     pub(super) calls: u32,
+    pub(super) requests: u32,
+    pub(super) failures: Failures,
     /// How far its calendar is from the true one.
     pub(super) clock_offset_ms: i64,
     /// The faults that a service has yet to act on, and when each ends.
@@ -192,6 +196,8 @@ impl World {
                 slow_until: Duration::ZERO,
                 rng: Rng::new(seed),
                 calls: 0,
+                requests: 0,
+                failures: Failures::default(),
                 clock_offset_ms: if lane == Lane::SCENARIO { 0 } else { skew },
                 armed: Vec::new(),
             });

@@ -18,6 +18,9 @@ use crate::random::{mix, scale};
 /// `check_images` tests a promise with a probability of the budget out of this.
 const IMAGE_CHECK_ODDS: u64 = 8;
 
+/// This many promises after a restart are more likely to be tested.
+const FRESH_PROMISES: u64 = 8;
+
 type Check = Box<dyn Fn(SimEnv) -> BoxFuture<'static, Result<(), Violation>> + Send + Sync>;
 
 /// Where and when a promise was made.
@@ -40,6 +43,8 @@ struct Promise {
 #[derive(Default)]
 pub(super) struct Oracle {
     made: u64,
+    /// The latest boot to make a promise, and the number of its first.
+    boot: (u64, u64),
     kept: Vec<Promise>,
     /// Where images are recovered, once that has begun.
     pub(super) lane: Option<Lane>,
@@ -127,14 +132,22 @@ impl Node {
         let world = &self.world;
         let settings = &world.0.setup.world;
         let mut state = world.0.state.lock();
-        let disk = state.nodes[self.lane.0].disk.clone();
+        let (disk, boots) = (state.nodes[self.lane.0].disk.clone(), state.nodes[self.lane.0].boots);
         let oracle = &mut state.oracle;
         if settings.oracle_budget == 0 || oracle.lane.is_some() {
             return;
         }
         oracle.made += 1;
-        // A moment with something to lose is the better bet.
-        let odds = if disk.has_unsynced() { 4 } else { 1 };
+        if oracle.boot.0 != boots {
+            oracle.boot = (boots, oracle.made);
+        }
+        // The better bets are a moment with something to lose, and one at which the traces of a
+        // recovery have not been written over yet.
+        let is_fresh = boots > 1 && oracle.made - oracle.boot.1 < FRESH_PROMISES;
+        let odds = [disk.has_unsynced(), is_fresh]
+            .map(|is| if is { 4 } else { 1 })
+            .iter()
+            .product::<u64>();
         let rank = mix(settings.schedule.into(), oracle.made) / odds;
         let mut displaced = None;
         if oracle.kept.len() >= settings.oracle_budget.into() {

@@ -36,6 +36,14 @@ pub(super) struct TaskTable {
     lists_waits: bool,
 }
 
+impl TaskTable {
+    /// How many tasks of a lane are live, by where they were spawned.
+    pub(super) fn on(&self, lane: Lane) -> impl Iterator<Item = (String, usize)> {
+        let live = self.live.iter().filter(move |((on, _), count)| *on == lane && **count > 0);
+        live.map(|((_, site), count)| (site_text(site), *count))
+    }
+}
+
 /// A stall that has yet to begin. From a certain poll on, it takes the first task of its lane that waits.
 struct Stall {
     lane: Lane,
@@ -197,7 +205,11 @@ impl<F: Future<Output = ()>> Future for Supervised<F> {
 impl<F> Drop for Supervised<F> {
     fn drop(&mut self) {
         // The executor would abort the process on a panic here.
-        if let Err(panic) = catching(|| self.future = None) {
+        let (dropped, freed) = super::heap::freed_by(|| catching(|| self.future = None));
+        if !self.process.is_alive() {
+            self.process.freed.fetch_add(freed, Ordering::Relaxed);
+        }
+        if let Err(panic) = dropped {
             let violation = Invariant::NO_PANIC.broken(format!("a destructor {}", panic.text));
             self.process.world.fail_at(violation, panic.origin);
         }

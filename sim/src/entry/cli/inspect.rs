@@ -1,5 +1,7 @@
 //! `list` and `show`: commands that run nothing.
 
+use std::collections::BTreeMap;
+
 use serde_json::{Value, json};
 
 use super::{Session, Status};
@@ -27,6 +29,12 @@ impl Session<'_> {
             .filter(|kind| abouts().any(|about| about.faults.contains(kind)))
             .map(|kind| json!({ "name": kind.name(), "meaning": kind.meaning() }));
 
+        let excuses = abouts().flat_map(|about| &about.excuses).map(|excuse| (excuse.name, excuse));
+        let excuses = BTreeMap::from_iter(excuses).into_values().map(|excuse| {
+            let accepts = if excuse.is_loss { "loss" } else { "error" };
+            json!({ "name": excuse.name, "accepts": accepts, "evidence": excuse.evidence })
+        });
+
         let mut bugs: Vec<Value> = Vec::new();
         for about in abouts() {
             for (bug, breaks) in &about.bugs {
@@ -43,6 +51,7 @@ impl Session<'_> {
             "scenarios": scenarios.collect::<Value>(),
             "invariants": invariants.collect::<Value>(),
             "faults": faults.collect::<Value>(),
+            "excuses": excuses.collect::<Value>(),
             "bugs": bugs,
         });
         let tables = listing.as_object().into_iter().flatten();

@@ -104,6 +104,11 @@ impl Session<'_> {
                 text +=
                     &format!("\n  in {:.1}% of seeds {words}", 100.0 * hits as f64 / *seeds as f64);
             }
+            let used = summary.excuses.iter().filter(|(_, uses)| **uses > 0);
+            let used = Vec::from_iter(used.map(|(name, uses)| format!("{name} {uses}")));
+            if !used.is_empty() {
+                text += &format!("\n  excuses used: {}", used.join(", "));
+            }
             text += &never("faults never fired", &summary.faults);
             text += &never("probes never reached", &summary.probes);
         }

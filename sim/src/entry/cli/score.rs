@@ -99,7 +99,10 @@ impl Session<'_> {
         for (scenario, options) in scenarios.iter().zip(args.draw.for_each(self.suite, &scenarios)?)
         {
             scenario.plan(Draw::new(args.start.seed, &options))?;
-            for (bug, _) in &scenario.about().bugs {
+            let about = scenario.about();
+            let asked = |bug: &&_| only.contains(bug) && !args.scenarios.is_empty();
+            let own = about.bugs.iter().map(|(bug, _)| bug);
+            for bug in own.chain(about.other_bugs.iter().filter(asked)) {
                 let (scenario, name) = (scenario.about().name.into(), Some(bug.name().into()));
                 let taken = batches.iter().any(|batch| batch.start.bug == name);
                 if !taken && (only.is_empty() || only.contains(bug)) {

@@ -88,7 +88,8 @@ impl Session<'_> {
         self.tell(format_args!("  digest  {digest}"));
         self.emit(&json!({
             "id": id, "digest": digest, "build": self.suite.build.commit, "events": events,
-            "excused": outcome.excused, "state": outcome.snapshot, "failures": failures,
+            "excused": outcome.excused, "excuses": outcome.excuses,
+            "state": outcome.snapshot, "failures": failures,
         }));
         Ok(Status::of(&failures))
     }

@@ -255,6 +255,8 @@ impl Shrinker<'_> {
         let usual = WorldSettings::default();
         self.edit(|plan| plan.world.buggify_percent = usual.buggify_percent);
         self.edit(|plan| plan.world.disk_latency = usual.disk_latency);
+        self.edit(|plan| plan.world.late_effects = usual.late_effects);
+        self.edit(|plan| plan.world.small_limits = usual.small_limits);
         let defaults = self.trial.default_settings();
         for (key, value) in defaults.as_object().into_iter().flatten() {
             self.edit(|plan| plan.settings = replaced(&plan.settings, key, value.clone()));

@@ -39,7 +39,7 @@ fn move_a_fault(plan: &mut Plan, rng: &mut Rng) {
         (1, _) => {
             fault.after = rng.pick(&plan.operations).map_or(fault.after, |op| Anchor::Step(op.id))
         }
-        (_, When::Call(call) | When::Unsynced(call)) => {
+        (_, When::Call(call) | When::Unsynced(call) | When::Request(call)) => {
             *call = call.saturating_add(rng.below(9) as u32).saturating_sub(4).max(1)
         }
         _ => {}

@@ -160,7 +160,7 @@ impl Sources {
     }
 
     /// The paths and names of the library frames inside the innermost of the user's own.
-    pub(super) fn library_frames(&self, stack: &Stack) -> Vec<String> {
+    pub(super) fn frames_in_libraries(&self, stack: &Stack) -> Vec<String> {
         let all = self.resolve(stack);
         let frames = all.iter().flat_map(|frames| frames.iter());
         let inner = frames

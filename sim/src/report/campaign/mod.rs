@@ -255,6 +255,7 @@ impl Campaign {
             "scenarios": scenarios.collect::<Value>(),
             "faults": total.faults,
             "probes": total.probes,
+            "excuses": total.excuses,
             "groups": groups.collect::<Value>(),
             "failures": failures,
         })

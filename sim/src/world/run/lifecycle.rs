@@ -10,10 +10,40 @@ use super::log::RECORDING;
 use super::{CrashPoint, Outcome, Setup};
 use crate::plan::Anchor;
 use crate::words::time;
+use crate::world::bounds::{LOOKS, Progress};
 use crate::world::engine::Engine;
 use crate::world::record::{Lane, Record};
 use crate::world::{Shared, State, World};
 use crate::{Invariant, Violation};
+
+/// A run that keeps changing is given this many times the limit on standing still.
+const LIMITS_WITH_PROGRESS: u32 = 20;
+
+/// What the looks at a run's progress have shown since its faults stopped.
+#[derive(Default)]
+struct Watched {
+    measure: Option<u64>,
+    looks: u32,
+    unchanged: u32,
+}
+
+impl Watched {
+    /// Looks once more. Says why the run has failed to converge, if it has.
+    fn look(&mut self, Progress { limit, measure }: &Progress) -> Option<String> {
+        let now = Some(measure());
+        self.unchanged = if now == self.measure { self.unchanged + 1 } else { 0 };
+        (self.measure, self.looks) = (now, self.looks + 1);
+        if self.unchanged >= LOOKS {
+            return Some(format!(
+                "the run had not settled, and made no progress for {}",
+                time(*limit)
+            ));
+        }
+        let most = time(*limit * LIMITS_WITH_PROGRESS);
+        (self.looks >= LOOKS * LIMITS_WITH_PROGRESS)
+            .then(|| format!("the run was still changing {most} after faults stopped"))
+    }
+}
 
 /// Runs `scenario` in a new world.
 pub(super) async fn run_world<F>(
@@ -75,27 +105,42 @@ impl World {
     /// Waits for the verdict, and says whether it is that time ran out.
     async fn supervise(&self) -> bool {
         let setup = &self.0.setup;
+        let mut watched = None::<Watched>;
         while !self.is_over() {
             // Healing does not cut short a pause or a downtime that has begun.
-            let healed_at = {
+            let (healed_at, progress) = {
                 let state = self.0.state.lock();
-                state.healed_at.map(|at| at.max(state.faults_end))
+                (state.healed_at.map(|at| at.max(state.faults_end)), state.progress.clone())
             };
-            let deadline = healed_at.map_or(setup.time_limit, |at| at + setup.converge_limit);
+            let deadline = match (healed_at, &progress) {
+                (None, _) => setup.time_limit,
+                (Some(at), None) => at + setup.converge_limit,
+                (Some(at), Some(progress)) => at.max(self.now()) + progress.limit / LOOKS,
+            };
             tokio::select! {
                 biased;
                 () = self.0.changed.notified() => continue,
                 () = self.0.engine.sleep_until(deadline) => {}
             }
+            let (invariant, why) = match (healed_at, progress) {
+                (None, _) => {
+                    let limit = time(deadline);
+                    (Invariant::NO_DEADLOCK, format!("the workload had not ended after {limit}"))
+                }
+                (Some(_), None) => {
+                    let limit = time(setup.converge_limit);
+                    let why = format!("the run had not settled {limit} after faults stopped");
+                    (Invariant::CONVERGES, why)
+                }
+                (Some(_), Some(progress)) => {
+                    match watched.get_or_insert_default().look(&progress) {
+                        Some(why) => (Invariant::CONVERGES, why),
+                        None => continue,
+                    }
+                }
+            };
             let left = self.0.state.lock().describe_waiting();
-            self.fail(match healed_at {
-                None => Invariant::NO_DEADLOCK
-                    .broken(format!("the workload had not ended after {}{left}", time(deadline))),
-                Some(_) => Invariant::CONVERGES.broken(format!(
-                    "the run had not settled {} after faults stopped{left}",
-                    time(setup.converge_limit)
-                )),
-            });
+            self.fail(invariant.broken(why + &left));
             return true;
         }
         false
@@ -126,6 +171,7 @@ impl World {
         Outcome {
             violation: state.violation,
             excused: state.excused,
+            excuses: state.evidence.excuses,
             operations: state.history.invoked,
             simulated,
             polls: self.0.polls.load(Ordering::Relaxed),

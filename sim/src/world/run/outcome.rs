@@ -19,6 +19,7 @@ pub(crate) struct Setup {
     pub(crate) bug: Option<&'static str>,
     pub(crate) time_limit: Duration,
     pub(crate) converge_limit: Duration,
+    pub(crate) failed_calls_max: Option<u32>,
     pub(crate) decoder: Decoder,
     pub(crate) options: RunOptions,
 }
@@ -79,6 +80,7 @@ pub(crate) struct Outcome {
     pub(crate) violation: Option<Violation>,
     pub(crate) record: Record,
     pub(crate) excused: bool,
+    pub(crate) excuses: BTreeMap<&'static str, u64>,
     /// How many operations started.
     pub(crate) operations: u64,
     pub(crate) simulated: Duration,

@@ -7,14 +7,14 @@ use std::time::Duration;
 use async_trait::async_trait;
 use crashlab_env::Instant;
 use crashlab_env::meta_store::{
-    Changes, LeaseId, MetaError, MetaState, MetaStore, Revision, Txn, Watch,
+    Changes, LeaseId, MetaError, MetaState, MetaStore, Revision, TXN_OPS_MAX, Txn, Watch,
 };
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::{Access, Outgoing, Service, ServiceError};
+use super::{Access, ON_ONE_MEMBER, Outgoing, Service, ServiceError};
 use crate::Violation;
 use crate::plan::FaultKind;
 use crate::random::{Ratio, hash_of, mix};
@@ -52,6 +52,19 @@ struct Inner {
 pub struct SimMeta {
     service: Service,
     inner: Arc<Inner>,
+    txn_ops_max: usize,
+}
+
+impl<'a> MetaChange<'a> {
+    /// A revision of some other meta store, for checks that are written for this one.
+    pub fn new(
+        world: &'a World,
+        state: &'a MetaState,
+        author: Option<&'a str>,
+        changes: &'a Changes,
+    ) -> Self {
+        Self { world, state, author, changes }
+    }
 }
 
 impl fmt::Debug for SimMeta {
@@ -69,7 +82,17 @@ impl SimMeta {
             let keys = shared.state.lock().list("").keys.into_iter();
             keys.filter_map(|(key, stored)| Some((Some(key), stored?.value))).collect()
         };
-        Self { service: Service::new(world, name, Box::new(contents)), inner }
+        Self {
+            service: Service::new(world, name, Box::new(contents)),
+            inner,
+            txn_ops_max: TXN_OPS_MAX,
+        }
+    }
+
+    /// Lowers the most compares, and the most writes, in one transaction.
+    #[must_use]
+    pub fn with_txn_ops_max(self, most: usize) -> Self {
+        Self { txn_ops_max: most.min(TXN_OPS_MAX), ..self }
     }
 
     /// The store as the process of `env` reaches it.
@@ -116,8 +139,10 @@ impl SimMeta {
             let change = MetaChange { world, state: &state, author, changes: &changes };
             let verdict = self.inner.observers.lock().iter().try_for_each(|check| check(change));
             verdict.unwrap_or_else(|violation| world.fail(violation));
-            let compacts =
-                self.service.take_fault(|kind, _| kind == FaultKind::MetaCompaction).is_some();
+            let compacts = self
+                .service
+                .take_fault(None, |kind, _| kind == FaultKind::MetaCompaction)
+                .is_some();
             state.compact(if compacts { 0 } else { HISTORY });
             self.inner.changed.notify_waiters();
         }
@@ -128,7 +153,7 @@ impl SimMeta {
         while let Some(due) = self.inspect(|state| state.due(lease)) {
             match due - self.now() {
                 Duration::ZERO => {
-                    let Service { world, lane } = &self.service;
+                    let Service { world, lane, .. } = &self.service;
                     world.event(*lane, lease.0, || Payload::LeaseExpired(lease));
                     _ = self.change(None, |state| state.revoke(lease));
                 }
@@ -159,7 +184,7 @@ impl Client {
         effect: impl FnOnce(&SimMeta, &str) -> Result<T, MetaError> + Send + 'static,
     ) -> Answer<'_, T> {
         let meta = self.meta.clone();
-        self.meta.service.call(&self.env, call, move |from| effect(&meta, from)).boxed()
+        self.meta.service.call(&self.env, call, move |from| effect(&meta, from.name)).boxed()
     }
 }
 
@@ -177,7 +202,18 @@ impl MetaStore for Client {
     fn commit<'s: 'f, 'f>(&'s self, txn: Txn) -> Answer<'f, Revision> {
         let hash = txn.writes.iter().fold(0, |hash, write| mix(hash, hash_of(written(write))));
         let call = self.meta.service.request(Access::Writes(hash), || Request::Commit(txn.clone()));
-        self.call(call, |meta, from| meta.change(Some(from), |state| state.commit(txn)))
+        self.call(call, |meta, from| {
+            match (txn.compares.len().max(txn.writes.len()), meta.txn_ops_max) {
+                (found, most) if found > most => Err(MetaError::Refused(format!(
+                    "a transaction may have {most} operations, and this one has {found}"
+                ))),
+                _ => meta.change(Some(from), |state| state.commit(txn)),
+            }
+        })
+    }
+
+    fn txn_ops_max(&self) -> usize {
+        self.meta.txn_ops_max
     }
 
     fn watch<'s: 'f, 'p: 'f, 'f>(
@@ -234,13 +270,20 @@ impl Watch for Watcher {
                 changed.await;
                 continue;
             }
-            // Some watchers lag and some do not, so that their views differ.
-            if let Some((_, end)) = meta
-                .service
-                .take_fault(|kind, rng| kind == FaultKind::WatchLag && rng.chance(Ratio::HALF))
-            {
-                meta.service.world.sleep(end - meta.service.world.now()).await;
-            }
+            // A fault strikes some watchers and not others, so that their views differ.
+            let fault = meta.service.take_fault(Some(env.process().lane), |kind, rng| match kind {
+                FaultKind::WatchLag => rng.chance(Ratio::HALF),
+                FaultKind::MetaMemberDown => rng.chance(ON_ONE_MEMBER),
+                _ => false,
+            });
+            let changes = match fault {
+                Some((fault, end)) if fault.kind == FaultKind::WatchLag => {
+                    meta.service.world.sleep(end - meta.service.world.now()).await;
+                    changes
+                }
+                Some(_) => Err(MetaError::Unavailable("the connection was reset".to_owned())),
+                None => changes,
+            };
             meta.service.reply_to(env).await;
             return changes;
         }

@@ -18,6 +18,7 @@ pub use meta_store::{MetaChange, SimMeta};
 pub use object_store::{ObjectChange, Objects, SimStore};
 pub use shared_log::SimLog;
 
+use super::evidence::StruckCall;
 use super::record::{Effect, Lane, Origin, Payload, Request};
 use super::{SimEnv, World};
 use crate::plan::{Fault, FaultKind};
@@ -32,6 +33,9 @@ const SLOW_REQUESTS: Ratio = Ratio(1, 20);
 /// How long it takes a caller to get an error that a fault causes.
 const ERROR_LATENCY: Duration = Duration::from_millis(1);
 
+/// The calls and watches that go to any one of a service's three members.
+const ON_ONE_MEMBER: Ratio = Ratio(1, 3);
+
 /// Lists what a service holds, with the key of each item that has one.
 pub(super) type Contents = Box<dyn Fn() -> Vec<(Option<String>, Bytes)> + Send>;
 
@@ -40,6 +44,7 @@ pub(super) type Contents = Box<dyn Fn() -> Vec<(Option<String>, Bytes)> + Send>;
 pub(super) enum CallFault {
     Outage,
     Throttle,
+    MemberDown,
     Slow,
     Error,
     Hang,
@@ -57,6 +62,8 @@ impl CallFault {
             FaultKind::StoreSlow | FaultKind::MetaSlow | FaultKind::LogSlow => Self::Slow,
             FaultKind::StoreError => Self::Error,
             FaultKind::StoreHang | FaultKind::MetaHang | FaultKind::LogHang => Self::Hang,
+            FaultKind::LogDeadLeader => Self::Hang,
+            FaultKind::MetaMemberDown => Self::MemberDown,
             FaultKind::StoreLostReply | FaultKind::MetaLostReply | FaultKind::LogLostReply => {
                 Self::LostReply
             }
@@ -64,6 +71,8 @@ impl CallFault {
                 Self::LateWrite
             }
             FaultKind::MetaCompaction | FaultKind::WatchLag => Self::Internal,
+            FaultKind::StoreConflict | FaultKind::StoreRefusal => Self::Internal,
+            FaultKind::LogLaggingLeader | FaultKind::LogRetention => Self::Internal,
             _ => return None,
         })
     }
@@ -79,9 +88,9 @@ fn lasts_over_calls(kind: FaultKind) -> bool {
 struct Delivery {
     /// The time from the call to its effect, or `None` if it has no effect.
     effect_after: Option<Duration>,
-    /// The error that the caller gets at once instead of the result.
+    /// The error that the caller gets instead of the result.
     error: Option<&'static str>,
-    hangs: bool,
+    fault: Option<FaultKind>,
 }
 
 /// Whether a request reads or writes, with a hash of what it names or carries.
@@ -89,6 +98,13 @@ struct Delivery {
 enum Access {
     Reads(u64),
     Writes(u64),
+}
+
+/// The node whose request a service acts on.
+#[derive(Clone, Copy)]
+struct Caller<'a> {
+    name: &'a str,
+    lane: Lane,
 }
 
 /// A request as it leaves its caller.
@@ -137,6 +153,8 @@ trait ServiceError: std::fmt::Display + Send + 'static {
 struct Service {
     world: World,
     lane: Lane,
+    /// If it is not zero, a request takes from this to twice this.
+    latency: Duration,
 }
 
 impl Service {
@@ -145,7 +163,7 @@ impl Service {
         let state = &mut *world.0.state.lock();
         state.nodes[lane.0].is_service = true;
         state.services.push((lane, contents));
-        Self { world: world.clone(), lane }
+        Self { world: world.clone(), lane, latency: Duration::ZERO }
     }
 
     #[track_caller]
@@ -154,9 +172,11 @@ impl Service {
         Outgoing { origin: Origin::Line(Location::caller()), access, request }
     }
 
-    /// Finds the first fault in force that `applies`, records that it struck, and says when it ends.
+    /// Finds the first fault in force that `applies`, records that it struck a call of `caller`, and
+    /// says when it ends.
     fn take_fault(
         &self,
+        caller: Option<Lane>,
         mut applies: impl FnMut(FaultKind, &mut Rng) -> bool,
     ) -> Option<(Fault, Duration)> {
         let (world, now) = (&self.world, self.world.now());
@@ -169,19 +189,31 @@ impl Service {
             node.armed.remove(index);
         }
         world.struck(state, self.lane, fault.kind, Some(fault.id), Effect::Plain);
+        let until = match CallFault::of(fault.kind) {
+            Some(CallFault::LateWrite) => now + fault.effect_time(),
+            Some(CallFault::Slow) => end,
+            _ if fault.kind == FaultKind::WatchLag => end,
+            _ => now,
+        };
+        state.evidence.note_fault((fault.kind, self.lane, caller), until);
         Some((fault, end))
     }
 
-    fn delivery(&self, writes: bool) -> Delivery {
+    fn delivery(&self, caller: Lane, writes: bool) -> Delivery {
         self.world.on_call(self.lane);
         let latency = {
-            let rng = &mut self.world.0.state.lock().nodes[self.lane.0].rng;
+            let state = &mut *self.world.0.state.lock();
+            let rng = &mut state.nodes[self.lane.0].rng;
             let spread = if rng.chance(SLOW_REQUESTS) { SLOW_SPREAD_US } else { SPREAD_US };
-            LATENCY_MIN + Duration::from_micros(rng.below(spread))
+            let spread = spread.max(self.latency.as_micros() as u64);
+            let latency = LATENCY_MIN + self.latency + Duration::from_micros(rng.below(spread));
+            state.evidence.note_call(caller, self.world.now(), latency);
+            latency
         };
         let mut delivery = Delivery { effect_after: Some(latency), ..Delivery::default() };
-        let strikes = self.take_fault(|kind, rng| match CallFault::of(kind) {
+        let strikes = self.take_fault(Some(caller), |kind, rng| match CallFault::of(kind) {
             Some(CallFault::Throttle) => rng.chance(Ratio::HALF),
+            Some(CallFault::MemberDown) => rng.chance(ON_ONE_MEMBER),
             Some(CallFault::LostReply | CallFault::LateWrite) => writes,
             other => other != Some(CallFault::Internal),
         });
@@ -191,8 +223,10 @@ impl Service {
                 delivery.effect_after = Some(latency + (end - self.world.now()))
             }
             Some(CallFault::Hang) => {
-                delivery.hangs = true;
                 delivery.effect_after.take_if(|_| fault.seed.is_multiple_of(2));
+            }
+            Some(CallFault::MemberDown) => {
+                delivery = Delivery { error: Some("connection refused"), ..Delivery::default() }
             }
             Some(CallFault::LostReply) => delivery.error = Some("the connection was reset"),
             Some(CallFault::LateWrite) => {
@@ -204,16 +238,15 @@ impl Service {
             }
             _ => delivery = Delivery { error: Some("500 internal error"), ..Delivery::default() },
         }
-        delivery
+        Delivery { fault: Some(fault.kind), ..delivery }
     }
 
-    /// Sends a request from the process of `env`. `effect` runs at the service, and gets the
-    /// caller's name.
+    /// Sends a request from the process of `env`. `effect` runs at the service.
     async fn call<T: Send + 'static, E: ServiceError>(
         &self,
         env: &SimEnv,
         call: Outgoing,
-        effect: impl FnOnce(&str) -> Result<T, E> + Send + 'static,
+        effect: impl FnOnce(Caller<'_>) -> Result<T, E> + Send + 'static,
     ) -> Result<T, E> {
         let (caller, world) = (env.process().lane, &self.world);
         if !env.process().is_alive() {
@@ -228,23 +261,37 @@ impl Service {
             request,
             failure: Some("the caller gave up"),
         });
-        let Delivery { effect_after, error, hangs } =
-            self.delivery(matches!(call.access, Access::Writes(_)));
+        let writes = matches!(call.access, Access::Writes(_));
+        let Delivery { effect_after, error, fault } = self.delivery(caller, writes);
+        let _struck = fault.map(|kind| StruckCall::new(world, (kind, self.lane, Some(caller))));
         let (reply, result) = oneshot::channel();
         if let Some(delay) = effect_after {
             // The request is on its way, and the sender's death no longer stops it.
             let (service, delay) = (self.clone(), delay + world.held_back(caller, self.lane));
             let arrival = async move {
                 service.world.travel(caller, service.lane, delay).await;
-                _ = reply.send(service.serve(caller, &call, effect));
+                let is_awaited = reply.send(service.serve(caller, &call, effect)).is_ok();
+                if writes {
+                    let (evidence, now) =
+                        (&mut service.world.0.state.lock().evidence, service.world.now());
+                    evidence.note_write(service.lane, is_awaited.then_some(caller), now);
+                }
             };
             world.spawn(arrival).detach();
         }
-        let result = match error {
-            _ if hangs => hang().await,
-            Some(error) => world.sleep(ERROR_LATENCY).map(|()| Err(error)).await,
-            None => result.await.map_err(|_| "the service has gone"),
+        world.on_request(caller);
+        let result = match (fault.and_then(CallFault::of), error) {
+            (Some(CallFault::Hang), _) => hang().await,
+            (Some(CallFault::LostReply), Some(error)) => result.map(|_| Err(error)).await,
+            (_, Some(error)) => {
+                drop(result);
+                world.sleep(ERROR_LATENCY).map(|()| Err(error)).await
+            }
+            (_, None) => result.await.map_err(|_| "the service has gone"),
         };
+        if result.is_err() {
+            world.count_failed_call(caller);
+        }
         self.reply_to(env).await;
         awaited.iter_mut().for_each(|awaited| awaited.failure = result.as_ref().err().copied());
         result.map_err(|why| E::unavailable(why.to_owned()))?
@@ -254,13 +301,13 @@ impl Service {
         &self,
         caller: Lane,
         call: &Outgoing,
-        effect: impl FnOnce(&str) -> Result<T, E>,
+        effect: impl FnOnce(Caller<'_>) -> Result<T, E>,
     ) -> Result<T, E> {
         let index = self.world.0.state.lock().record.events.len();
         // It is recorded first, so that it comes before whatever a checker makes of its effect.
         self.record(self.lane, call, |request| Payload::Served(caller, request.clone(), None));
         let name = self.world.0.state.lock().record.name(caller).to_owned();
-        effect(&name).inspect_err(|error| {
+        effect(Caller { name: &name, lane: caller }).inspect_err(|error| {
             let events = &mut self.world.0.state.lock().record.events;
             if let Some(Payload::Served(.., refusal)) =
                 events.get_mut(index).map(|e| &mut e.payload)

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Bound;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -13,7 +14,7 @@ use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Access, Service, ServiceError};
+use super::{Access, Caller, Service, ServiceError};
 use crate::Violation;
 use crate::plan::FaultKind;
 use crate::random::{Ratio, Rng, derive, hash_of};
@@ -27,6 +28,10 @@ const CONFLICTS: Ratio = Ratio(1, 3);
 /// a checker can run real reading code over it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Objects(pub BTreeMap<ObjectKey, Bytes>);
+
+fn top_level(key: &str) -> &str {
+    key.split('/').next().unwrap_or(key)
+}
 
 fn etag(data: &[u8]) -> ETag {
     ETag(format!("{:016x}", xxh3_64(data)))
@@ -85,11 +90,26 @@ pub struct ObjectChange<'a> {
     pub after: Option<&'a Bytes>,
 }
 
+impl<'a> ObjectChange<'a> {
+    /// A change to some other store, for checks that are written for this one. `objects` shows it.
+    pub fn new(
+        world: &'a World,
+        objects: &'a Objects,
+        author: &'a str,
+        key: &'a ObjectKey,
+        before: Option<&'a Bytes>,
+    ) -> Self {
+        Self { world, objects, author, key, before, after: objects.0.get(key) }
+    }
+}
+
 type Observer = Box<dyn Fn(ObjectChange<'_>) -> Result<(), Violation> + Send + Sync>;
 
 struct Bucket {
     objects: Mutex<Arc<Objects>>,
     observers: Mutex<Vec<Observer>>,
+    /// The top-level prefixes that it refuses for good, and whether it still lets each be read.
+    refused: Mutex<BTreeMap<String, bool>>,
     page_size: usize,
     /// Listings come in the order of a hash with this seed, or else in that of the keys.
     shuffle: Option<u64>,
@@ -115,6 +135,7 @@ impl SimStore {
         let bucket = Arc::new(Bucket {
             objects: Mutex::default(),
             observers: Mutex::default(),
+            refused: Mutex::default(),
             page_size: [3, 10, 1000, 1000][word as usize % 4],
             shuffle: (word & 4 == 0).then_some(word),
         });
@@ -124,6 +145,19 @@ impl SimStore {
             objects.0.iter().map(|(key, data)| (Some(key.to_string()), data.clone())).collect()
         };
         Self { service: Service::new(world, name, Box::new(contents)), bucket }
+    }
+
+    /// Makes each call take from `least` to twice that, where it would take about a millisecond. S3
+    /// takes 100 to 200 ms.
+    #[must_use]
+    pub fn with_latency(mut self, least: Duration) -> Self {
+        self.service.latency = least;
+        self
+    }
+
+    /// Whether a [`StoreRefusal`](FaultKind::StoreRefusal) has struck the top-level prefix of this key.
+    pub fn refuses(&self, key: &str) -> bool {
+        self.bucket.refused.lock().contains_key(top_level(key))
     }
 
     /// The store as the process of `env` reaches it.
@@ -165,14 +199,34 @@ impl SimStore {
             .retain(|key, _| !key.as_str().starts_with(prefix));
     }
 
+    fn check_access(&self, from: Caller<'_>, key: &str, writes: bool) -> Result<(), StoreError> {
+        let (refused, prefix) = (&self.bucket.refused, top_level(key));
+        let refusal = |kind, _: &mut Rng| kind == FaultKind::StoreRefusal;
+        if let Some((fault, _)) = self.service.take_fault(Some(from.lane), refusal) {
+            refused.lock().insert(prefix.to_owned(), fault.seed.is_multiple_of(2));
+        }
+        if refused.lock().get(prefix).is_none_or(|readable| *readable && !writes) {
+            return Ok(());
+        }
+        self.service.world.count_failed_call(from.lane);
+        Err(StoreError::Refused("403 access denied".to_owned()))
+    }
+
     /// Puts, or with no `data` deletes.
     fn write(
         &self,
-        from: &str,
+        from: Caller<'_>,
         key: &ObjectKey,
         data: Option<Bytes>,
         condition: &Condition,
     ) -> Result<(), StoreError> {
+        self.check_access(from, key.as_str(), true)?;
+        let conflicts = |kind, _: &mut Rng| kind == FaultKind::StoreConflict;
+        if *condition != Condition::Always
+            && self.service.take_fault(Some(from.lane), conflicts).is_some()
+        {
+            return Err(StoreError::ConditionFailed);
+        }
         let mut objects = self.bucket.objects.lock();
         let before = objects.0.get(key).cloned();
         let holds = match condition {
@@ -192,7 +246,7 @@ impl SimStore {
         let now = objects.clone();
         drop(objects);
         let (world, before, after) = (&self.service.world, before.as_ref(), now.0.get(key));
-        let change = ObjectChange { world, objects: &now, author: from, key, before, after };
+        let change = ObjectChange { world, objects: &now, author: from.name, key, before, after };
         let verdict = self.bucket.observers.lock().iter().try_for_each(|check| check(change));
         verdict.unwrap_or_else(|violation| world.fail(violation));
         Ok(())
@@ -238,14 +292,15 @@ impl ObjectStore for Client {
         let request = || Request::Put(key.clone(), data.clone(), condition.clone());
         let call = service.request(Access::Writes(hash_of((&key, &tag.0))), request);
         Box::pin(async move {
+            let caller = Some(self.env.process().lane);
             let races =
                 |kind, rng: &mut Rng| kind == FaultKind::StoreError && rng.chance(CONFLICTS);
-            if condition == Condition::Absent && service.take_fault(races).is_some() {
+            if condition == Condition::Absent && service.take_fault(caller, races).is_some() {
                 // The create met another put, and neither need have taken effect.
                 service.reply_to(&self.env).await;
                 return Err(StoreError::ConditionFailed);
             }
-            let put = move |from: &str| store.write(from, &key, Some(data), &condition);
+            let put = move |from: Caller<'_>| store.write(from, &key, Some(data), &condition);
             service.call(&self.env, call, put).await.map(|()| tag)
         })
     }
@@ -253,13 +308,18 @@ impl ObjectStore for Client {
     fn get<'s: 'f, 'k: 'f, 'f>(&'s self, key: &'k ObjectKey) -> Answer<'f, Object> {
         let (service, store, key) = (&self.store.service, self.store.clone(), key.clone());
         let call = service.request(Access::Reads(hash_of(&key)), || Request::Get(key.clone()));
-        service.call(&self.env, call, move |_| store.objects().object(&key)).boxed()
+        let get = move |from: Caller<'_>| {
+            store
+                .check_access(from, key.as_str(), false)
+                .and_then(|()| store.objects().object(&key))
+        };
+        service.call(&self.env, call, get).boxed()
     }
 
     fn delete<'s: 'f, 'k: 'f, 'f>(&'s self, key: &'k ObjectKey) -> Answer<'f, ()> {
         let (service, store, key) = (&self.store.service, self.store.clone(), key.clone());
         let call = service.request(Access::Writes(hash_of(&key)), || Request::Delete(key.clone()));
-        let delete = move |from: &str| store.write(from, &key, None, &Condition::Always);
+        let delete = move |from: Caller<'_>| store.write(from, &key, None, &Condition::Always);
         service.call(&self.env, call, delete).boxed()
     }
 
@@ -272,6 +332,9 @@ impl ObjectStore for Client {
         let (prefix, page) = (prefix.to_owned(), page.map(str::to_owned));
         let call =
             service.request(Access::Reads(hash_of(&prefix)), || Request::List(prefix.clone()));
-        service.call(&self.env, call, move |_| Ok(store.page(&prefix, page.as_deref()))).boxed()
+        let list = move |from: Caller<'_>| {
+            store.check_access(from, &prefix, false).map(|()| store.page(&prefix, page.as_deref()))
+        };
+        service.call(&self.env, call, list).boxed()
     }
 }

@@ -12,9 +12,13 @@ use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 
 use super::{Access, Outgoing, Service, ServiceError};
+use crate::plan::{Fault, FaultKind};
 use crate::random::hash_of;
 use crate::world::record::{Payload, Request};
 use crate::world::{SimEnv, World};
+
+/// A new leader lacks up to this many of the newest records.
+const LAG_MAX: u32 = 4;
 
 #[derive(Default)]
 struct Topic {
@@ -28,22 +32,28 @@ impl Topic {
         Offset(self.first)..Offset(self.first + self.records.len() as u64)
     }
 
-    fn produce(&mut self, records: Vec<Bytes>) -> Result<Offset, LogError> {
+    fn produce(&mut self, records: Vec<Bytes>, size_max: usize) -> Result<Offset, LogError> {
         let (first, size) = (self.bounds().end, records.iter().map(Bytes::len).sum::<usize>());
-        if size > PRODUCE_SIZE_MAX {
+        if size > size_max {
             return Err(LogError::Refused(format!("{size} bytes is too large a message")));
         }
         self.records.extend(records);
         Ok(first)
     }
 
-    fn fetch(&mut self, start: Offset, size: usize) -> Result<Vec<(Offset, Bytes)>, LogError> {
+    /// It gives none of the `hidden` newest records.
+    fn fetch(
+        &mut self,
+        start: Offset,
+        size: usize,
+        hidden: u64,
+    ) -> Result<Vec<(Offset, Bytes)>, LogError> {
         if !(self.first..=self.bounds().end.0).contains(&start.0) {
             return Err(LogError::OutOfRange(start));
         }
         let (mut batch, mut taken) = (Vec::new(), 0);
         let records = self.records.range((start.0 - self.first) as usize..);
-        for (offset, record) in (start.0..).zip(records) {
+        for (offset, record) in (start.0..self.bounds().end.0.saturating_sub(hidden)).zip(records) {
             taken += record.len();
             if taken > size && !batch.is_empty() {
                 break;
@@ -70,6 +80,7 @@ impl Topic {
 pub struct SimLog {
     service: Service,
     topic: Arc<Mutex<Topic>>,
+    size_max: usize,
 }
 
 impl fmt::Debug for SimLog {
@@ -85,7 +96,17 @@ impl SimLog {
         let shared = topic.clone();
         let contents =
             move || shared.lock().records.iter().map(|data| (None, data.clone())).collect();
-        Self { service: Service::new(world, name, Box::new(contents)), topic }
+        Self {
+            service: Service::new(world, name, Box::new(contents)),
+            topic,
+            size_max: PRODUCE_SIZE_MAX,
+        }
+    }
+
+    /// Lowers the most bytes in one produce, and in one fetch.
+    #[must_use]
+    pub fn with_size_max(self, bytes: usize) -> Self {
+        Self { size_max: bytes.min(PRODUCE_SIZE_MAX), ..self }
     }
 
     /// The log as the process of `env` reaches it.
@@ -124,6 +145,12 @@ impl ServiceError for LogError {
 type Answer<'a, T> = BoxFuture<'a, Result<T, LogError>>;
 
 impl Client {
+    /// Gives a function that takes a fault of this kind, if one is in force when it is called.
+    fn fault(&self, wanted: FaultKind) -> impl FnOnce() -> Option<Fault> + Send + use<> {
+        let (service, caller) = (self.log.service.clone(), Some(self.env.process().lane));
+        move || service.take_fault(caller, |kind, _| kind == wanted).map(|(fault, _)| fault)
+    }
+
     fn call<T: Send + 'static>(
         &self,
         call: Outgoing,
@@ -139,12 +166,25 @@ impl SharedLog for Client {
     fn produce<'s: 'f, 'f>(&'s self, records: Vec<Bytes>) -> Answer<'f, Offset> {
         let request = || Request::Produce(records.clone());
         let call = self.log.service.request(Access::Writes(hash_of(&records)), request);
-        self.call(call, |topic| topic.produce(records))
+        let (size_max, retention) = (self.log.size_max, self.fault(FaultKind::LogRetention));
+        self.call(call, move |topic| {
+            if let Some(fault) = (!topic.records.is_empty()).then(retention).flatten() {
+                let expired = 1 + u64::from(fault.seed) % topic.records.len() as u64;
+                topic.delete_before(Offset(topic.first + expired))?;
+            }
+            topic.produce(records, size_max)
+        })
+    }
+
+    fn produce_size_max(&self) -> usize {
+        self.log.size_max
     }
 
     fn fetch<'s: 'f, 'f>(&'s self, start: Offset, size: usize) -> Answer<'f, Vec<(Offset, Bytes)>> {
         let call = self.log.service.request(Access::Reads(start.0), || Request::Fetch(start));
-        self.call(call, move |topic| topic.fetch(start, size))
+        let (size, lag) = (size.min(self.log.size_max), self.fault(FaultKind::LogLaggingLeader));
+        let hidden = move || lag().map_or(0, |fault| 1 + fault.seed % LAG_MAX);
+        self.call(call, move |topic| topic.fetch(start, size, hidden().into()))
     }
 
     fn bounds<'s: 'f, 'f>(&'s self) -> Answer<'f, Range<Offset>> {

@@ -1,0 +1,201 @@
+//! Judgement during a run: bounds on lag and on retries, and on what a node uses at rest.
+
+use std::hash::Hash;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use super::record::Lane;
+use super::{Node, World};
+use crate::random::hash_of;
+use crate::words::{count, time};
+use crate::{Invariant, Violation};
+
+/// Failed calls are counted over this many seconds, so that one burst of them passes.
+const FAILURE_WINDOW_S: u32 = 2;
+/// Lag and progress are looked at this many times within their limit.
+pub(super) const LOOKS: u32 = 4;
+/// The most files that a message lists.
+const FILES_SHOWN: usize = 8;
+
+/// A scenario's measure of its progress, and how long that may stand still.
+#[derive(Clone)]
+pub(super) struct Progress {
+    pub(super) limit: Duration,
+    pub(super) measure: Arc<dyn Fn() -> u64 + Send + Sync>,
+}
+
+/// A node's failed calls since a time.
+#[derive(Default)]
+pub(super) struct Failures {
+    since: Duration,
+    count: u32,
+}
+
+/// What a node may use while it has no work. By default anything.
+#[derive(Clone, Copy, Debug, Default)]
+#[must_use]
+pub struct RestLimits {
+    tasks: Option<usize>,
+    calls: Option<u32>,
+    files: Option<usize>,
+    memory: Option<u64>,
+}
+
+impl RestLimits {
+    /// The most tasks that live on, its main task included.
+    pub fn tasks(self, most: usize) -> Self {
+        Self { tasks: Some(most), ..self }
+    }
+
+    /// The most calls a second, to its disk, its peers and the services together.
+    pub fn calls_per_second(self, most: u32) -> Self {
+        Self { calls: Some(most), ..self }
+    }
+
+    /// The most files on its disk.
+    pub fn files(self, most: usize) -> Self {
+        Self { files: Some(most), ..self }
+    }
+
+    /// The most bytes that only its process holds. They are measured by killing the process, and
+    /// only under the [`CountingAllocator`](crate::CountingAllocator). Leave a wide margin, since
+    /// tasks are larger in a debug build.
+    pub fn memory(self, bytes: u64) -> Self {
+        Self { memory: Some(bytes), ..self }
+    }
+}
+
+impl World {
+    /// Makes [`CONVERGES`](Invariant::CONVERGES) mean a lack of progress. After [`heal`](Self::heal)
+    /// the run fails once `measure` has stood still for `limit`, or has kept changing for 20 times
+    /// that. So measure the work that is left or done, and nothing that an idle system changes.
+    pub fn track_progress<T: Hash>(
+        &self,
+        limit: Duration,
+        measure: impl Fn() -> T + Send + Sync + 'static,
+    ) {
+        let measure = Arc::new(move || hash_of(measure()));
+        self.0.state.lock().progress = Some(Progress { limit, measure });
+    }
+
+    /// Bounds lag for the rest of the run. `waiting` names the work that is next in each queue, such as
+    /// the oldest row that each sink lacks. The same name may stay there for `limit`, counted from
+    /// the end of the last fault, and without the time that healthy devices took to answer.
+    #[track_caller]
+    pub fn bound_lag(&self, limit: Duration, waiting: impl Fn() -> Vec<String> + Send + 'static) {
+        let world = self.clone();
+        let watch = async move {
+            let mut known: Vec<(String, Duration)> = Vec::new();
+            loop {
+                world.sleep(limit / LOOKS).await;
+                let (names, now) = (waiting(), world.now());
+                let first_seen = |name: String| {
+                    let since = known.iter().find(|(old, _)| *old == name).map(|(_, since)| *since);
+                    (name, since.unwrap_or(now))
+                };
+                known = names.into_iter().map(first_seen).collect();
+                for (name, since) in &known {
+                    let waited = world.0.state.lock().evidence.undisturbed(*since, now);
+                    if waited >= limit {
+                        let (waited, limit) = (time(waited), time(limit));
+                        return world.fail(Invariant::BOUNDED.broken(format!(
+                            "work lags although no fault is in force; {name} has waited for \
+                             {waited}, and the bound is {limit}"
+                        )));
+                    }
+                }
+            }
+        };
+        self.spawn(watch).detach();
+    }
+
+    /// Counts a call of this lane that a fault has made fail.
+    pub(super) fn count_failed_call(&self, lane: Lane) {
+        let Some(most) = self.0.setup.failed_calls_max.filter(|_| lane != Lane::SCENARIO) else {
+            return;
+        };
+        let (mut state, now) = (self.0.state.lock(), self.now());
+        let failures = &mut state.nodes[lane.0].failures;
+        if now - failures.since > Duration::from_secs(FAILURE_WINDOW_S.into()) {
+            *failures = Failures { since: now, count: 0 };
+        }
+        failures.count += 1;
+        if failures.count > most.saturating_mul(FAILURE_WINDOW_S) {
+            let (calls, within) = (failures.count, time(now - failures.since));
+            let node = state.record.name(lane).to_owned();
+            drop(state);
+            self.fail(Invariant::BOUNDED.broken(format!(
+                "a node retries without waiting; {node} made {calls} calls that failed in {within}, \
+                 and the bound is {most} a second"
+            )));
+        }
+    }
+}
+
+impl Node {
+    /// Watches the node for `period`, in which it should have no work, and compares what it uses with
+    /// `limits`. Tasks and files count only if they are there all the time.
+    pub async fn check_at_rest(
+        &self,
+        period: Duration,
+        limits: RestLimits,
+    ) -> Result<(), Violation> {
+        let (world, lane) = (&self.world, self.lane);
+        let name = world.0.state.lock().record.name(lane).to_owned();
+        let exceeds = |what: &str, found: String| {
+            Err(Invariant::BOUNDED.broken(format!("a node at rest {what}; {name} {found}")))
+        };
+        let calls = || {
+            let node = &world.0.state.lock().nodes[lane.0];
+            u64::from(node.calls) + u64::from(node.requests)
+        };
+        let (before, mut tasks, mut files) = (calls(), usize::MAX, self.disk().files());
+        for _ in 0..LOOKS {
+            world.sleep(period / LOOKS).await;
+            tasks = tasks.min(world.0.state.lock().tasks.on(lane).map(|(_, live)| live).sum());
+            files = std::cmp::min_by_key(files, self.disk().files(), Vec::len);
+        }
+        let rate = ((calls() - before) as f64 / period.as_secs_f64()) as u32;
+        if let Some(most) = limits.tasks.filter(|most| tasks > *most) {
+            let state = world.0.state.lock();
+            let places = state.tasks.on(lane).map(|(site, live)| format!("{live} from {site}"));
+            let (tasks, places) = (count(tasks, "task"), Vec::from_iter(places).join(", "));
+            return exceeds(
+                "keeps too many tasks",
+                format!("has {tasks} and may have {most}: {places}"),
+            );
+        } else if let Some(most) = limits.calls.filter(|most| rate > *most) {
+            return exceeds(
+                "is too busy",
+                format!("makes {rate} calls a second and may make {most}"),
+            );
+        } else if let Some(most) = limits.files.filter(|most| files.len() > *most) {
+            let shown = Vec::from_iter(files.iter().take(FILES_SHOWN).map(|(path, _)| &**path));
+            let (files, shown) = (count(files.len(), "file"), shown.join(", "));
+            return exceeds(
+                "keeps too many files",
+                format!("has {files} and may have {most}: {shown}"),
+            );
+        }
+        let Some(most) = limits.memory else { return Ok(()) };
+        match self.kill_and_measure().await {
+            bytes if bytes > most => {
+                exceeds("holds too much memory", format!("holds {bytes} B and may hold {most}"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Ends the process, and gives the bytes that this frees.
+    async fn kill_and_measure(&self) -> u64 {
+        let process = {
+            let state = &mut *self.world.0.state.lock();
+            let process = state.nodes[self.lane.0].process.clone();
+            self.world.stop_process(state, self.lane, Duration::from_secs(1));
+            process
+        };
+        self.world.sleep(super::node::RESTART_MIN).await;
+        process.map_or(0, |process| process.freed.load(Ordering::Relaxed))
+    }
+}

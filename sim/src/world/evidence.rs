@@ -1,0 +1,157 @@
+//! What the record shows for an error: the faults in force, slow devices, and other writers.
+//!
+//! Every run keeps this, so that a verdict is the same whether or not its events are recorded.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::time::Duration;
+
+use super::record::Lane;
+use super::{SimEnv, World};
+use crate::Excuse;
+use crate::plan::FaultKind;
+
+/// A healthy call counts as slow from this duration on.
+const SLOW_CALL: Duration = Duration::from_millis(5);
+
+/// A fault that has taken effect.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Disruption<'a> {
+    /// Its kind.
+    pub kind: FaultKind,
+    /// The node or service that it struck.
+    pub target: &'a str,
+    /// If it struck a call to a service, the node that made the call.
+    pub caller: Option<&'a str>,
+}
+
+/// A kind of fault, its target, and the caller whose calls it struck.
+pub(super) type Struck = (FaultKind, Lane, Option<Lane>);
+
+#[derive(Default)]
+struct InForce {
+    until: Duration,
+    /// The calls that it has struck, and that their callers are still waiting for.
+    calls: u32,
+}
+
+#[derive(Default)]
+pub(super) struct Evidence {
+    faults: BTreeMap<Struck, InForce>,
+    /// For each node, the spans in which a slow but healthy call was in progress, in order.
+    slow_calls: BTreeMap<Lane, Vec<Range<Duration>>>,
+    /// For each service and writer, when its latest write arrived. A write whose caller had stopped
+    /// waiting has no writer.
+    writes: BTreeMap<(Lane, Option<Lane>), Duration>,
+    pub(super) excuses: BTreeMap<&'static str, u64>,
+}
+
+impl Evidence {
+    pub(super) fn note_fault(&mut self, struck: Struck, until: Duration) {
+        let fault = self.faults.entry(struck).or_default();
+        fault.until = fault.until.max(until);
+    }
+
+    pub(super) fn note_call(&mut self, lane: Lane, start: Duration, takes: Duration) {
+        if takes >= SLOW_CALL {
+            let (spans, end) = (self.slow_calls.entry(lane).or_default(), start + takes);
+            match spans.last_mut().filter(|last| last.end >= start) {
+                Some(last) => last.end = last.end.max(end),
+                None => spans.push(start..end),
+            }
+        }
+    }
+
+    pub(super) fn note_write(&mut self, service: Lane, writer: Option<Lane>, now: Duration) {
+        self.writes.insert((service, writer), now);
+    }
+
+    fn slow_time(&self, lane: Lane, since: Duration, now: Duration) -> Duration {
+        let spans = self.slow_calls.get(&lane).into_iter().flatten().rev();
+        let recent = spans.take_while(|span| span.end > since);
+        recent.map(|span| span.end.min(now).saturating_sub(span.start.max(since))).sum()
+    }
+
+    /// The time since `since` and since the last fault, less what the nodes spent in slow calls. A
+    /// refusal is for good, so it disturbs only what depends on it.
+    pub(super) fn undisturbed(&self, since: Duration, now: Duration) -> Duration {
+        let passing = self.faults.iter().filter(|((kind, ..), _)| *kind != FaultKind::StoreRefusal);
+        let ends = passing.map(|(_, fault)| if fault.calls > 0 { now } else { fault.until });
+        let since = ends.fold(since, Duration::max);
+        let slow = self.slow_calls.keys().map(|lane| self.slow_time(*lane, since, now)).sum();
+        now.saturating_sub(since).saturating_sub(slow)
+    }
+}
+
+/// Keeps a fault in force for as long as a caller waits for the call that it struck.
+pub(super) struct StruckCall<'a>(&'a World, Struck);
+
+impl<'a> StruckCall<'a> {
+    pub(super) fn new(world: &'a World, struck: Struck) -> Self {
+        world.0.state.lock().evidence.faults.entry(struck).or_default().calls += 1;
+        Self(world, struck)
+    }
+}
+
+impl Drop for StruckCall<'_> {
+    fn drop(&mut self) {
+        let Self(world, struck) = self;
+        if let Some(fault) = world.0.state.lock().evidence.faults.get_mut(struck) {
+            (fault.calls, fault.until) = (fault.calls - 1, fault.until.max(world.now()));
+        }
+    }
+}
+
+impl World {
+    /// Finds a fault that was in force at the time `since` or later, and that `explains` accepts. A
+    /// fault of a service counts only for the calls that it struck, until their callers stopped
+    /// waiting. `explains` must not use this world.
+    pub fn find_fault(
+        &self,
+        since: Duration,
+        explains: impl Fn(Disruption<'_>) -> bool,
+    ) -> Option<FaultKind> {
+        let state = self.0.state.lock();
+        let name = |lane: &Lane| state.record.name(*lane);
+        let recent = state.evidence.faults.iter().filter(|(_, f)| f.calls > 0 || f.until >= since);
+        let mut found = recent.map(|((kind, target, caller), _)| Disruption {
+            kind: *kind,
+            target: name(target),
+            caller: caller.as_ref().map(name),
+        });
+        found.find(|fault| explains(*fault)).map(|fault| fault.kind)
+    }
+
+    /// For how much of the time from `since` on the node of this name has waited for a disk or a
+    /// service that is healthy, but takes 5 ms or more for a call.
+    pub fn time_in_slow_calls(&self, node: &str, since: Duration) -> Duration {
+        let lane = self.lane(node);
+        self.0.state.lock().evidence.slow_time(lane, since, self.now())
+    }
+
+    /// Accepts an error or a loss, for which the caller has found the evidence, and counts that.
+    pub fn accept(&self, excuse: Excuse, what: impl std::fmt::Display) {
+        *self.0.state.lock().evidence.excuses.entry(excuse.name).or_default() += 1;
+        if excuse.is_loss {
+            self.excuse(what);
+        }
+    }
+}
+
+impl SimEnv {
+    /// The name of this process's node.
+    pub fn node_name(&self) -> String {
+        self.world().0.state.lock().record.name(self.process().lane).to_owned()
+    }
+
+    /// Whether this process has had a rival at the service of this name, at the time `since` or
+    /// later. That is a write by another node, or one that arrived after its caller had given up
+    /// or died.
+    pub fn had_rival(&self, service: &str, since: Duration) -> bool {
+        let (state, own) = (self.world().0.state.lock(), Some(self.process().lane));
+        state.evidence.writes.iter().any(|((at, writer), time)| {
+            *writer != own && *time >= since && state.record.name(*at) == service
+        })
+    }
+}
