@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use crashlab_core::binlog::{Source, SourceOptions};
 use crashlab_core::capture::{Admin, CaptureOptions};
+use crashlab_core::server::Remote;
 use crashlab_env::meta_store::MetaStore;
 use crashlab_real::RealEnv;
 
 use crate::args::{Cluster, Target};
-use crate::control::Remote;
 use crate::{Error, local};
 
 pub(crate) struct Client {

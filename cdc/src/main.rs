@@ -3,7 +3,6 @@
 mod allocator;
 mod args;
 mod client;
-mod control;
 mod error;
 mod input;
 mod local;

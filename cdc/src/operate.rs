@@ -2,17 +2,17 @@
 
 use std::time::{Duration, UNIX_EPOCH};
 
-use crashlab_core::capture::{FeedName, Status};
+use crashlab_core::capture::{FeedName, Request, Status};
 use crashlab_core::pipeline::{FeedSpec, create_feed};
 use crashlab_core::scheduler::FeedState;
+use crashlab_core::server::{Remote, sink_options};
 use crashlab_core::{CaptureId, Ts};
 use crashlab_real::RealEnv;
 use serde_json::{Value, json};
 
 use crate::args::{Feed, FeedCommand};
 use crate::client::Client;
-use crate::control::{Call, Remote};
-use crate::stores::{Place, Stores, sink_options};
+use crate::stores::{Place, Stores};
 use crate::values::table_name;
 use crate::{Error, say};
 
@@ -140,7 +140,7 @@ pub(crate) async fn status(client: &Client, as_json: bool) -> Result<(), Error> 
 }
 
 /// The owner's port, once the changefeed is known to exist.
-async fn owner(client: &Client, feed: &str) -> Result<(Remote, Status), Error> {
+async fn owner(client: &Client, feed: &str) -> Result<(Remote<RealEnv>, Status), Error> {
     let status = client.admin.status().await?;
     if !status.feeds.contains_key(&FeedName::new(feed)?) {
         return Err(Error::Usage(format!("changefeed {feed} does not exist")));
@@ -161,11 +161,11 @@ pub(crate) async fn move_table(
     if !status.captures.contains_key(&CaptureId(to)) {
         return Err(Error::Usage(format!("there is no capture {to}; `status` lists them")));
     }
-    remote.call(&Call::Move(feed.to_owned(), table, CaptureId(to))).await?;
+    remote.request(Request::Move(FeedName::new(feed)?, table, CaptureId(to))).await?;
     say("the owner has the request")
 }
 
 pub(crate) async fn rebalance(client: &Client, feed: &str) -> Result<(), Error> {
-    owner(client, feed).await?.0.call(&Call::Rebalance(feed.to_owned())).await?;
+    owner(client, feed).await?.0.request(Request::Rebalance(FeedName::new(feed)?)).await?;
     say("the owner has the request")
 }

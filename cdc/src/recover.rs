@@ -7,6 +7,7 @@ use std::time::Duration;
 use crashlab_core::Ts;
 use crashlab_core::change::Replica;
 use crashlab_core::redo::{self, Changefeed};
+use crashlab_core::server::{LOCAL_REDO, LOCAL_SINK, sink_options};
 use crashlab_core::sink::Consumer;
 use crashlab_env::Env;
 use crashlab_real::RealEnv;
@@ -14,7 +15,7 @@ use serde_json::{Map, Value, json};
 
 use crate::args::Output;
 use crate::client::Client;
-use crate::stores::{Stores, sink_options};
+use crate::stores::Stores;
 use crate::{Error, local, remark, tolerate_closed_pipe, values};
 
 const POLL: Duration = Duration::from_millis(100);
@@ -36,7 +37,7 @@ pub(crate) async fn consume(
             remark("`local` is not running there, so the sink may lack its latest commits");
         }
     }
-    let (options, location) = sink_options(output.sink.as_deref().unwrap_or(local::SINK))?;
+    let (options, location) = sink_options(output.sink.as_deref().unwrap_or(LOCAL_SINK))?;
     let stores = Stores { env: env.clone(), dir: output.dir.clone() };
     let (store, mut consumer) = (stores.open(&location, false).await?, Consumer::new(options)?);
     let (mut deadline, mut newest) = (env.now() + timeout, None);
@@ -64,9 +65,9 @@ pub(crate) async fn apply(
     redo: Option<String>,
     feed: Option<String>,
 ) -> Result<(), Error> {
-    let (options, location) = sink_options(output.sink.as_deref().unwrap_or(local::SINK))?;
+    let (options, location) = sink_options(output.sink.as_deref().unwrap_or(LOCAL_SINK))?;
     let (stores, mut consumer) = (Stores { env, dir: output.dir.clone() }, Consumer::new(options)?);
-    let logs = stores.open(redo.as_deref().unwrap_or(local::REDO), false).await?;
+    let logs = stores.open(redo.as_deref().unwrap_or(LOCAL_REDO), false).await?;
     let sink = stores.open(&location, false).await?;
     let files = logs.list_all("").await?;
     let feeds = files.iter().filter_map(|key| Changefeed::of_meta(key.as_str()));

@@ -5,11 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crashlab_core::NodeId;
-use crashlab_core::binlog::{DataNode, NodeOptions, SourceError};
-use crashlab_core::capture::Capture;
-use crashlab_core::pipeline::{Pipeline, PipelineOptions};
-use crashlab_core::wal::LogStore;
-use crashlab_core::wal::local::{LocalLog, LocalOptions};
+use crashlab_core::binlog::{NodeOptions, SourceError};
+use crashlab_core::server::{open_node, serve_control, start_capture};
 use crashlab_env::meta_store::LEASE_TTL_MIN;
 use crashlab_env::{Env, Fs, Listener, Net};
 use crashlab_real::{RealEnv, RealListener, RealLock};
@@ -18,7 +15,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::args::Member;
 use crate::client::Client;
 use crate::stores::Stores;
-use crate::{Error, control, metrics};
+use crate::{Error, metrics};
 
 const LEASE_MAX: Duration = Duration::from_secs(3600);
 
@@ -56,55 +53,17 @@ pub(crate) async fn occupy(env: &RealEnv, dir: &Path) -> Result<RealLock, Error>
     })
 }
 
-/// A data node in `dir`, and its log.
-pub(crate) async fn open_node(
-    client: &Client,
-    id: NodeId,
-    dir: &Path,
-    mut options: NodeOptions,
-) -> Result<(DataNode<RealEnv>, Arc<dyn LogStore>), Error> {
-    let mut of_log = LocalOptions::default();
-    of_log.segment_size = 16 << 20;
-    (options.memtable_size, options.upkeep_interval) = (8 << 20, Duration::from_millis(200));
-    let log: Arc<dyn LogStore> =
-        Arc::new(LocalLog::open(client.env.clone(), dir.join("wal"), of_log).await?);
-    let report = |error: &SourceError| {
-        ::metrics::counter!("source_errors_total").increment(1);
-        tracing::warn!(%error);
-    };
-    let node = DataNode::open(
-        client.source.clone(),
-        id,
-        log.clone(),
-        dir.join("regions"),
-        options,
-        report,
-    );
-    Ok((node.await?, log))
+/// Hears of each error that a data node gets over.
+pub(crate) fn report(error: &SourceError) {
+    ::metrics::counter!("source_errors_total").increment(1);
+    tracing::warn!(%error);
 }
 
-pub(crate) async fn listen(env: &RealEnv, address: &str) -> Result<RealListener, Error> {
+async fn listen(env: &RealEnv, address: &str) -> Result<RealListener, Error> {
     env.net()
         .listen(address)
         .await
         .map_err(|error| Error::Usage(format!("cannot listen on {address}: {error}")))
-}
-
-pub(crate) fn start_capture(
-    client: &Client,
-    staging: PathBuf,
-    address: &str,
-    lease: Duration,
-) -> Capture {
-    let (mut of_pipeline, mut options) = (PipelineOptions::default(), client.options.clone());
-    (of_pipeline.staging, of_pipeline.poll_interval) = (staging, Duration::from_millis(200));
-    (of_pipeline.reader.idle_sleep, of_pipeline.reader.queue_depth) =
-        (Duration::from_millis(20), 2);
-    (options.address, options.lease_ttl, options.rejoin_interval) =
-        (address.to_owned(), lease, lease);
-    let host = Arc::new(Stores { env: client.env.clone(), dir: client.dir.clone() });
-    let driver = Arc::new(Pipeline::new(client.source.clone(), host, of_pipeline));
-    Capture::start(client.env.clone(), client.meta.clone(), driver, options)
 }
 
 pub(crate) async fn source(
@@ -118,7 +77,7 @@ pub(crate) async fn source(
         (occupy(&env, dir).await?, metrics::serve(&env, &member.serving, None).await?);
     let mut options = NodeOptions::default();
     (options.address, options.advertised) = (member.listen.clone(), member.advertise.clone());
-    let (node, log) = open_node(&client, NodeId(id), dir, options).await?;
+    let (node, log) = open_node(client.source, NodeId(id), dir, options, report).await?;
     tracing::info!("ready: {node:?}");
     tokio::select! {
         error = node.serve() => Err(error.into()),
@@ -143,10 +102,13 @@ pub(crate) async fn capture(
     }
     client.admin.status().await?;
     let _metrics = metrics::serve(&env, &member.serving, Some(&client)).await?;
-    let capture = start_capture(&client, staging, &address, lease);
+    let Client { source, meta, mut options, .. } = client;
+    (options.address, options.lease_ttl) = (address.clone(), lease);
+    let host = Arc::new(Stores { env: env.clone(), dir: None });
+    let capture = start_capture(source, meta, host, staging, options);
     tracing::info!("ready: a capture at {address}");
     tokio::select! {
-        never = control::serve(&env, listener, &capture, None) => match never {},
+        never = serve_control(&env, listener, &capture, None) => match never {},
         () = stop => {}
     }
     capture.stop().await;

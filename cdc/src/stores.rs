@@ -2,30 +2,19 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use async_trait::async_trait;
 use crashlab_core::CaptureId;
 use crashlab_core::capture::FeedName;
 use crashlab_core::pipeline::{Host, PipelineError};
 use crashlab_core::redo::RedoOptions;
-use crashlab_core::sink::{Protocol, SinkOptions};
+use crashlab_core::server::{redo_options, sink_options};
+use crashlab_core::sink::SinkOptions;
 use crashlab_core::store::DirStore;
 use crashlab_env::ObjectStore;
 use crashlab_real::RealEnv;
 
 use crate::Error;
-
-/// A sink's settings and its location. Commit timestamps are on, since a consumer needs them.
-pub(crate) fn sink_options(uri: &str) -> Result<(SinkOptions, String), Error> {
-    let mut options = SinkOptions::new(Protocol::CanalJson);
-    (options.canal.tidb_extension, options.csv.include_commit_ts) = (true, true);
-    (options.flush_interval, options.checkpoint_interval) =
-        (Duration::from_millis(500), Duration::from_millis(500));
-    (options.file_size, options.memory_limit) = (4 << 20, 32 << 20);
-    let location = options.apply_uri(uri)?;
-    Ok((options, location))
-}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Place {
@@ -126,14 +115,12 @@ impl Host for Stores {
         _: CaptureId,
         uri: &str,
     ) -> Result<(Arc<dyn ObjectStore>, SinkOptions), PipelineError> {
-        let (options, location) = sink_options(uri).map_err(unusable)?;
+        let (options, location) = sink_options(uri).map_err(|error| unusable(error.into()))?;
         Ok((self.open(&location, true).await.map_err(unusable)?, options))
     }
 
     async fn redo(&self, uri: &str) -> Result<(Arc<dyn ObjectStore>, RedoOptions), PipelineError> {
-        let mut options = RedoOptions::default();
-        (options.flush_interval, options.queue_depth) = (Duration::from_millis(200), 16);
-        Ok((self.open(uri, true).await.map_err(unusable)?, options))
+        Ok((self.open(uri, true).await.map_err(unusable)?, redo_options()))
     }
 
     fn report(&self, feed: &FeedName, error: &PipelineError) {

@@ -1,24 +1,18 @@
-//! A client's way to the data nodes: their addresses, and the connections that are idle.
+//! A client's way to the data nodes: their addresses, and the calls to them.
 
 use std::collections::BTreeMap;
-use std::io;
+use std::sync::Arc;
 
-use bytes::Bytes;
-use crashlab_env::{Connection, Env, FRAME_SIZE_MAX, Instant, Net};
+use crashlab_env::{Env, FRAME_SIZE_MAX};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::wire::{Call, Reply, Request, reason};
 use super::{Catalog, Source, SourceError};
+use crate::rpc::Peer;
 use crate::{NodeId, TableId};
 
-/// A client keeps an idle connection for this many deadlines, and a node for twice as long.
-pub(super) const IDLE_DEADLINES: u32 = 5;
-
-/// A connection, and when it was last used.
-type Idle<E> = (<<E as Env>::Net as Net>::Connection, Instant);
-
-pub(super) struct Links<E: Env>(Mutex<BTreeMap<NodeId, Vec<Idle<E>>>>);
+pub(super) struct Links<E: Env>(Mutex<BTreeMap<NodeId, Arc<Peer<E>>>>);
 
 impl<E: Env> Default for Links<E> {
     fn default() -> Self {
@@ -35,11 +29,6 @@ pub(super) struct Registration {
 pub(super) fn unexpected(node: NodeId) -> SourceError {
     let what = format!("the reply of data node {node}");
     SourceError::Malformed { what, reason: "it answers another request".to_owned() }
-}
-
-async fn exchange(connection: &impl Connection, request: Bytes) -> io::Result<Bytes> {
-    connection.send(request).await?;
-    connection.receive().await?.ok_or_else(|| io::Error::other("it closed the connection"))
 }
 
 impl<E: Env> Source<E> {
@@ -65,38 +54,15 @@ impl<E: Env> Source<E> {
         catalog: &Catalog,
         call: Call,
     ) -> Result<Reply, SourceError> {
-        let (env, deadline, idle) = (self.env(), self.0.keys.deadline, &self.0.links.0);
         let after = if let Call::Fetch(fetch) = &call { fetch.after } else { Default::default() };
         let request = Request { node, table, catalog: catalog.last_change(), call }.encode();
         if request.len() > FRAME_SIZE_MAX {
             return Err(SourceError::Refused(format!("a request is above {FRAME_SIZE_MAX} bytes")));
         }
-        let unavailable = |reason: String| {
-            // What broke one connection has probably broken the others.
-            drop(idle.lock().remove(&node));
-            SourceError::Unavailable { node, reason }
-        };
-        let attempt = async {
-            let kept = idle.lock().get_mut(&node).and_then(|idle| {
-                idle.retain(|(_, since)| {
-                    env.now() - *since < deadline.saturating_mul(IDLE_DEADLINES)
-                });
-                idle.pop()
-            });
-            let connection = match kept {
-                Some((connection, _)) => connection,
-                None => {
-                    let connected = env.net().connect(&self.address(node).await?).await;
-                    connected.map_err(|error| unavailable(error.to_string()))?
-                }
-            };
-            let reply = exchange(&connection, request).await;
-            let reply = reply.map_err(|error| unavailable(error.to_string()))?;
-            idle.lock().entry(node).or_default().push((connection, env.now()));
-            Ok::<_, SourceError>(reply)
-        };
-        let reply =
-            env.timeout(deadline, attempt).await.map_err(|e| unavailable(e.to_string()))??;
+        let new = || Arc::new(Peer::new(self.env().clone(), self.0.keys.deadline));
+        let peer = self.0.links.0.lock().entry(node).or_insert_with(new).clone();
+        let unavailable = |reason| SourceError::Unavailable { node, reason };
+        let reply = peer.call(self.address(node), request, unavailable).await?;
         match Reply::decode(reply) {
             Ok(Reply::Refused(why)) => Err(SourceError::Refused(why)),
             Ok(Reply::Moved) => Err(SourceError::Moved(table)),

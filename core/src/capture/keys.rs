@@ -11,7 +11,7 @@ use crate::CaptureId;
 
 /// A changefeed's name: 1 to 56 ASCII letters, digits and hyphens.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct FeedName(String);
+pub struct FeedName(pub(crate) String);
 
 impl FeedName {
     /// Checks a name.

@@ -16,7 +16,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crashlab_env::meta_store::{LEASE_TTL_MIN, MetaError, MetaStore};
-use crashlab_env::{Env, Probe, Task};
+use crashlab_env::{Env, Limit, Probe, Task};
 use tokio::sync::{mpsc, oneshot};
 
 pub use admin::{Admin, Status};
@@ -37,8 +37,10 @@ pub const PROBES: &[Probe] = &[
     owner::ERASED,
     owner::FAILOVER_DURING_MOVE,
     owner::FINISHED,
+    owner::TABLE_DISPATCHED,
     processor::TABLE_STARTED,
     processor::TABLE_STOPPED,
+    processor::TABLE_STOPPING,
     session::CONFLICT,
     session::ELECTED,
     session::LEASE_LOST,
@@ -46,7 +48,7 @@ pub const PROBES: &[Probe] = &[
     session::TICKED,
 ];
 
-const REQUESTS_MAX: usize = 1024;
+const REQUESTS_MAX: Limit = Limit::new("capture-requests", 1024, 2);
 
 /// The settings of a [`Capture`].
 #[derive(Clone, Debug)]
@@ -131,7 +133,7 @@ impl Capture {
         options.tick_interval = options.tick_interval.max(Duration::from_millis(1));
         options.lease_ttl = options.lease_ttl.max(LEASE_TTL_MIN);
         let ((requests, inbox), (stop, stopping)) =
-            (mpsc::channel(REQUESTS_MAX), oneshot::channel());
+            (mpsc::channel(env.limit(REQUESTS_MAX)), oneshot::channel());
         let task = env.clone().spawn(session::serve(
             session::Context { env, store, driver, options },
             inbox,

@@ -14,6 +14,7 @@ pub(super) const FAILOVER_DURING_MOVE: Probe = Probe::new("owner-failover-during
 pub(super) const DDL_DURING_MOVE: Probe = Probe::new("owner-ddl-during-rebalance");
 pub(super) const DDL_EXECUTED: Probe = Probe::new("owner-ddl-executed");
 pub(super) const FINISHED: Probe = Probe::new("owner-changefeed-finished");
+pub(super) const TABLE_DISPATCHED: Probe = Probe::new("owner-table-dispatched");
 pub(super) const ERASED: Probe = Probe::new("owner-changefeed-erased");
 
 #[derive(Default)]
@@ -117,6 +118,10 @@ impl FeedOwner {
             None => Vec::new(),
         };
 
+        if patches.iter().any(|patch| matches!(patch, Patch::Add(..) | Patch::Remove(..))) {
+            env.probe(TABLE_DISPATCHED);
+        }
+
         let next = match patches.pop_if(|patch| matches!(patch, Patch::Publish(_))) {
             Some(Patch::Publish(next)) => next,
             _ => job,
@@ -131,6 +136,10 @@ impl FeedOwner {
                     true => Ts::MAX,
                 };
                 let next = next.lowest(Watermarks::at(limit));
+                assert!(
+                    next.checkpoint >= job.checkpoint.min(job.resolved),
+                    "a checkpoint never falls"
+                );
                 patches.extend((next != job).then_some(Patch::Publish(next)));
             }
         }

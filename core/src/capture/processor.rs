@@ -16,6 +16,7 @@ pub const REMOVAL_CONFIRMED_BEFORE_DRAIN: Bug = Bug::new(
 );
 
 pub(super) const TABLE_STARTED: Probe = Probe::new("processor-table-started");
+pub(super) const TABLE_STOPPING: Probe = Probe::new("processor-table-draining");
 pub(super) const TABLE_STOPPED: Probe = Probe::new("processor-table-stopped");
 
 #[derive(Default)]
@@ -62,7 +63,10 @@ impl Processor {
                     self.pipelines.remove(table).inspect(|_| env.probe(TABLE_STOPPED));
                     advance(*table, operation, Stage::Finished, checkpoint);
                 }
-                None => advance(*table, operation, Stage::Processed, operation.boundary_ts),
+                None => {
+                    env.probe(TABLE_STOPPING);
+                    advance(*table, operation, Stage::Processed, operation.boundary_ts);
+                }
             }
         }
 

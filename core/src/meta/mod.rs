@@ -15,7 +15,7 @@ use async_trait::async_trait;
 use crashlab_env::meta_store::{
     Changes, LeaseId, MetaError, MetaState, MetaStore, Revision, Txn, Watch,
 };
-use crashlab_env::{Env, Instant, Task};
+use crashlab_env::{Env, Instant, Limit, Task};
 use futures_util::TryStreamExt;
 use tokio::sync::{Mutex as Turn, watch};
 
@@ -27,15 +27,17 @@ use journal::Record;
 
 const REGION: RegionId = RegionId(1);
 /// Every key is logged again after this many entries, and what came before is let go.
-const WHOLE_EVERY: u64 = 1_000;
+const WHOLE_EVERY: Limit = Limit::new("meta-whole-every", 1_000, 3);
 /// How many revisions a watch may fall behind.
-const HISTORY: usize = 1_000;
+const HISTORY: Limit = Limit::new("meta-history", 1_000, 1);
+const SEGMENT_SIZE: Limit = Limit::new("meta-segment-size", 1 << 20, 2_048);
 const EXPIRY_INTERVAL: Duration = Duration::from_millis(100);
 
 struct Journaled<E> {
     state: MetaState,
     log: LocalLog<E>,
     last: EntryId,
+    whole_every: u64,
     /// The log has refused a change that `state` holds, so nothing more may be shown.
     failure: Option<WalError>,
 }
@@ -43,7 +45,7 @@ struct Journaled<E> {
 impl<E: Env> Journaled<E> {
     async fn append(&mut self, changed: Option<Vec<Changes>>) -> Result<(), WalError> {
         let (id, state) = (self.last.next(), &self.state);
-        let changed = changed.filter(|_| !id.0.is_multiple_of(WHOLE_EVERY));
+        let changed = changed.filter(|_| !id.0.is_multiple_of(self.whole_every));
         let whole = changed.is_none();
         let keys = changed.unwrap_or_else(|| vec![state.list("")]).into_iter().flat_map(|c| c.keys);
         let changes = Changes { revision: state.revision(), keys: keys.collect() };
@@ -89,7 +91,7 @@ impl<E: Env> Shared<E> {
             if mark(&journaled.state) != before {
                 let changed = journaled.state.changes_after("", before.0).ok();
                 journaled.failure = journaled.append(changed).await.err();
-                journaled.state.compact(HISTORY);
+                journaled.state.compact(shared.env.limit(HISTORY));
                 shared.news.send_replace(journaled.failure.clone());
             }
             journaled.failure.as_ref().map_or(result, |failure| Err(unavailable(failure)))
@@ -117,8 +119,8 @@ impl<E> fmt::Debug for LocalMeta<E> {
 impl<E: Env> LocalMeta<E> {
     /// Opens or creates the store in `dir`, whose parent must exist.
     pub async fn open(env: E, dir: impl Into<PathBuf>) -> Result<Self, WalError> {
-        let (dir, options) =
-            (dir.into(), LocalOptions { segment_size: 1 << 20, ..LocalOptions::default() });
+        let (dir, segment_size) = (dir.into(), env.limit(SEGMENT_SIZE) as u64);
+        let options = LocalOptions { segment_size, ..LocalOptions::default() };
         let log = LocalLog::open(env.clone(), dir.clone(), options).await?;
         let (mut keys, mut revision, mut leases_granted) = (BTreeMap::new(), Revision(1), 0);
         let mut entries = log.scan(REGION, ScanFrom::Oldest).await?;
@@ -134,8 +136,8 @@ impl<E: Env> LocalMeta<E> {
             Changes { revision, keys: keys.into_iter().collect() },
             leases_granted,
         );
-        let mut journaled =
-            Journaled { state, last: log.last_id(REGION).await?, log, failure: None };
+        let (last, whole_every) = (log.last_id(REGION).await?, env.limit(WHOLE_EVERY) as u64);
+        let mut journaled = Journaled { state, last, whole_every, log, failure: None };
         journaled.append(None).await?;
 
         let (journaled, news) = (Turn::new(journaled), watch::Sender::new(None));

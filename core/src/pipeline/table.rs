@@ -207,6 +207,7 @@ impl<E: Env> Table<E> {
             let (catalog, mut transactions) = (source.known_catalog(), Vec::new());
             while let Some((commit_ts, rows)) = merge.pop(received) {
                 let (table, start_ts) = (self.id, commit_ts.previous());
+                assert!(commit_ts <= received, "only complete transactions leave the merge");
                 let unknown =
                     || PipelineError::Config(format!("table {table} is not in the catalog"));
                 let schema = catalog.table(table, commit_ts).ok_or_else(unknown)?.schema.clone();

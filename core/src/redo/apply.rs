@@ -46,11 +46,21 @@ pub async fn apply(
     changefeed: &Changefeed,
     downstream: &mut dyn Downstream,
 ) -> Result<Meta, RedoError> {
+    apply_with_budget(store, changefeed, downstream, super::reader::BUDGET).await
+}
+
+/// As [`apply`], with this [budget](Reader::with_budget) of memory for each of its two readers.
+pub async fn apply_with_budget(
+    store: &dyn ObjectStore,
+    changefeed: &Changefeed,
+    downstream: &mut dyn Downstream,
+    budget: usize,
+) -> Result<Meta, RedoError> {
     let meta @ Meta { checkpoint, resolved } = read_meta(store, changefeed).await?;
     let after_checkpoint = Ts(checkpoint.0.saturating_add(1));
-    let mut rows =
-        Reader::open(store, changefeed, LogKind::Row, after_checkpoint..=resolved).await?;
-    let mut ddls = Reader::open(store, changefeed, LogKind::Ddl, checkpoint..=resolved).await?;
+    let rows = Reader::open(store, changefeed, LogKind::Row, after_checkpoint..=resolved).await?;
+    let ddls = Reader::open(store, changefeed, LogKind::Ddl, checkpoint..=resolved).await?;
+    let (mut rows, mut ddls) = (rows.with_budget(budget), ddls.with_budget(budget));
     let mut row = rows.next().await?;
     loop {
         let ddl = ddls.next().await?;

@@ -22,7 +22,7 @@ use std::time::Duration;
 
 use crashlab_env::{BadKey, ObjectStore, Probe};
 
-pub use apply::{Downstream, apply};
+pub use apply::{Downstream, apply, apply_with_budget};
 pub use event::{Event, RedoRow};
 pub use frame::decode_file;
 pub use log::{CANCELLED_FLUSH_SUCCEEDS, FLUSH_OVERTAKES_ROWS, RedoLog, RedoStream};

@@ -16,7 +16,7 @@ use super::{Changefeed, Event, FileName, LogKind, RedoError};
 use crate::Ts;
 use crate::store::Objects;
 
-const BUDGET: usize = 32 << 20;
+pub(super) const BUDGET: usize = 32 << 20;
 /// A decoded event takes about this many times its encoded size.
 const EXPANSION: usize = 4;
 
@@ -77,6 +77,7 @@ impl<'a> Reader<'a> {
             self.refill().await?;
         }
         let next = self.ready.pop_first();
+        assert!(next.as_ref().is_none_or(|(next, _)| Some(*next) > self.last), "events ascend");
         self.last = next.as_ref().map(|(identity, _)| *identity).or(self.last);
         Ok(next.map(|(_, (event, _))| event))
     }

@@ -166,6 +166,7 @@ impl<E: Env> Writer<E> {
             self.env.probe(OVERFLOWED);
             open.file.write_all_at(offset, data).await.doing("write", &open.path)?;
         }
+        assert!(open.pages.end() <= limit, "no log grows past its limit");
         self.open = Some(open);
         metrics::counter!("redo_written_bytes_total").increment(size);
         Ok(())

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crashlab_env::{Bug, Env, Probe};
+use crashlab_env::{Bug, Env, Limit, Probe};
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use tokio::sync::OwnedMutexGuard;
@@ -22,7 +22,7 @@ pub(super) const TOMBSTONED: Probe = Probe::new("region-tombstoned");
 pub(super) const DROP_RESUMED: Probe = Probe::new("region-drop-resumed");
 
 /// How many manifests are loaded at once.
-const LOADS_MAX: usize = 32;
+const LOADS_MAX: Limit = Limit::new("region-loads", 32, 1);
 
 /// The region, while it is open.
 pub(super) type Slot<E> = Option<Arc<Region<E>>>;
@@ -111,8 +111,9 @@ impl<E: Env> Lifecycle<E> {
 
     /// Opens regions of one node, with one claim and one pass over the log for all.
     pub(super) async fn open_all(mut lives: Vec<Self>, provider: Provider) -> Vec<Opened<E>> {
+        let loads = lives.first().map_or(1, |life| life.shared.env.limit(LOADS_MAX));
         let finds: Vec<_> = lives.iter_mut().map(|life| life.find(provider)).collect();
-        let found = stream::iter(finds).buffered(LOADS_MAX).collect().await;
+        let found = stream::iter(finds).buffered(loads).collect().await;
         Self::finish_opening(&mut lives, found, provider).await
     }
 

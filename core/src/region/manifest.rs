@@ -26,6 +26,7 @@ impl Manifest {
     /// With one more data file. The watermark moves only as far as the log is proved durable: if
     /// a crash could take those entries, their ids would be issued again and then never replayed.
     pub(super) fn with_file(&self, file: u64, covers: Durable, next_sequence: u64) -> Self {
+        assert!(covers.through() > self.history.watermark, "a new data file raises the watermark");
         let history = History { watermark: covers.through(), ..self.history };
         let files = self.files.iter().copied().chain([file]).collect();
         Self { history, next_sequence, files, ..*self }

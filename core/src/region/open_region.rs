@@ -16,7 +16,7 @@ use super::RegionError;
 use super::home::Files;
 use super::manifest::Manifest;
 use super::rows::{Mutation, Table, Transaction};
-use super::summary::Summary;
+use super::summary::{BLOCK_SIZE, Summary};
 use crate::codec::Malformed;
 use crate::task::uninterrupted;
 use crate::wal::{Durable, ENTRY_SIZE_MAX, Entries, Entry, RegionLog, ScanFrom, Wal, WalError};
@@ -217,7 +217,10 @@ impl<E: Env> Region<E> {
         doubts.into_iter().for_each(Doubt::resolve);
         for (region, transaction, _turn) in pending {
             let mut state = region.state.lock();
-            state.applied = ids.get(&region.id()).copied().unwrap_or(state.applied);
+            let id = ids.get(&region.id()).copied().unwrap_or_default();
+            assert!(id > state.applied, "entry {id} follows entry {}", state.applied);
+            assert_eq!(transaction.first_sequence, state.next_sequence, "a region has one writer");
+            state.applied = id;
             state.next_sequence = transaction.next_sequence();
             state.memtable.apply(transaction);
         }
@@ -272,6 +275,7 @@ impl<E: Env> Region<E> {
             doubt.resolve();
             env.probe(COMMITTED);
             let mut state = self.state.lock();
+            assert_eq!(state.frozen.len(), frozen.len(), "only one flush at a time freezes");
             state.manifest = Arc::new(manifest);
             state.frozen.clear();
         }
@@ -341,8 +345,9 @@ impl<E: Env> Region<E> {
         if let Some(known) = self.summaries.lock().get(&file) {
             return Ok(known.clone());
         }
-        let summary =
-            self.read_data(file, WHOLE, |bytes| Summary::of(&bytes, self.id(), file)).await?;
+        let block_size = self.files.env.limit(BLOCK_SIZE);
+        let summarise = |bytes| Summary::of(&bytes, self.id(), file, block_size);
+        let summary = self.read_data(file, WHOLE, summarise).await?;
         Ok(self.summaries.lock().entry(file).or_insert(summary.into()).clone())
     }
 

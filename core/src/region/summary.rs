@@ -3,13 +3,14 @@
 use std::ops::Range;
 
 use bytes::Bytes;
+use crashlab_env::Limit;
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::rows::{Mutation, Table};
 use crate::RegionId;
 use crate::codec::{Malformed, Reader};
 
-const BLOCK_SIZE: usize = 16 << 10;
+pub(super) const BLOCK_SIZE: Limit = Limit::new("region-block-size", 16 << 10, 32);
 /// With these, about one absent key in 2,000 passes the filter.
 const FILTER_BITS_PER_KEY: usize = 16;
 const FILTER_PROBES: u64 = 8;
@@ -37,12 +38,17 @@ fn bits(key: &[u8], words: usize) -> impl Iterator<Item = (usize, u64)> + use<> 
 }
 
 impl Summary {
-    pub(super) fn of(file: &Bytes, region: RegionId, number: u64) -> Result<Self, Malformed> {
+    pub(super) fn of(
+        file: &Bytes,
+        region: RegionId,
+        number: u64,
+        block_size: usize,
+    ) -> Result<Self, Malformed> {
         let (mut versions, start) = Table::versions_in(file, region, number)?;
         let (end, mut keys, mut blocks) = (start + versions.0.len(), Vec::new(), Vec::new());
         while !versions.is_empty() {
             let (from, first) = (end - versions.0.len(), keys.len());
-            while !versions.is_empty() && end - versions.0.len() - from < BLOCK_SIZE {
+            while !versions.is_empty() && end - versions.0.len() - from < block_size {
                 keys.push(Table::next_version(&mut versions)?.1.key);
             }
             let to = end - versions.0.len();
@@ -103,7 +109,7 @@ mod tests {
             let mut table = Table::default();
             table.apply(Transaction { first_sequence: 1, mutations: rows.into_iter().map(mutation).collect() });
             let file = table.encode(RegionId(1), 2);
-            let summary = Summary::of(&file, RegionId(1), 2).unwrap();
+            let summary = Summary::of(&file, RegionId(1), 2, BLOCK_SIZE.usual()).unwrap();
             let found = summary.block_of(key.as_bytes()).and_then(|block| {
                 let bytes = file.slice(block.range.start as usize..block.range.end as usize);
                 assert!(block.find(bytes.slice(1..), key.as_bytes()).is_err());

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use crashlab_env::{Env, ObjectStore, Probe, Task};
+use crashlab_env::{Env, Limit, ObjectStore, Probe, Task};
 use futures_util::future::select_all;
 use parking_lot::Mutex;
 use tokio::sync::{Mutex as Turn, OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
@@ -22,7 +22,7 @@ use crate::{TableId, Ts};
 pub(super) const SLOW_ENCODER: Probe = Probe::new("sink-encoder-delayed");
 pub(super) const DIED: Probe = Probe::new("sink-died");
 
-const QUEUE_DEPTH: usize = 1024;
+const QUEUE_DEPTH: Limit = Limit::new("sink-queue-depth", 1024, 1);
 /// Memory is granted in units of this many bytes.
 const UNIT: usize = 64;
 /// What a transaction in flight costs beside its rows.
@@ -108,8 +108,9 @@ impl<E: Env> Sink<E> {
         options.validate()?;
         let (store, options) =
             (Patient::new(env.clone(), store, options.patience), Arc::new(options));
-        let (queue, admitted) = mpsc::channel(QUEUE_DEPTH);
-        let (encoded, fragments) = mpsc::channel(QUEUE_DEPTH);
+        let depth = env.limit(QUEUE_DEPTH);
+        let (queue, admitted) = mpsc::channel(depth);
+        let (encoded, fragments) = mpsc::channel(depth);
         let admitted = Arc::new(Turn::new(admitted));
 
         let (mut jobs, mut workers) = (Vec::<Job>::new(), Vec::new());
@@ -122,7 +123,7 @@ impl<E: Env> Sink<E> {
             )));
         }
         for _ in 0..options.worker_count {
-            let (input, transactions) = mpsc::channel(QUEUE_DEPTH);
+            let (input, transactions) = mpsc::channel(depth);
             let (flushes, queued) = mpsc::channel(options.flush_queue);
             jobs.push(env.spawn(worker::batch(
                 env.clone(),

@@ -72,11 +72,8 @@ impl Receipt {
     pub(super) fn sign(self) {
         self.callback.into_iter().for_each(|callback| callback());
         self.assignment.progress.send_modify(|progress| {
-            if let Some((stored, _)) =
-                progress.pieces.get_mut((self.piece - progress.retired) as usize)
-            {
-                *stored = true;
-            }
+            let (stored, _) = &mut progress.pieces[(self.piece - progress.retired) as usize];
+            assert!(!std::mem::replace(stored, true), "a piece is stored once");
             while let Some((_, mark)) = progress.pieces.pop_front_if(|(stored, _)| *stored) {
                 progress.retired += 1;
                 progress.advance(mark);

@@ -14,7 +14,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 use crashlab_env::{
-    Condition, ETag, Env, File, Fs, Object, ObjectKey, ObjectStore, Page, StoreError,
+    Condition, ETag, Env, File, Fs, Limit, Object, ObjectKey, ObjectStore, Page, StoreError,
 };
 use tokio::sync::Mutex as Turn;
 
@@ -26,7 +26,7 @@ use crate::task::uninterrupted;
 const LOCK: &str = ".lock";
 const STAGING: &str = ".put";
 const LOCK_POLL: Duration = Duration::from_millis(2);
-const KNOWN_DIRS_MAX: usize = 4096;
+const KNOWN_DIRS_MAX: Limit = Limit::new("store-known-directories", 4096, 1);
 
 /// An [`ObjectStore`] whose objects are the files below one directory. A key cannot also be the
 /// prefix of others, as `a` is of `a/b`.
@@ -147,7 +147,7 @@ impl<E: Env> DirStore<E> {
             .skip(1)
             .take_while(|dir| **dir != *self.root && !known_dirs.contains(*dir));
         let missing: Vec<&Path> = parents.collect();
-        if known_dirs.len() > KNOWN_DIRS_MAX {
+        if known_dirs.len() > self.env.limit(KNOWN_DIRS_MAX) {
             known_dirs.clear();
         }
         for dir in missing.into_iter().rev() {

@@ -11,19 +11,18 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use crashlab_env::meta_store::Txn;
-use crashlab_env::{Connection, Env, FRAME_SIZE_MAX, Listener, Net, Probe};
-use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
+use crashlab_env::{Env, FRAME_SIZE_MAX, Listener, Net, Probe};
+use futures_util::TryFutureExt;
 use parking_lot::Mutex;
 use tokio::sync::{Mutex as Turn, watch};
 
-use super::link::{IDLE_DEADLINES, Registration};
+use super::link::Registration;
 use super::oracle::Stamp;
 use super::wire::{Call, Reply, Request, reason};
 use super::{Source, SourceError};
 use crate::region::{Home, RegionOptions, Regions};
 use crate::wal::{Holds, LogStore, Wal};
-use crate::{NodeId, RegionId, TableId, Ts};
+use crate::{NodeId, RegionId, TableId, Ts, rpc};
 use shard::Shard;
 
 pub(super) const COMMIT_UNLOGGED: Probe = Probe::new("node-commit-stamped-unlogged");
@@ -35,7 +34,7 @@ pub(super) const SLOT_EXPIRED: Probe = Probe::new("node-slot-expired");
 pub(super) const REGION_DROPPED: Probe = Probe::new("node-region-dropped");
 
 /// Each node has one empty region, whose id is its own with this bit set.
-const IDENTITY: u64 = 1 << 63;
+pub(crate) const IDENTITY: u64 = 1 << 63;
 /// Further connections wait to be accepted.
 const CONNECTIONS_MAX: usize = 4096;
 
@@ -86,7 +85,7 @@ struct Node<E: Env> {
 /// A data node that is ready to [`serve`](Self::serve).
 pub struct DataNode<E: Env> {
     node: Arc<Node<E>>,
-    listener: <E::Net as Net>::Listener,
+    listener: rpc::ListenerOf<E>,
 }
 
 impl<E: Env> fmt::Debug for DataNode<E> {
@@ -158,43 +157,23 @@ impl<E: Env> DataNode<E> {
 
     /// Serves until its log has stopped, and gives the reason. Reopen both then.
     pub async fn serve(mut self) -> SourceError {
-        let (node, mut connections) = (&self.node, FuturesUnordered::new());
-        let (env, mut down) = (node.source.env(), node.down.subscribe());
-        let _upkeep = env.spawn(node.clone().keep_up());
-        loop {
-            if let Some(error) = down.borrow_and_update().clone() {
-                return error;
-            }
-            tokio::select! {
-                biased;
-                _ = down.changed() => {}
-                Some(_) = connections.next() => {}
-                accepted = self.listener.accept(), if connections.len() < CONNECTIONS_MAX => match accepted {
-                    Ok(connection) => connections.push(env.spawn(node.clone().converse(connection))),
-                    Err(error) => {
-                        tracing::warn!(%error, "cannot accept a connection");
-                        env.sleep(node.options.upkeep_interval).await;
-                    }
-                },
-            }
+        let (node, source) = (self.node.clone(), &self.node.source);
+        let _upkeep = source.env().spawn(node.clone().keep_up());
+        let (mut down, deadline) = (node.down.subscribe(), source.0.keys.deadline);
+        let reply = move |request| node.clone().reply(request);
+        tokio::select! {
+            biased;
+            Ok(Some(error)) = down.wait_for(Option::is_some).map_ok(|down| down.clone()) => error,
+            never = rpc::serve(source.env(), &mut self.listener, deadline, CONNECTIONS_MAX, reply) => match never {},
         }
     }
 }
 
 impl<E: Env> Node<E> {
-    /// Answers requests until the connection ends or falls silent. That is the client's to report.
-    async fn converse(self: Arc<Self>, connection: impl Connection) {
-        let (env, deadline) = (self.source.env(), self.source.0.keys.deadline);
-        let idle = deadline.saturating_mul(2 * IDLE_DEADLINES);
-        while let Ok(Ok(Some(frame))) = env.timeout(idle, connection.receive()).await {
-            let mut reply = self.answer(frame).await.unwrap_or_else(|e| self.failure(e)).encode();
-            if reply.len() > FRAME_SIZE_MAX {
-                reply =
-                    Reply::Refused(format!("the reply is above {FRAME_SIZE_MAX} bytes")).encode();
-            }
-            if !matches!(env.timeout(deadline, connection.send(reply)).await, Ok(Ok(()))) {
-                break;
-            }
+    async fn reply(self: Arc<Self>, request: Bytes) -> Bytes {
+        match self.answer(request).await.unwrap_or_else(|error| self.failure(error)).encode() {
+            reply if reply.len() <= FRAME_SIZE_MAX => reply,
+            _ => Reply::Refused(format!("the reply is above {FRAME_SIZE_MAX} bytes")).encode(),
         }
     }
 

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use crashlab_env::{Env, FRAME_SIZE_MAX};
+use crashlab_env::{Env, FRAME_SIZE_MAX, Limit};
 use futures_util::TryStreamExt;
 use tokio::sync::OwnedMutexGuard;
 
@@ -22,7 +22,7 @@ use crate::wal::{ScanFrom, WalError};
 use crate::{EntryId, RegionId, TableId, Ts};
 
 /// A fetch takes no further transaction once it has this many bytes.
-const FETCH_SIZE: usize = 4 << 20;
+const FETCH_SIZE: Limit = Limit::new("node-fetch-size", 4 << 20, 64);
 
 pub(super) struct Shard<E> {
     /// `None` until it has been opened, and while the outcome of a commit is unknown.
@@ -203,10 +203,11 @@ impl<E: Env> Node<E> {
             return Ok(Reply::Records(records, through));
         };
 
+        let size_max = self.source.env().limit(FETCH_SIZE);
         let read = async {
             let (mut entries, mut bytes) = (region.transactions(ScanFrom::Id(*first)).await?, 0);
             for (ts, id) in &wanted {
-                if records.len() >= records_max.max(1) as usize || bytes >= FETCH_SIZE {
+                if records.len() >= records_max.max(1) as usize || bytes >= size_max {
                     self.source.env().probe(FETCH_CUT);
                     return Ok(ts.previous());
                 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crashlab_env::meta_store::Revision;
-use crashlab_env::{Env, Instant};
+use crashlab_env::{Env, Instant, Limit};
 
 use super::{FLOOR_RAISED, IDENTITY, Node, REGION_DROPPED, SLOT_EXPIRED};
 use crate::binlog::{Catalog, SlotName, SourceError};
@@ -16,7 +16,7 @@ use crate::{RegionId, TableId, Ts};
 type Idle = BTreeMap<SlotName, (Revision, Instant)>;
 
 /// The object store is searched for leftovers in one round of this many.
-const SWEEP_ROUNDS: u64 = 32;
+const SWEEP_ROUNDS: Limit = Limit::new("node-sweep-rounds", 32, 1);
 
 impl<E: Env> Node<E> {
     pub(super) async fn keep_up(self: Arc<Self>) {
@@ -24,7 +24,7 @@ impl<E: Env> Node<E> {
         for round in 1_u64.. {
             // A step that fails is reported, and holds up none of the others.
             let done = |result: Result<(), SourceError>| result.unwrap_or_else(|e| self.note(&e));
-            if round.is_multiple_of(SWEEP_ROUNDS) {
+            if round.is_multiple_of(self.source.env().limit(SWEEP_ROUNDS) as u64) {
                 done(self.sweep().await);
             }
             match self.tend_slots(&mut idle).await {

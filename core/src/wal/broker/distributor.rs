@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytes::BytesMut;
 use crashlab_env::shared_log::LogError;
-use crashlab_env::{Env, Probe};
+use crashlab_env::{Env, Limit, Probe};
 use futures_util::{StreamExt, stream};
 use tokio::sync::mpsc;
 
@@ -19,7 +19,7 @@ pub(super) const SHARED_PASS: Probe = Probe::new("broker-regions-share-a-pass");
 pub(super) const REASSEMBLED: Probe = Probe::new("broker-entry-reassembled");
 
 /// How many entries may wait for one receiver. A full one stalls them all.
-const BUFFERED: usize = 2048;
+const BUFFERED: Limit = Limit::new("broker-entries-buffered", 2048, 1);
 
 /// `None` is the end. A pass that dies without it is an error, never an end.
 type Item = Result<Option<Entry>, WalError>;
@@ -62,7 +62,7 @@ pub(super) fn distribute<E: Env>(
     let mut routes = BTreeMap::new();
     let mut route = |(region, from): &(RegionId, ScanFrom)| {
         let sent_below = if let ScanFrom::Id(id) = from { *id } else { EntryId(0) }.max(EntryId(1));
-        let (output, input) = mpsc::channel(BUFFERED);
+        let (output, input) = mpsc::channel(topic.env.limit(BUFFERED));
         let route = Route { from: *from, sent_below, parts: None, output };
         route.check(*region, &topic.ledger.lock())?;
         routes.insert(*region, route);

@@ -85,6 +85,7 @@ pub(super) struct Ledger {
 impl Ledger {
     /// Takes the next record. False for a part that is a repeat, or a fenced writer's.
     pub(super) fn absorb(&mut self, offset: u64, record: &Record) -> Result<bool, Malformed> {
+        assert!(offset >= self.next, "the ledger takes each record once");
         let mut counts = true;
         match record {
             Record::Filler(_) => {}

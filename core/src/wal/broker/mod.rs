@@ -50,6 +50,7 @@ const PART_SIZE_MAX: usize = PRODUCE_SIZE_MAX - PART_OVERHEAD;
 #[non_exhaustive]
 pub struct BrokerOptions {
     /// A larger payload goes in several parts. From 1 byte to the default, 1 MiB less 256 bytes.
+    /// It is lowered to what the topic takes.
     pub part_size: usize,
     /// About how much one fetch reads. 1 MiB by default.
     pub fetch_size: usize,
@@ -92,11 +93,15 @@ impl<E: Env> BrokerLog<E> {
         log: Arc<dyn SharedLog>,
         store: Arc<dyn ObjectStore>,
         snapshot: &str,
-        options: BrokerOptions,
+        mut options: BrokerOptions,
     ) -> Result<Self, WalError> {
         if !(1..=PART_SIZE_MAX).contains(&options.part_size) {
             return Err(WalError::Options("part_size must be from 1 to 1048320"));
         }
+        options.part_size = match log.produce_size_max().saturating_sub(PART_OVERHEAD) {
+            0 => return Err(WalError::Options("the topic's limit on a produce leaves no room")),
+            room => room.min(options.part_size),
+        };
         let (store, snapshot) =
             (Patient::new(env.clone(), store, options.patience), ObjectKey::new(snapshot)?);
         let (ledger, claims, reading, pruned) = Default::default();

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use crashlab_env::shared_log::{LogError, Offset, PRODUCE_SIZE_MAX, SharedLog};
+use crashlab_env::shared_log::{LogError, Offset, SharedLog};
 use crashlab_env::{Bug, Condition, Env, ObjectKey, Probe};
 use parking_lot::Mutex;
 use tokio::sync::Mutex as Turn;
@@ -78,7 +78,7 @@ impl<E: Env> Topic<E> {
         let (mut records, mut offsets) =
             (records.map(|record| record.encode()).peekable(), Vec::new());
         while records.peek().is_some() {
-            let mut room = PRODUCE_SIZE_MAX;
+            let mut room = self.log.produce_size_max();
             let mut fits = |record: &Bytes| {
                 let cost = record.len() + super::format::PART_OVERHEAD / 2;
                 room.checked_sub(cost).map(|left| room = left).is_some()

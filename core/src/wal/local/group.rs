@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::task::Poll;
 
-use crashlab_env::{Bug, Env, Probe};
+use crashlab_env::{Bug, Env, Limit, Probe};
 use tokio::sync::{mpsc, oneshot};
 
 use super::Acknowledge;
@@ -21,7 +21,7 @@ pub(super) const GROUPED: Probe = Probe::new("wal-group-commit");
 pub(super) const CUT_SHORT: Probe = Probe::new("wal-group-cut-short");
 
 /// A group stops growing at this size, which bounds the wait of its first member.
-const SIZE_MAX: usize = 4 << 20;
+const SIZE_MAX: Limit = Limit::new("wal-group-size", 4 << 20, 128);
 
 type Reply = oneshot::Sender<Result<(), WalError>>;
 
@@ -99,7 +99,7 @@ impl<E: Env> Writer<E> {
                 },
                 command => return Some(Request { command, reply }),
             }
-            if group.size >= SIZE_MAX || self.env.buggify(CUT_SHORT) {
+            if group.size >= self.env.limit(SIZE_MAX) || self.env.buggify(CUT_SHORT) {
                 break;
             }
             // Those who have just been answered may be about to append again. Without a turn for

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crashlab_env::{Env, File, Fs, OpenMode};
+use crashlab_env::{Env, File, Fs, Limit, OpenMode};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 
@@ -16,7 +16,7 @@ use crate::wal::{Entries, Entry, WalError};
 use crate::{EntryId, FileError, RegionId};
 
 /// One read spans at most this much, unless a single frame is larger.
-const WINDOW: u64 = 256 << 10;
+const WINDOW: Limit = Limit::new("wal-scan-window", 256 << 10, 128);
 
 pub(super) struct Scan<E> {
     pub(super) env: E,
@@ -50,11 +50,11 @@ impl<E: Env> Scan<E> {
         let first = stream.map_or(self.last, |stream| stream.floor()).next();
         let positions = stream.and_then(|stream| stream.from(wanted));
         let positions = positions.ok_or(WalError::Trimmed { region, wanted, first })?;
-        let mut window: Vec<Position> = Vec::new();
+        let (mut window, size_max) = (Vec::<Position>::new(), self.env.limit(WINDOW) as u64);
         for (position, _) in positions.zip(wanted.0..=self.last.0) {
             let start = window.first().unwrap_or(&position);
             if position != *start
-                && (position.segment != start.segment || position.end() - start.offset > WINDOW)
+                && (position.segment != start.segment || position.end() - start.offset > size_max)
             {
                 break;
             }

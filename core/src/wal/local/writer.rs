@@ -156,6 +156,7 @@ impl<E: Env> Writer<E> {
             let index = self.index.lock();
             (index.written, index.synced)
         };
+        assert!(synced <= start, "{synced} bytes are synced, and only {start} are written");
         if size == 0 && (!sync || synced == start) {
             return Ok(());
         }
@@ -197,7 +198,8 @@ impl<E: Env> Writer<E> {
 
         let mut index = self.index.lock();
         for (records, position) in frames.iter().zip(positions) {
-            records.iter().for_each(|record| _ = index.apply(record, position));
+            let ascends = records.iter().all(|record| index.apply(record, position));
+            assert!(ascends, "the ids of a region's entries ascend");
         }
         index.written = end;
         if sync {
@@ -235,6 +237,7 @@ impl<E: Env> Writer<E> {
         self.env.probe(ROTATING);
         self.cut_and_sync(len).await?;
         let old = self.active.id.number;
+        assert_eq!(old, self.index.lock().active, "the index follows the active segment");
         let segment = SegmentId { number: old + 1, salt: self.env.random() as u32 };
         let regions = self.index.lock().standings();
         let header = Header { store: self.store, segment, previous_len: len, regions };

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use crashlab_env::{Env, ObjectStore, Probe, Task};
+use crashlab_env::{Env, Limit, ObjectStore, Probe, Task};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::sync::watch;
 
@@ -41,6 +41,9 @@ pub const PROBES: &[Probe] = &[
     uploader::REPLACED,
     uploader::UNCONFIRMED,
 ];
+
+/// An object takes no further batch that would bring it above this many entries.
+const OBJECT_ENTRIES: Limit = Limit::new("object-log-entries", ENTRIES_MAX, 2);
 
 /// A new writer skips twice this many sequences, so it is a part of the format.
 const UPLOADS_MAX: usize = 4;
@@ -235,7 +238,8 @@ impl<E: Env> LogStore for ObjectLog<E> {
         } else if size >= BATCH_SIZE_MAX || count > ENTRIES_MAX {
             return Err(WalError::TooLarge { what: "batch", size, limit: BATCH_SIZE_MAX });
         }
-        let has_room = |state: &State| state.has_room(count, options.batch_size);
+        let has_room =
+            |state: &State| state.has_room(count, options.batch_size, env.limit(OBJECT_ENTRIES));
         let (ids, sequence) = loop {
             if !has_room(&self.shared.state.borrow()) {
                 env.probe(ADMISSION_WAITED);

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use bytes::Bytes;
 use crashlab_env::Instant;
 
-use super::format::{ENTRIES_MAX, Header, Link, entry_id, sequence_of};
+use super::format::{Header, Link, entry_id, sequence_of};
 use crate::wal::{Entry, WalError};
 use crate::{EntryId, RegionId, StoreId};
 
@@ -26,6 +26,7 @@ impl Stream {
     }
 
     pub(super) fn push(&mut self, id: EntryId) {
+        assert!(id > self.last(), "entry {id} follows entry {}", self.last());
         self.objects.pop_back_if(|last| sequence_of(*last) == sequence_of(id));
         self.objects.push_back(id);
     }
@@ -67,9 +68,9 @@ impl State {
         entry_id(self.open.sequence, self.pending.get(&self.open.sequence).map_or(0, Vec::len))
     }
 
-    pub(super) fn has_room(&self, entries: usize, batch_size: usize) -> bool {
+    pub(super) fn has_room(&self, entries: usize, batch_size: usize, entries_max: usize) -> bool {
         let held = self.pending.get(&self.open.sequence).map_or(0, Vec::len);
-        held == 0 || (self.open_size < batch_size && held + entries <= ENTRIES_MAX)
+        held == 0 || (self.open_size < batch_size && held + entries <= entries_max)
     }
 
     pub(super) fn seal_by(&mut self, deadline: Instant) {

@@ -39,6 +39,7 @@ impl<E: Env> Shared<E> {
                 Some(header) = uploads.next() => {
                     let Header { link, boundary, .. } = header?;
                     self.state.send_modify(|state| {
+                        assert!(link.sequence > state.durable, "objects become durable in order");
                         (state.durable, state.boundary) = (link.sequence, boundary);
                         state.pending.remove(&link.sequence);
                         state.waiting_since = (!uploads.is_empty()).then(|| env.now());

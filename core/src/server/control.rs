@@ -1,31 +1,31 @@
 //! A capture's own port: requests for the owner, and with `local` the way to its meta store.
 //! Each request and reply is one frame of JSON.
 
+use std::convert::Infallible;
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use crashlab_core::capture::{Capture, FeedName, Request};
-use crashlab_core::{CaptureId, TableId};
 use crashlab_env::meta_store::{
     Changes, Compare, LeaseId, MetaError, MetaStore, Revision, Stored, Txn, Watch, Write,
 };
-use crashlab_env::{Connection, Env, Listener, Net};
-use crashlab_real::{RealConnection, RealEnv, RealListener};
+use crashlab_env::{Env, Net};
 use serde::{Deserialize, Serialize};
-use tokio::sync::{Mutex, mpsc};
-use tokio::task::JoinSet;
+use tokio::sync::mpsc;
+
+use crate::capture::{Capture, FeedName, Request};
+use crate::rpc::{self, Peer};
+use crate::{CaptureId, TableId};
 
 const DEADLINE: Duration = Duration::from_secs(10);
-/// A server drops a connection that has been silent for this long, and a client after half of it.
-const IDLE: Duration = Duration::from_secs(60);
 const CONNECTIONS_MAX: usize = 256;
 
 /// Clients of the meta store neither lease nor watch.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub(crate) enum Call {
+enum Call {
     Move(String, TableId, CaptureId),
     Rebalance(String),
     List(String),
@@ -48,57 +48,48 @@ fn frame(message: &impl Serialize) -> Bytes {
     serde_json::to_vec(message).unwrap_or_default().into()
 }
 
-/// Serves for ever. `meta` is given only if it has no server of its own.
-pub(crate) async fn serve(
-    env: &RealEnv,
-    mut listener: RealListener,
+/// Serves a capture's control port for ever. `meta` is given only if it has no server of its own.
+pub async fn serve_control<E: Env>(
+    env: &E,
+    mut listener: <E::Net as Net>::Listener,
     capture: &Capture,
     meta: Option<Arc<dyn MetaStore>>,
-) -> std::convert::Infallible {
-    let (mut connections, (sender, mut requests)) = (JoinSet::new(), mpsc::channel(16));
+) -> Infallible {
+    let (owner, mut requests) = mpsc::channel(16);
+    let answer = move |request| reply(request, owner.clone(), meta.clone());
+    let mut serving =
+        std::pin::pin!(rpc::serve(env, &mut listener, DEADLINE, CONNECTIONS_MAX, answer));
     loop {
         tokio::select! {
-            Some(_) = connections.join_next() => {}
+            biased;
+            never = &mut serving => return never,
             Some(request) = requests.recv() => {
                 if !capture.request(request) {
                     tracing::warn!("too many requests are waiting, so one is dropped");
                 }
             }
-            accepted = listener.accept(), if connections.len() < CONNECTIONS_MAX => match accepted {
-                Ok(connection) => _ = connections.spawn(converse(env.clone(), connection, sender.clone(), meta.clone())),
-                Err(error) => {
-                    tracing::warn!(%error, "cannot accept a connection");
-                    env.sleep(Duration::from_secs(1)).await;
-                }
-            },
         }
     }
 }
 
-async fn converse(
-    env: RealEnv,
-    connection: RealConnection,
+async fn reply(
+    request: Bytes,
     owner: mpsc::Sender<Request>,
     meta: Option<Arc<dyn MetaStore>>,
-) {
-    while let Ok(Ok(Some(request))) = env.timeout(IDLE, connection.receive()).await {
-        let reply = match answer(&request, &owner, meta.as_deref()).await {
-            Ok(Changes { revision, keys }) => {
-                let row = |(key, stored): (String, Option<Stored>)| {
-                    stored.map(|s| {
-                        (key, s.value, s.created.0, s.modified.0, s.lease.map(|lease| lease.0))
-                    })
-                };
-                Reply::Done(revision.0, keys.into_iter().filter_map(row).collect())
-            }
-            Err(MetaError::CompareFailed) => Reply::CompareFailed,
-            Err(MetaError::Refused(why)) => Reply::Refused(why),
-            Err(error) => Reply::Unavailable(error.to_string()),
-        };
-        if !matches!(env.timeout(DEADLINE, connection.send(frame(&reply))).await, Ok(Ok(()))) {
-            break;
+) -> Bytes {
+    frame(&match answer(&request, &owner, meta.as_deref()).await {
+        Ok(Changes { revision, keys }) => {
+            let row = |(key, stored): (String, Option<Stored>)| {
+                stored.map(|s| {
+                    (key, s.value, s.created.0, s.modified.0, s.lease.map(|lease| lease.0))
+                })
+            };
+            Reply::Done(revision.0, keys.into_iter().filter_map(row).collect())
         }
-    }
+        Err(MetaError::CompareFailed) => Reply::CompareFailed,
+        Err(MetaError::Refused(why)) => Reply::Refused(why),
+        Err(error) => Reply::Unavailable(error.to_string()),
+    })
 }
 
 async fn answer(
@@ -136,38 +127,39 @@ async fn answer(
     Ok(Changes::default())
 }
 
-/// A client of one such port.
-pub(crate) struct Remote {
-    env: RealEnv,
+/// A client of a capture's control port. With [`Local`](super::Local) it is also a meta store, which
+/// can neither lease nor watch.
+pub struct Remote<E: Env> {
+    peer: Peer<E>,
     address: String,
-    idle: Mutex<Option<(RealConnection, crashlab_env::Instant)>>,
 }
 
-impl Remote {
-    pub(crate) fn new(env: RealEnv, address: String) -> Self {
-        Self { env, address, idle: Mutex::default() }
+impl<E: Env> fmt::Debug for Remote<E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Remote").field(&self.address).finish()
+    }
+}
+
+impl<E: Env> Remote<E> {
+    /// It connects when it first needs to.
+    pub fn new(env: E, address: String) -> Self {
+        Self { peer: Peer::new(env, DEADLINE), address }
     }
 
-    pub(crate) async fn call(&self, call: &Call) -> Result<Changes, MetaError> {
-        let exchange = async {
-            let kept = self
-                .idle
-                .lock()
-                .await
-                .take()
-                .filter(|(_, since)| self.env.now() - *since < IDLE / 2);
-            let connection = match kept {
-                Some((connection, _)) => connection,
-                None => self.env.net().connect(&self.address).await?,
-            };
-            connection.send(frame(call)).await?;
-            let reply = connection.receive().await?.ok_or(std::io::ErrorKind::ConnectionReset)?;
-            *self.idle.lock().await = Some((connection, self.env.now()));
-            Ok::<Reply, std::io::Error>(serde_json::from_slice(&reply)?)
+    /// Hands a request to the capture, which acts on it only if it is the owner.
+    pub async fn request(&self, request: Request) -> Result<(), MetaError> {
+        let call = match request {
+            Request::Move(feed, table, to) => Call::Move(feed.to_string(), table, to),
+            Request::Rebalance(feed) => Call::Rebalance(feed.to_string()),
         };
-        let reply =
-            self.env.timeout(DEADLINE, exchange).await.map_err(std::io::Error::other).flatten();
-        match reply.map_err(|error| MetaError::Unavailable(format!("{}: {error}", self.address)))? {
+        self.call(&call).await.map(drop)
+    }
+
+    async fn call(&self, call: &Call) -> Result<Changes, MetaError> {
+        let unavailable = |reason| MetaError::Unavailable(format!("{}: {reason}", self.address));
+        let address = async { Ok(self.address.clone()) };
+        let reply = self.peer.call(address, frame(call), unavailable).await?;
+        match serde_json::from_slice(&reply).map_err(|error| unavailable(error.to_string()))? {
             Reply::Done(revision, keys) => {
                 let entry = |(key, value, created, modified, lease): (_, _, _, _, Option<u64>)| {
                     let (created, modified) = (Revision(created), Revision(modified));
@@ -190,7 +182,7 @@ fn unsupported() -> MetaError {
 }
 
 #[async_trait]
-impl MetaStore for Remote {
+impl<E: Env> MetaStore for Remote<E> {
     async fn list(&self, prefix: &str) -> Result<Changes, MetaError> {
         self.call(&Call::List(prefix.to_owned())).await
     }

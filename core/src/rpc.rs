@@ -1,0 +1,116 @@
+//! Requests and replies over connections, one frame each. Data nodes and a capture's control port
+//! both use this, each with frames of its own format.
+
+use std::convert::Infallible;
+use std::io;
+use std::time::Duration;
+
+use bytes::Bytes;
+use crashlab_env::{Connection, Env, Instant, Listener, Net};
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use parking_lot::Mutex;
+
+/// A client keeps an idle connection for this many deadlines, and a server for twice as long.
+const IDLE_DEADLINES: u32 = 5;
+const ACCEPT_RETRY: Duration = Duration::from_secs(1);
+
+pub(crate) type ListenerOf<E> = <<E as Env>::Net as Net>::Listener;
+type ConnectionOf<E> = <<E as Env>::Net as Net>::Connection;
+
+/// A client's way to one server.
+pub(crate) struct Peer<E: Env> {
+    env: E,
+    deadline: Duration,
+    /// The connections that are not in use, and since when.
+    idle: Mutex<Vec<(ConnectionOf<E>, Instant)>>,
+}
+
+impl<E: Env> Peer<E> {
+    pub(crate) fn new(env: E, deadline: Duration) -> Self {
+        Self { env, deadline, idle: Mutex::default() }
+    }
+
+    /// Sends one request, and waits for the reply until the deadline. `address` is awaited only if a
+    /// new connection is needed. `unavailable` makes the error for an exchange that has failed.
+    pub(crate) async fn call<X: Send>(
+        &self,
+        address: impl Future<Output = Result<String, X>> + Send,
+        request: Bytes,
+        unavailable: impl Fn(String) -> X + Sync,
+    ) -> Result<Bytes, X> {
+        let failed = |reason: String| {
+            // What broke one connection has probably broken the others.
+            drop(std::mem::take(&mut *self.idle.lock()));
+            unavailable(reason)
+        };
+        let attempt = async {
+            let connection = match self.take_idle() {
+                Some(connection) => connection,
+                None => {
+                    let connected = self.env.net().connect(&address.await?).await;
+                    connected.map_err(|error| failed(error.to_string()))?
+                }
+            };
+            let reply = exchange(&connection, request).await;
+            let reply = reply.map_err(|error| failed(error.to_string()))?;
+            self.idle.lock().push((connection, self.env.now()));
+            Ok(reply)
+        };
+        self.env.timeout(self.deadline, attempt).await.map_err(|error| failed(error.to_string()))?
+    }
+
+    fn take_idle(&self) -> Option<ConnectionOf<E>> {
+        let (mut idle, kept_for) = (self.idle.lock(), self.deadline.saturating_mul(IDLE_DEADLINES));
+        idle.retain(|(_, since)| self.env.now() - *since < kept_for);
+        idle.pop().map(|(connection, _)| connection)
+    }
+}
+
+async fn exchange(connection: &impl Connection, request: Bytes) -> io::Result<Bytes> {
+    connection.send(request).await?;
+    connection.receive().await?.ok_or_else(|| io::Error::other("it closed the connection"))
+}
+
+/// Answers requests for ever. Connections beyond `connections_max` wait to be accepted.
+pub(crate) async fn serve<E: Env, F: Future<Output = Bytes> + Send + 'static>(
+    env: &E,
+    listener: &mut ListenerOf<E>,
+    deadline: Duration,
+    connections_max: usize,
+    answer: impl Fn(Bytes) -> F + Clone + Send + Sync + 'static,
+) -> Infallible {
+    let mut connections = FuturesUnordered::new();
+    loop {
+        tokio::select! {
+            biased;
+            Some(_) = connections.next() => {}
+            accepted = listener.accept(), if connections.len() < connections_max => match accepted {
+                Ok(connection) => {
+                    let conversation = converse(env.clone(), connection, deadline, answer.clone());
+                    connections.push(env.spawn(conversation));
+                }
+                Err(error) => {
+                    tracing::warn!(%error, "cannot accept a connection");
+                    env.sleep(ACCEPT_RETRY).await;
+                }
+            },
+        }
+    }
+}
+
+/// Answers requests until the connection ends or falls silent. That is the client's to report.
+async fn converse<F: Future<Output = Bytes>>(
+    env: impl Env,
+    connection: impl Connection,
+    deadline: Duration,
+    answer: impl Fn(Bytes) -> F,
+) {
+    let idle = deadline.saturating_mul(2 * IDLE_DEADLINES);
+    while let Ok(Ok(Some(request))) = env.timeout(idle, connection.receive()).await {
+        let reply = answer(request).await;
+        if !matches!(env.timeout(deadline, connection.send(reply)).await, Ok(Ok(()))) {
+            break;
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! A data node and a capture in one process, on a meta store of their own.
+
+use std::fmt;
+use std::io::ErrorKind;
+use std::path::Path;
+use std::sync::Arc;
+
+use crashlab_env::meta_store::{MetaStore, Txn, Write};
+use crashlab_env::{Env, Listener, Net};
+
+use super::{open_node, serve_control, start_capture};
+use crate::binlog::{DataNode, NodeOptions, Source, SourceError, SourceOptions};
+use crate::capture::{Admin, Capture, CaptureOptions, FeedName};
+use crate::files::{ensure_dir, names_in, unless};
+use crate::pipeline::{FeedSpec, Host, create_feed};
+use crate::region::RegionError;
+use crate::rpc::ListenerOf;
+use crate::wal::LogStore;
+use crate::{FileError, NodeId};
+
+/// The sink of the first changefeed. A host takes `local://NAME` for the folder `out/NAME`.
+pub const LOCAL_SINK: &str = "local://sink";
+/// The redo log of the first changefeed.
+pub const LOCAL_REDO: &str = "local://redo";
+const FEED: &str = "default";
+/// Exists once the first changefeed has been made, so that one which is removed stays so.
+const STARTED: &str = "local/v1/started";
+
+/// What `crashlab-cdc local` runs. It keeps its files in `node/`, `staging/` and `out/`.
+pub struct Local<E: Env> {
+    env: E,
+    meta: Arc<dyn MetaStore>,
+    node: DataNode<E>,
+    log: Arc<dyn LogStore>,
+    listener: ListenerOf<E>,
+    capture: Capture,
+}
+
+impl<E: Env> fmt::Debug for Local<E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Local").field(&self.address()).finish()
+    }
+}
+
+impl<E: Env> Local<E> {
+    /// Starts in `dir`, with its control port at `address`. Its first start creates the changefeed
+    /// `default`. `report` hears of each error that the data node gets over.
+    pub async fn start(
+        env: E,
+        dir: &Path,
+        address: &str,
+        meta: Arc<dyn MetaStore>,
+        host: Arc<dyn Host>,
+        report: impl Fn(&SourceError) + Send + Sync + 'static,
+    ) -> Result<Self, SourceError> {
+        let source = Source::new(env.clone(), meta.clone(), &SourceOptions::default());
+        let is_new = meta.list(STARTED).await?.keys.is_empty();
+        if is_new && has_data(&env, dir).await.map_err(RegionError::File)? {
+            return Err(SourceError::Refused(format!(
+                "{} has data, and its meta store is new; restore meta/, or get the tables back with `redo apply`",
+                dir.display()
+            )));
+        }
+        for folder in ["node", "out"].into_iter().chain(is_new.then_some("out/sink")) {
+            ensure_dir(env.fs(), &dir.join(folder)).await.map_err(RegionError::File)?;
+        }
+        let (of_node, options) = (dir.join("node"), NodeOptions::default());
+        let (node, log) = open_node(source.clone(), NodeId(1), &of_node, options, report).await?;
+        if is_new {
+            create_first_feed(&source, &meta).await?;
+        }
+
+        let listener = env.net().listen(address).await.map_err(|error| SourceError::Listen {
+            address: address.to_owned(),
+            reason: error.to_string(),
+        })?;
+        let options = CaptureOptions { address: listener.address().into(), ..Default::default() };
+        let capture = start_capture(source, meta.clone(), host, dir.join("staging"), options);
+        Ok(Self { env, meta, node, log, listener, capture })
+    }
+
+    /// Where its control port can be reached.
+    pub fn address(&self) -> &str {
+        self.listener.address()
+    }
+
+    /// Serves until `stop` completes, and then stops cleanly. It fails if its data node's log does.
+    pub async fn serve(self, stop: impl Future<Output = ()>) -> Result<(), SourceError> {
+        let Self { env, meta, node, log, listener, capture } = self;
+        let mut serving = env.spawn(node.serve());
+        tokio::select! {
+            biased;
+            () = stop => {}
+            ended = &mut serving => {
+                let (node, reason) = (NodeId(1), "it has panicked".to_owned());
+                return Err(ended.unwrap_or(SourceError::Unavailable { node, reason }));
+            }
+            never = serve_control(&env, listener, &capture, Some(meta)) => match never {},
+        }
+        capture.stop().await;
+        serving.cancel().await;
+        Ok(log.close().await.map_err(RegionError::Wal)?)
+    }
+}
+
+/// Tables and output mean nothing without the meta store that they were written under.
+async fn has_data(env: &impl Env, dir: &Path) -> Result<bool, FileError> {
+    let names = async |folder| {
+        let listed = names_in(env.fs(), &dir.join(folder)).await;
+        unless(ErrorKind::NotFound, listed).map(Option::unwrap_or_default)
+    };
+    let is_table = |name: &String| name.parse::<u64>().is_ok();
+    Ok(names("node/regions").await?.iter().any(is_table)
+        || names("out/sink").await?.iter().any(|name| name == "metadata"))
+}
+
+async fn create_first_feed<E: Env>(
+    source: &Source<E>,
+    meta: &Arc<dyn MetaStore>,
+) -> Result<(), SourceError> {
+    let admin = Admin::new(source.env().clone(), meta.clone(), &CaptureOptions::default());
+    let spec = FeedSpec { redo: Some(LOCAL_REDO.to_owned()), ..FeedSpec::new(LOCAL_SINK) };
+    match create_feed(source, &admin, &FeedName(FEED.to_owned()), &spec).await {
+        // It is refused only if it exists, from a first start that was cut short.
+        Ok(_) | Err(SourceError::Refused(_)) => {}
+        Err(error) => return Err(error),
+    }
+    let writes = vec![Write::Put(STARTED.to_owned(), Default::default(), None)];
+    meta.commit(Txn { compares: Vec::new(), writes }).await?;
+    Ok(())
+}
