@@ -3,12 +3,15 @@
 //! The tasks run the built programs as a user would, and link to none of the crashlab crates.
 
 mod api;
+mod bugs;
+mod coverage;
 mod million;
 mod mutants;
 mod process;
 mod scoreboard;
 mod search;
 mod tutorial;
+mod workspace;
 mod xml;
 
 use std::path::Path;
@@ -23,6 +26,10 @@ use clap::Parser;
 enum Task {
     /// Check that the public API of the released commit still holds
     Api(api::Args),
+    /// Plant each patch of bugs/ in a copy of the workspace, and check that the search catches it
+    Bugs(bugs::Args),
+    /// Measure which lines of core/src the search runs (needs Debian's `llvm-22`)
+    Coverage(coverage::Args),
     /// Pass a million rows through `crashlab-cdc local`, and fail if its memory grows with them
     Million(million::Args),
     /// Run the scenarios against a seeded sample of mutants (needs `cargo install cargo-mutants`)
@@ -63,6 +70,8 @@ fn write(path: &Path, content: impl AsRef<[u8]>) -> Result<()> {
 fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Api(args) => api::run(&args),
+        Task::Bugs(args) => bugs::run(&args),
+        Task::Coverage(args) => coverage::run(&args),
         Task::Million(args) => million::run(&args),
         Task::Mutants(args) => mutants::run(&args),
         Task::Scoreboard(args) => scoreboard::run(&args),

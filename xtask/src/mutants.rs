@@ -7,9 +7,11 @@
 //! mutated one build at a time.
 //!
 //! [`sample`] lists and draws the mutants, [`schemata`] rewrites one file, [`tree`] builds the
-//! copy, [`trial`] runs the scenarios, [`suspects`] grades the explanation of each kill, and
-//! [`report`] gives the verdict.
+//! copy, [`trial`] runs the scenarios, [`suspects`] grades the explanation of each kill, [`record`]
+//! saves the outcomes, and [`report`] gives the verdict, without the [`equivalents`].
 
+mod equivalents;
+mod record;
 mod report;
 mod sample;
 mod schemata;
@@ -18,36 +20,90 @@ mod tree;
 mod trial;
 
 use std::num::NonZeroUsize;
+use std::path::Path;
+use std::time::Instant;
 
 use anyhow::Result;
 
+use self::record::Record;
 use self::sample::Mutant;
-use self::schemata::Layout;
 use self::tree::Tree;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// The seed that shuffles the list of mutants
-    seed: u32,
+    #[arg(required_unless_present_any = ["report", "survivors"])]
+    seed: Option<u32>,
     /// How many viable mutants to test
     #[arg(default_value = "150")]
     count: NonZeroUsize,
+    /// Do not shrink and explain the kills, and skip the target for suspects
+    #[arg(long)]
+    kills_only: bool,
+    /// Print the verdict on the saved outcomes again, without building
+    #[arg(long, conflicts_with_all = ["seed", "survivors"])]
+    report: bool,
+    /// Test the saved sample's survivors against the present tree, and any that it left untested
+    #[arg(long, conflicts_with = "seed")]
+    survivors: bool,
 }
 
-pub(crate) fn run(&Args { seed, count }: &Args) -> Result<()> {
-    let work = crate::root().join("target/mutants");
-    let mut tree = Tree::copy_workspace(&work)?;
-    let sample = sample::draw(&mut tree, seed, count.get())?;
-    report::sample(&sample, seed);
-
-    let (alone, together): (Vec<&Mutant>, Vec<&Mutant>) =
-        sample.mutants.iter().partition(|mutant| mutant.needs_own_build);
-    let build = tree.build(&together, Layout::Switched)?;
-    let mut outcomes = trial::run_with_control(&build, &together, report::outcome)?;
-    for mutant in alone {
-        let outcome = trial::run(&tree.build(&[mutant], Layout::Alone)?, mutant)?;
-        report::outcome(&outcome);
-        outcomes.push(outcome);
+pub(crate) fn run(args: &Args) -> Result<()> {
+    let file = crate::root().join("target/mutants/outcomes.json");
+    let equivalents = equivalents::load()?;
+    if args.report {
+        return report::verdict(&Record::load(&file)?, &equivalents, args.kills_only);
     }
-    report::verdict(&outcomes, &work.join("outcomes.json"))
+    let mut tree = Tree::copy_workspace()?;
+    let (mut record, mutants) = match args.seed {
+        Some(seed) => {
+            let sample = sample::draw(&mut tree, seed, args.count.get())?;
+            report::sample(&sample, seed);
+            let untested = sample.mutants.clone();
+            (Record { seed, outcomes: Vec::new(), untested }, sample.mutants)
+        }
+        None => {
+            let mut record = Record::load(&file)?;
+            let alive = record.alive();
+            let found = sample::find_again(&mut tree, &alive)?;
+            for gone in alive.iter().filter(|old| found.iter().all(|new| new.key != old.key)) {
+                println!("dropped  {}  [it no longer exists or compiles]", gone.key);
+                record.remove(gone);
+            }
+            (record, found)
+        }
+    };
+    if !mutants.is_empty() {
+        test(&mut tree, &mutants, args.kills_only, &mut record, &file)?;
+    }
+    record.save(&file)?;
+    report::verdict(&record, &equivalents, args.kills_only)
+}
+
+/// Tests the mutants, and saves each outcome in `file` as it arrives.
+fn test(
+    tree: &mut Tree,
+    mutants: &[Mutant],
+    kills_only: bool,
+    record: &mut Record,
+    file: &Path,
+) -> Result<()> {
+    let mut keep = |outcome| {
+        report::outcome(&outcome);
+        record.merge(outcome);
+        record.save(file)
+    };
+    let (alone, together): (Vec<&Mutant>, Vec<&Mutant>) =
+        mutants.iter().partition(|mutant| mutant.needs_own_build);
+    println!("{} share a build, and {} need their own", together.len(), alone.len());
+    let began = Instant::now();
+    let build = tree.build(&together, None)?;
+    println!("built after {} s", began.elapsed().as_secs());
+    trial::control(&build, mutants)?;
+    println!("the control passed after {} s", began.elapsed().as_secs());
+    trial::run_all(&build, &together, kills_only, &mut keep)?;
+    for mutant in alone {
+        keep(trial::run(&tree.build(&together, Some(mutant))?, mutant, kills_only)?)?;
+    }
+    Ok(())
 }

@@ -26,7 +26,8 @@ struct Target {
 }
 
 #[rustfmt::skip]
-const TARGETS: [Target; 7] = [
+const TARGETS: [Target; 8] = [
+    Target { scenario: "local", passing_seeds: 10_000, catching_seeds: 10_000, steps_max: 20 },
     Target { scenario: "pipeline", passing_seeds: 20_000, catching_seeds: 10_000, steps_max: 20 },
     Target { scenario: "binlog", passing_seeds: 50_000, catching_seeds: 10_000, steps_max: 20 },
     Target { scenario: "scheduler", passing_seeds: 50_000, catching_seeds: 10_000, steps_max: 20 },
@@ -326,10 +327,14 @@ pub(crate) fn run(args: &Args) -> Result<()> {
             steps.extend(measurement.catch(&bug.name, target)?);
         }
     }
-    measurement.score()?;
-    let median = median(&mut steps).context("no bug was caught")?;
-    println!("median shrunk case: {median:.0} steps");
-    measurement.require(median <= 6.0, "the median shrunk case has at most 6 steps");
+    // A scenario may have no planted bug, and then there is nothing to score.
+    let mut chosen = TARGETS.iter().filter(is_chosen);
+    if chosen.any(|target| bugs.iter().any(|bug| bug.scenario == target.scenario)) {
+        measurement.score()?;
+        let median = median(&mut steps).context("no bug was caught")?;
+        println!("median shrunk case: {median:.0} steps");
+        measurement.require(median <= 6.0, "the median shrunk case has at most 6 steps");
+    }
     ensure!(measurement.misses == 0, "targets missed: {}", measurement.misses);
     Ok(())
 }

@@ -1,20 +1,25 @@
 //! Lists the mutants with cargo-mutants, and draws a seeded sample of those that compile.
 
+use std::collections::BTreeMap;
 use std::ops::{Range, RangeInclusive};
 
 use anyhow::{Context, Result, ensure};
 use rand_mt::Mt;
 use serde::{Deserialize, Serialize};
 
+use super::schemata::Join;
 use super::tree::{CRATE_ROOT, Tree};
 
 /// One small change to one function.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub(super) struct Mutant {
     /// Its place in the shuffled list, from 1. `MUTANT=number` switches it on.
     pub(super) number: usize,
     /// cargo-mutants' description of the change.
     pub(super) name: String,
+    /// The name without its line and column, so that it outlives edits elsewhere in the file. The
+    /// second such change in one function ends in ` #2`.
+    pub(super) key: String,
     /// The path from the workspace's root.
     pub(super) file: String,
     /// The line of the original file at which the change starts, from 1.
@@ -29,8 +34,37 @@ pub(super) struct Mutant {
     #[serde(skip)]
     pub(super) replaced: Range<usize>,
     pub(super) replacement: String,
-    /// A `const fn` cannot read the switch, and two bodies cannot return one `impl Trait`.
+    #[serde(skip)]
+    pub(super) join: Option<Join>,
+    /// A `const fn` cannot read the switch, and only some `impl Trait`s have a [`Join`].
     pub(super) needs_own_build: bool,
+}
+
+impl Mutant {
+    /// Whether the two are in one function, or one's function is inside the other's.
+    pub(super) fn overlaps(&self, other: &Self) -> bool {
+        self.file == other.file
+            && self.body.start < other.body.end
+            && other.body.start < self.body.end
+    }
+
+    #[cfg(test)]
+    pub(super) fn example(number: usize) -> Self {
+        Self {
+            number,
+            name: "f.rs:1:1: delete ! in f".to_owned(),
+            key: format!("f.rs: delete ! in f #{number}"),
+            file: "f.rs".to_owned(),
+            line: 1,
+            function: "f".to_owned(),
+            function_lines: 1..=1,
+            body: 0..0,
+            replaced: 0..0,
+            replacement: String::new(),
+            join: None,
+            needs_own_build: false,
+        }
+    }
 }
 
 pub(super) struct Sample {
@@ -43,6 +77,8 @@ pub(super) struct Sample {
 #[derive(Deserialize)]
 struct Listed {
     name: String,
+    #[serde(skip)]
+    key: String,
     file: String,
     function: Option<Function>,
     genre: String,
@@ -100,9 +136,11 @@ impl Listed {
         {
             replaced.end += 1;
         }
+        let join = Join::of(&function.return_type);
         [body.start, replaced.start, replaced.end, body.end].is_sorted().then(|| Mutant {
             number,
             name: self.name.clone(),
+            key: self.key.clone(),
             file: self.file.clone(),
             line: self.span.start.line,
             function: function.function_name.clone(),
@@ -110,8 +148,9 @@ impl Listed {
             body,
             replaced,
             replacement: self.replacement.clone(),
+            join,
             needs_own_build: signature.contains("const fn")
-                || function.return_type.contains("impl "),
+                || function.return_type.contains("impl ") && join.is_none(),
         })
     }
 }
@@ -147,15 +186,36 @@ fn isolate_nested(mutants: &mut [Mutant]) {
     }
 }
 
-/// Takes the first `count` viable mutants of the shuffled list, looking at twice as many at most.
-pub(super) fn draw(tree: &mut Tree, seed: u32, count: usize) -> Result<Sample> {
+/// Gives each entry its [key](Mutant::key). Equal changes are listed in the order of the source.
+fn assign_keys(listing: &mut [Listed]) {
+    let mut occurrences = BTreeMap::<String, usize>::new();
+    for listed in listing {
+        let change = listed.name.split_once(": ").map_or(&*listed.name, |(_, change)| change);
+        let change = Vec::from_iter(change.split_whitespace()).join(" ");
+        let key = format!("{}: {change}", listed.file);
+        let occurrence = occurrences.entry(key.clone()).or_default();
+        *occurrence += 1;
+        listed.key = if *occurrence == 1 { key } else { format!("{key} #{occurrence}") };
+    }
+}
+
+fn list(tree: &Tree) -> Result<Vec<Listed>> {
     let mut listing: Vec<Listed> = tree.list_mutants()?;
     // Mutants outside functions change constants: sizes and defaults. The crate's root has no
-    // function but the switch between mutants.
+    // code but the switch between mutants.
     listing.retain(|listed| listed.function.is_some() && listed.file != CRATE_ROOT);
-    shuffle(&mut listing, seed);
+    assign_keys(&mut listing);
+    Ok(listing)
+}
+
+/// Takes the first `count` of these numbered entries that compile.
+fn first_viable<'l>(
+    tree: &mut Tree,
+    entries: impl Iterator<Item = (usize, &'l Listed)>,
+    count: usize,
+) -> Result<Vec<Mutant>> {
     let mut candidates = Vec::new();
-    for (number, listed) in (1..).zip(listing.iter().take(count.saturating_mul(2))) {
+    for (number, listed) in entries {
         let mutant = listed.locate(number, tree.original(&listed.file)?);
         candidates.push(
             mutant.with_context(|| format!("cannot find the body that holds {}", listed.name))?,
@@ -163,24 +223,42 @@ pub(super) fn draw(tree: &mut Tree, seed: u32, count: usize) -> Result<Sample> {
     }
     isolate_nested(&mut candidates);
 
-    let viable =
+    let switched =
         tree.keep_viable(candidates.iter().filter(|mutant| !mutant.needs_own_build).collect())?;
     let mut mutants = Vec::new();
     for mutant in &candidates {
         if mutants.len() == count {
             break;
         }
-        let is_viable = if mutant.needs_own_build {
-            tree.compiles_alone(mutant)?
-        } else {
-            viable.iter().any(|other| other.number == mutant.number)
-        };
-        if is_viable {
+        if switched.iter().any(|other| other.number == mutant.number) {
             mutants.push(mutant.clone());
+        } else if mutant.needs_own_build || mutant.join.is_some() {
+            // The compiler may have rejected the join, and not the change.
+            let alone = Mutant { needs_own_build: true, ..mutant.clone() };
+            if tree.compiles_alone(&switched, &alone)? {
+                mutants.push(alone);
+            }
         }
     }
-    ensure!(!mutants.is_empty(), "none of the {} candidates compiles", candidates.len());
+    Ok(mutants)
+}
+
+/// Takes the first `count` viable mutants of the shuffled list, looking at twice as many at most.
+pub(super) fn draw(tree: &mut Tree, seed: u32, count: usize) -> Result<Sample> {
+    let mut listing = list(tree)?;
+    shuffle(&mut listing, seed);
+    let mutants = first_viable(tree, (1..).zip(&listing).take(count.saturating_mul(2)), count)?;
+    ensure!(!mutants.is_empty(), "none of the candidates compiles");
     Ok(Sample { mutants, listed: listing.len() })
+}
+
+/// Finds those of an earlier run's mutants that still exist and compile. They keep their numbers.
+pub(super) fn find_again(tree: &mut Tree, earlier: &[Mutant]) -> Result<Vec<Mutant>> {
+    let listing = list(tree)?;
+    let entries = earlier.iter().filter_map(|mutant| {
+        Some((mutant.number, listing.iter().find(|listed| listed.key == mutant.key)?))
+    });
+    first_viable(tree, entries, earlier.len())
 }
 
 #[cfg(test)]
@@ -196,6 +274,7 @@ mod tests {
     fn deleted_arm(return_type: &str) -> Listed {
         Listed {
             name: "delete match arm 0 in f".to_owned(),
+            key: String::new(),
             file: "f.rs".to_owned(),
             function: Some(Function {
                 function_name: "f".to_owned(),
@@ -228,6 +307,7 @@ mod tests {
     fn const_opaque_and_nested_functions_need_their_own_build() {
         let constant = SOURCE.replace("fn f", "const fn f");
         assert!(deleted_arm("-> u8").locate(1, &constant).unwrap().needs_own_build);
+        assert!(!deleted_arm("-> impl Display").locate(1, SOURCE).unwrap().needs_own_build);
         assert!(deleted_arm("-> impl Copy").locate(1, SOURCE).unwrap().needs_own_build);
 
         let outer = deleted_arm("-> u8").locate(1, SOURCE).unwrap();
@@ -235,6 +315,18 @@ mod tests {
         let mut mutants = [outer.clone(), inner, outer];
         isolate_nested(&mut mutants);
         assert_eq!(mutants.map(|mutant| mutant.needs_own_build), [false, true, false]);
+    }
+
+    #[test]
+    fn a_key_has_no_position_and_counts_equal_changes() {
+        let names =
+            ["f.rs:2:5: delete ! in f", "f.rs:3:1: delete ! in f", "f.rs:9:1: delete ! in g"];
+        let mut listing = names.map(|name| Listed { name: name.to_owned(), ..deleted_arm("") });
+        assign_keys(&mut listing);
+        assert_eq!(
+            listing.map(|listed| listed.key),
+            ["f.rs: delete ! in f", "f.rs: delete ! in f #2", "f.rs: delete ! in g"]
+        );
     }
 
     #[test]

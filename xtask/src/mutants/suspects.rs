@@ -5,10 +5,11 @@ use serde::{Deserialize, Serialize};
 
 use super::sample::Mutant;
 use super::tree::{Build, CRATE_ROOT};
+use super::trial::Failure;
 use crate::process;
 
 /// Both count from 1, and are `None` if no suspect is there.
-#[derive(Debug, Default, PartialEq, Serialize)]
+#[derive(Debug, Default, Deserialize, PartialEq, Serialize)]
 pub(super) struct Ranks {
     /// The place of the mutant's file among the suspects' files.
     pub(super) file: Option<usize>,
@@ -33,8 +34,12 @@ struct Suspect {
     line: usize,
 }
 
-/// Shrinks and explains the failure of the seed `id`. One that hangs or aborts has no suspects.
-pub(super) fn ranks(build: &Build, mutant: &Mutant, id: &str) -> Result<Ranks> {
+/// Shrinks and explains a kill. One that hangs or aborts has no suspects.
+pub(super) fn ranks(build: &Build, mutant: &Mutant, kill: &Failure) -> Result<Ranks> {
+    let Failure { id, invariant } = kill;
+    if invariant == "simulated" {
+        return Ok(Ranks::default());
+    }
     let out = build.out(Some(mutant));
     let mut command = build.crashlab(Some(mutant));
     let output = process::output(command.args(["shrink", id, "--json", "--out"]).arg(out))?;

@@ -1,4 +1,4 @@
-//! Keeps a copy of the workspace, writes mutants into it, and compiles it.
+//! Writes mutants into a copy of the workspace, and compiles it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
@@ -10,7 +10,8 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::sample::Mutant;
-use super::schemata::{Layout, Rewritten, SWITCH};
+use super::schemata::{Rewritten, SWITCH};
+use crate::workspace::{Profile, Sources, WorkspaceCopy};
 use crate::{process, read, root, write};
 
 const PACKAGE: &str = "crashlab-core";
@@ -19,10 +20,11 @@ pub(super) const CRATE_ROOT: &str = "core/src/lib.rs";
 const LATE_LINTS: &str = "#![allow(arithmetic_overflow, unconditional_panic)] ";
 /// The limit on a run's address space, which stops a mutant that allocates without end.
 const MEMORY_KB_MAX: u64 = 6 << 20;
+/// A mutant that hangs costs this long, and one that keeps a run busy costs 12 times as much.
+const WATCHDOG: &str = "2s";
 
 pub(super) struct Tree {
-    /// This holds the copy in `tree/`, its build in `target/`, and the runs' reports in `out/`.
-    work: PathBuf,
+    copy: WorkspaceCopy,
     /// The original text of each file that may get a mutant.
     originals: BTreeMap<String, String>,
     /// What those files hold now.
@@ -33,6 +35,7 @@ pub(super) struct Tree {
 /// both the program and the line maps.
 pub(super) struct Build<'a> {
     pub(super) tree: &'a Tree,
+    program: PathBuf,
 }
 
 /// A line of `cargo check --message-format=json`.
@@ -56,39 +59,26 @@ struct DiagnosticSpan {
 }
 
 impl Tree {
-    /// Copies every file that git does not ignore. Unchanged files keep their times, so that the
-    /// last run's build is reused.
-    pub(super) fn copy_workspace(work: &Path) -> Result<Self> {
-        let mut git = Command::new("git");
-        git.args(["ls-files", "-z", "--cached", "--others", "--exclude-standard"])
-            .current_dir(root());
-        let listing = String::from_utf8(process::stdout(&mut git)?)?;
-        let mut copies = BTreeSet::new();
-        for file in listing.split_terminator('\0').filter(|file| root().join(file).is_file()) {
-            let mut content =
-                std::fs::read(root().join(file)).with_context(|| format!("cannot read {file}"))?;
-            if file == CRATE_ROOT {
-                content = [LATE_LINTS.as_bytes(), &content, SWITCH.as_bytes()].concat();
-            }
-            let copy = work.join("tree").join(file);
-            write(&copy, content)?;
-            copies.insert(copy);
-        }
-        remove_others(&work.join("tree"), &copies)
-            .context("cannot remove files of an earlier run")?;
-        Ok(Self { work: work.to_owned(), originals: BTreeMap::new(), planted: BTreeMap::new() })
+    pub(super) fn copy_workspace() -> Result<Self> {
+        let mut sources = Sources::of_workspace()?;
+        let crate_root =
+            sources.0.get_mut(Path::new(CRATE_ROOT)).context("the core has no lib.rs")?;
+        *crate_root = [LATE_LINTS.as_bytes(), crate_root, SWITCH.as_bytes()].concat();
+        let copy = WorkspaceCopy::new(root(), "mutants", &sources, "")?;
+        Ok(Self { copy, originals: BTreeMap::new(), planted: BTreeMap::new() })
     }
 
-    /// The mutants that `.cargo/mutants.toml` selects. Call it before any mutant is planted.
+    /// The mutants of the whole core, with no exclusions. Call it before any mutant is planted.
     pub(super) fn list_mutants<T: DeserializeOwned>(&self) -> Result<T> {
-        process::json(&mut self.cargo(&["mutants", "--list", "--json", "-p", PACKAGE]))
+        let words = ["mutants", "--no-config", "--list", "--json", "-p", PACKAGE];
+        process::json(Command::new("cargo").args(words).current_dir(self.copy.tree()))
             .context("cannot list the mutants, which needs `cargo install cargo-mutants`")
     }
 
     /// Reads a file's text without mutants. Only files that were read so can get mutants.
     pub(super) fn original(&mut self, file: &str) -> Result<&str> {
         if !self.originals.contains_key(file) {
-            self.originals.insert(file.to_owned(), read(&self.work.join("tree").join(file))?);
+            self.originals.insert(file.to_owned(), read(&self.copy.tree().join(file))?);
         }
         Ok(&self.originals[file])
     }
@@ -104,8 +94,8 @@ impl Tree {
         mut mutants: Vec<&'m Mutant>,
     ) -> Result<Vec<&'m Mutant>> {
         loop {
-            self.plant(&mutants, Layout::Switched)?;
-            let checked = process::output(&mut self.cargo(&[
+            self.plant(&mutants, None)?;
+            let checked = process::output(&mut self.copy.cargo(&[
                 "check",
                 "-p",
                 PACKAGE,
@@ -117,9 +107,8 @@ impl Tree {
             let errors = errors(&checked.stdout)?;
             let spans =
                 || errors.iter().flat_map(|error| &error.spans).filter(|span| span.is_primary);
-            let blamed: BTreeSet<usize> = spans()
-                .filter_map(|span| self.planted.get(&span.file_name)?.mutant_at(span.line_start))
-                .collect();
+            let blamed: BTreeSet<usize> =
+                spans().flat_map(|span| self.blame(span, &mutants)).collect();
             if blamed.is_empty() {
                 let mut text: String =
                     errors.iter().filter_map(|error| error.rendered.as_deref()).collect();
@@ -135,35 +124,51 @@ impl Tree {
         }
     }
 
-    pub(super) fn compiles_alone(&mut self, mutant: &Mutant) -> Result<bool> {
-        self.plant(&[mutant], Layout::Alone)?;
-        Ok(process::output(&mut self.cargo(&["check", "-p", PACKAGE]))?.status.success())
+    /// The mutants to blame for an error. The compiler may report a failed [`Join`] anywhere in
+    /// the function, and then all of that function's mutants are blamed.
+    ///
+    /// [`Join`]: super::schemata::Join
+    fn blame(&self, span: &DiagnosticSpan, mutants: &[&Mutant]) -> Vec<usize> {
+        let DiagnosticSpan { file_name, line_start, .. } = span;
+        let planted = self.planted.get(file_name);
+        if let Some(number) = planted.and_then(|planted| planted.mutant_at(*line_start)) {
+            return vec![number];
+        }
+        let line = self.original_line(file_name, *line_start).unwrap_or_default();
+        let joined = mutants.iter().filter(|mutant| {
+            mutant.join.is_some()
+                && mutant.file == *file_name
+                && mutant.function_lines.contains(&line)
+        });
+        joined.map(|mutant| mutant.number).collect()
     }
 
-    pub(super) fn build(&mut self, mutants: &[&Mutant], layout: Layout) -> Result<Build<'_>> {
-        self.plant(mutants, layout)?;
-        process::stdout(&mut self.cargo(&["build", "--bin", "crashlab"]))?;
-        Ok(Build { tree: self })
+    pub(super) fn compiles_alone(&mut self, switched: &[&Mutant], alone: &Mutant) -> Result<bool> {
+        self.plant(switched, Some(alone))?;
+        Ok(process::output(&mut self.copy.cargo(&["check", "-p", PACKAGE]))?.status.success())
     }
 
-    /// Writes these mutants into the copy, and takes out all others.
-    fn plant(&mut self, mutants: &[&Mutant], layout: Layout) -> Result<()> {
+    pub(super) fn build(
+        &mut self,
+        switched: &[&Mutant],
+        alone: Option<&Mutant>,
+    ) -> Result<Build<'_>> {
+        self.plant(switched, alone)?;
+        Ok(Build { program: self.copy.build(Profile::Dev)?, tree: self })
+    }
+
+    /// Writes these mutants into the copy, and takes out all others. The switched ones stay beside
+    /// a mutant that needs its own build, so that the compiler redoes one function and not all.
+    fn plant(&mut self, switched: &[&Mutant], alone: Option<&Mutant>) -> Result<()> {
+        let fits = |mutant: &&Mutant| alone.is_none_or(|alone| !alone.overlaps(mutant));
+        let mutants = Vec::from_iter(switched.iter().copied().filter(fits).chain(alone));
         for (file, source) in &self.originals {
             let own = Vec::from_iter(mutants.iter().copied().filter(|mutant| mutant.file == *file));
-            let rewritten = Rewritten::new(source, &own, layout)?;
-            write(&self.work.join("tree").join(file), &rewritten.text)?;
+            let rewritten = Rewritten::new(source, &own)?;
+            write(&self.copy.tree().join(file), &rewritten.text)?;
             self.planted.insert(file.clone(), rewritten);
         }
         Ok(())
-    }
-
-    fn cargo(&self, words: &[&str]) -> Command {
-        let mut command = Command::new("cargo");
-        command
-            .args(words)
-            .current_dir(self.work.join("tree"))
-            .env("CARGO_TARGET_DIR", self.work.join("target"));
-        command
     }
 }
 
@@ -173,15 +178,15 @@ impl Build<'_> {
         let mut command = Command::new("sh");
         command
             .args(["-c", &format!("ulimit -v {MEMORY_KB_MAX} && exec \"$0\" \"$@\"")])
-            .arg(self.tree.work.join("target/debug/crashlab"))
+            .arg(&self.program)
             .env("MUTANT", mutant.map_or(0, |mutant| mutant.number).to_string())
-            .env("CRASHLAB_WATCHDOG", "3s");
+            .env("CRASHLAB_WATCHDOG", WATCHDOG);
         command
     }
 
     /// The folder for one mutant's reports. Two runs at once cannot share one.
     pub(super) fn out(&self, mutant: Option<&Mutant>) -> PathBuf {
-        self.tree.work.join("out").join(mutant.map_or(0, |mutant| mutant.number).to_string())
+        self.tree.copy.work.join("out").join(mutant.map_or(0, |mutant| mutant.number).to_string())
     }
 }
 
@@ -192,20 +197,6 @@ fn errors(messages: &[u8]) -> Result<Vec<Diagnostic>> {
         errors.extend(diagnostic.filter(|diagnostic| diagnostic.level == "error"));
     }
     Ok(errors)
-}
-
-/// Removes the files under `dir` that are not in `kept`. A stale `wal.rs` beside a new
-/// `wal/mod.rs` would not compile.
-fn remove_others(dir: &Path, kept: &BTreeSet<PathBuf>) -> std::io::Result<()> {
-    for entry in std::fs::read_dir(dir)? {
-        let entry = entry?;
-        if entry.file_type()?.is_dir() {
-            remove_others(&entry.path(), kept)?;
-        } else if !kept.contains(&entry.path()) {
-            std::fs::remove_file(entry.path())?;
-        }
-    }
-    Ok(())
 }
 
 #[cfg(test)]

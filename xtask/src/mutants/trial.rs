@@ -1,8 +1,12 @@
 //! Runs the scenarios against each mutant, until one of them fails.
 
+use std::ops::Range;
+use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc;
+use std::time::Instant;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
 use super::sample::Mutant;
@@ -13,8 +17,14 @@ use crate::process;
 /// A scenario, and the number of its seeds that a mutant must survive.
 type Budget = (&'static str, u32);
 
-/// The scenarios that exercise each folder of `core/src`. The first folder that matches counts.
-const BUDGETS: [(&str, &[Budget]); 12] = [
+/// The scenarios that exercise each file or folder of `core/src`. The first that matches counts.
+const BUDGETS: [(&str, &[Budget]); 18] = [
+    ("server", &[("local", 600)]),
+    ("meta", &[("local", 600)]),
+    ("sink/uri.rs", &[("local", 400)]),
+    ("store/directory.rs", &[("local", 600)]),
+    ("store", &[("sink", 800), ("redo", 400), ("wal-shared", 800), ("local", 200)]),
+    ("rpc.rs", &[("binlog", 1500), ("local", 300), ("pipeline", 150)]),
     ("wal/local", &[("wal", 4000), ("binlog", 300)]),
     ("wal/object", &[("wal-shared", 3000), ("binlog", 300)]),
     ("wal/broker", &[("wal-shared", 3000), ("binlog", 300)]),
@@ -37,14 +47,19 @@ const SHARED_BUDGETS: &[Budget] = &[
     ("binlog", 300),
     ("pipeline", 100),
 ];
+/// These run the whole core, so every mutant faces them after its own scenarios.
+const CLOSING_BUDGETS: [Budget; 2] = [("local", 100), ("pipeline", 100)];
+/// A mutant that only slows the runs down gets no longer than this for each turn.
+const TURN_TIME_MAX: &str = "60s";
 
-#[derive(Serialize)]
+#[derive(Deserialize, Serialize)]
 pub(super) struct Outcome {
     pub(super) mutant: Mutant,
     /// The failure that killed it, or `None` if it survived.
     pub(super) kill: Option<Failure>,
-    /// Where the explanation of that failure put the mutant among its suspects.
+    /// Where the explanation of that failure put the mutant among its suspects, if it was explained.
     pub(super) ranks: Option<Ranks>,
+    pub(super) wall_seconds: f64,
 }
 
 /// A failure in the output of `crashlab run --json`.
@@ -60,15 +75,17 @@ struct Run {
     failures: Vec<Failure>,
 }
 
-fn budgets_for(file: &str) -> &'static [Budget] {
-    let found = BUDGETS.iter().find(|(folder, _)| file.starts_with(&format!("core/src/{folder}/")));
-    found.map_or(SHARED_BUDGETS, |(_, budgets)| budgets)
+fn budgets_for(file: &str) -> Vec<Budget> {
+    let holds = |place: &str| Path::new(file).starts_with(Path::new("core/src").join(place));
+    let found = BUDGETS.iter().find(|(place, _)| holds(place));
+    let own = found.map_or(SHARED_BUDGETS, |(_, budgets)| budgets);
+    most_of_each(own.iter().copied().chain(CLOSING_BUDGETS))
 }
 
-/// Each scenario with the most seeds that any mutant faces.
-fn control_budgets() -> Vec<Budget> {
+/// Each scenario once, in the order of first mention, with its largest number of seeds.
+fn most_of_each(budgets: impl Iterator<Item = Budget>) -> Vec<Budget> {
     let mut most = Vec::<Budget>::new();
-    for &(scenario, seeds) in BUDGETS.iter().flat_map(|(_, budgets)| *budgets) {
+    for (scenario, seeds) in budgets {
         match most.iter_mut().find(|(name, _)| *name == scenario) {
             Some((_, known)) => *known = seeds.max(*known),
             None => most.push((scenario, seeds)),
@@ -77,66 +94,80 @@ fn control_budgets() -> Vec<Budget> {
     most
 }
 
-fn first_failure(
+/// Most mutants die early, so every scenario gets a short turn before any gets its long one.
+fn turns(budgets: &[Budget]) -> impl Iterator<Item = (&'static str, Range<u32>)> {
+    let short = budgets.iter().map(|&(scenario, seeds)| (scenario, 0..seeds / 20));
+    short.chain(budgets.iter().map(|&(scenario, seeds)| (scenario, seeds / 20..seeds)))
+}
+
+fn search(
     build: &Build,
     mutant: Option<&Mutant>,
-    budgets: &[Budget],
+    scenario: &str,
+    seeds: Range<u32>,
 ) -> Result<Option<Failure>> {
-    // Most mutants die early, so every scenario gets a short turn before any gets its long one.
-    for divisor in [20, 1] {
-        for (scenario, seeds) in budgets {
-            let mut command = build.crashlab(mutant);
-            command.args(["run", scenario, "--seeds", &(seeds / divisor).to_string()]);
-            command.args(["--jobs", "1", "--no-shrink", "--json", "--out"]).arg(build.out(mutant));
-            if let Some(failure) = process::json::<Run>(&mut command)?.failures.into_iter().next() {
-                return Ok(Some(failure));
-            }
+    let mut command = build.crashlab(mutant);
+    command.args(["run", scenario, "--start", &seeds.start.to_string()]);
+    command.args(["--seeds", &seeds.len().to_string(), "--fail-fast"]);
+    if mutant.is_some() {
+        command.args(["--jobs", "1", "--time", TURN_TIME_MAX]);
+    }
+    command.args(["--no-shrink", "--json", "--out"]).arg(build.out(mutant));
+    Ok(process::json::<Run>(&mut command)?.failures.into_iter().next())
+}
+
+/// Runs every seed that these mutants face, with none of them on. Unless that passes, a kill
+/// proves nothing.
+pub(super) fn control(build: &Build, mutants: &[Mutant]) -> Result<()> {
+    let budgets = mutants.iter().flat_map(|mutant| budgets_for(&mutant.file));
+    for (scenario, seeds) in most_of_each(budgets) {
+        if let Some(Failure { id, invariant }) = search(build, None, scenario, 0..seeds)? {
+            bail!("the scenarios fail with no mutant on: {id} {invariant}");
         }
     }
-    Ok(None)
+    Ok(())
 }
 
 /// Tests one mutant of this build.
-pub(super) fn run(build: &Build, mutant: &Mutant) -> Result<Outcome> {
-    let kill = first_failure(build, Some(mutant), budgets_for(&mutant.file))?;
-    let ranks = kill.as_ref().map(|kill| suspects::ranks(build, mutant, &kill.id)).transpose()?;
-    Ok(Outcome { mutant: mutant.clone(), kill, ranks })
+pub(super) fn run(build: &Build, mutant: &Mutant, kills_only: bool) -> Result<Outcome> {
+    let began = Instant::now();
+    let kill = turns(&budgets_for(&mutant.file))
+        .find_map(|(scenario, seeds)| search(build, Some(mutant), scenario, seeds).transpose())
+        .transpose()?;
+    let explained = kill.as_ref().filter(|_| !kills_only);
+    let ranks = explained.map(|kill| suspects::ranks(build, mutant, kill)).transpose()?;
+    Ok(Outcome { mutant: mutant.clone(), kill, ranks, wall_seconds: began.elapsed().as_secs_f64() })
 }
 
-/// Tests the mutants on all cores, and calls `observe` as each ends. One more run has no mutant on
-/// and must pass, since otherwise a kill would prove nothing.
-pub(super) fn run_with_control(
+/// Tests the mutants on all cores, and passes each outcome to `keep` as it arrives.
+pub(super) fn run_all(
     build: &Build,
     mutants: &[&Mutant],
-    observe: impl Fn(&Outcome) + Sync,
-) -> Result<Vec<Outcome>> {
-    let next = AtomicUsize::new(0);
-    let work = |runs_control: bool| -> Result<Vec<Outcome>> {
-        if runs_control
-            && let Some(Failure { id, invariant }) = first_failure(build, None, &control_budgets())?
-        {
-            bail!("the scenarios fail with no mutant on: {id} {invariant}");
-        }
-        std::iter::from_fn(|| mutants.get(next.fetch_add(1, Ordering::Relaxed)))
-            .map(|mutant| run(build, mutant).inspect(&observe))
-            .collect()
-    };
-    // After an error the other threads take no more mutants.
-    let work = |runs_control| {
-        work(runs_control).inspect_err(|_| next.store(mutants.len(), Ordering::Relaxed))
-    };
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    kills_only: bool,
+    mut keep: impl FnMut(Outcome) -> Result<()>,
+) -> Result<()> {
+    let next = &AtomicUsize::new(0);
     std::thread::scope(|scope| {
-        let threads = Vec::from_iter((0..cores).map(|index| scope.spawn(move || work(index == 0))));
-        let mut outcomes = Vec::new();
-        for thread in threads {
-            outcomes.extend(
-                thread.join().map_err(|_| anyhow!("a thread that tests mutants panicked"))??,
-            );
+        let (sender, outcomes) = mpsc::channel();
+        for _ in 0..std::thread::available_parallelism().map_or(1, usize::from) {
+            let sender = sender.clone();
+            // After an error nobody receives, and so the threads take no more mutants.
+            scope.spawn(move || {
+                std::iter::from_fn(|| mutants.get(next.fetch_add(1, Ordering::Relaxed)))
+                    .all(|mutant| sender.send(run(build, mutant, kills_only)).is_ok())
+            });
         }
-        outcomes.sort_by_key(|outcome| outcome.mutant.number);
-        Ok(outcomes)
+        drop(sender);
+        outcomes.into_iter().try_for_each(|outcome| keep(outcome?))
     })
+}
+
+#[cfg(test)]
+impl Outcome {
+    pub(super) fn example(number: usize, is_killed: bool) -> Self {
+        let kill = is_killed.then(|| Failure { id: "wal:1".into(), invariant: "durable".into() });
+        Self { mutant: Mutant::example(number), kill, ranks: None, wall_seconds: 0.0 }
+    }
 }
 
 #[cfg(test)]
@@ -147,19 +178,19 @@ mod tests {
     fn a_file_gets_the_scenarios_of_its_innermost_folder() {
         assert_eq!(budgets_for("core/src/wal/local/writer.rs")[0], ("wal", 4000));
         assert_eq!(budgets_for("core/src/wal/mod.rs")[0], ("wal", 2000));
-        assert_eq!(budgets_for("core/src/walrus/mod.rs"), SHARED_BUDGETS);
+        assert_eq!(budgets_for("core/src/sink/uri.rs")[0], ("local", 400));
+        assert!(budgets_for("core/src/walrus/mod.rs").starts_with(SHARED_BUDGETS));
     }
 
     #[test]
-    fn the_control_runs_every_seed_that_a_mutant_does() {
-        let control = control_budgets();
-        for (scenario, seeds) in
-            BUDGETS.iter().flat_map(|(_, budgets)| *budgets).chain(SHARED_BUDGETS)
-        {
-            assert!(
-                control.iter().any(|(name, most)| name == scenario && most >= seeds),
-                "{scenario}"
-            );
-        }
+    fn every_mutant_faces_local_and_pipeline_once() {
+        let budgets = budgets_for("core/src/redo/log.rs");
+        assert_eq!(budgets, [("redo", 1200), ("pipeline", 150), ("local", 100)]);
+    }
+
+    #[test]
+    fn the_short_turns_come_first_and_no_seed_runs_twice() {
+        let turns = Vec::from_iter(turns(&[("wal", 200), ("local", 100)]));
+        assert_eq!(turns, [("wal", 0..10), ("local", 0..5), ("wal", 10..200), ("local", 5..100)]);
     }
 }
