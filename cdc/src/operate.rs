@@ -4,7 +4,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use crashlab_core::capture::{FeedName, Request, Status};
 use crashlab_core::pipeline::{FeedSpec, create_feed};
-use crashlab_core::scheduler::FeedState;
+use crashlab_core::scheduler::{FeedState, Phase};
 use crashlab_core::server::{Remote, sink_options};
 use crashlab_core::{CaptureId, Ts};
 use crashlab_real::RealEnv;
@@ -108,9 +108,10 @@ pub(crate) async fn status(client: &Client, as_json: bool) -> Result<(), Error> 
             (info.config.get("sink"), info.config.get("redo"), json!(info.phase));
         let (checkpoint, resolved) =
             feed.job.map_or((info.start_ts, info.start_ts), |job| (job.checkpoint, job.resolved));
+        let is_failing = info.phase == Phase::Running && !feed.errors.is_empty();
         lines.push(format!(
             "changefeed {name}: {}, to {}",
-            phase.as_str().unwrap_or_default(),
+            if is_failing { "failing" } else { phase.as_str().unwrap_or_default() },
             sink.map_or("", |s| s)
         ));
         lines.push(format!(
@@ -121,6 +122,10 @@ pub(crate) async fn status(client: &Client, as_json: bool) -> Result<(), Error> 
         lines.extend(
             tables(feed).iter().map(|(table, capture)| format!("  {table} on capture {capture}")),
         );
+        let errors = feed.errors.iter();
+        lines.extend(errors.clone().map(|(id, error)| format!("  error on capture {id}: {error}")));
+        let errors =
+            errors.map(|(id, error)| json!({ "capture": id.to_string(), "message": error }));
         let tables = tables(feed)
             .into_iter()
             .map(|(name, capture)| json!({ "name": name, "capture": capture.to_string() }));
@@ -128,6 +133,7 @@ pub(crate) async fn status(client: &Client, as_json: bool) -> Result<(), Error> 
             "name": name.to_string(), "phase": phase, "sink": sink, "redo": redo,
             "checkpoint_ts": checkpoint.to_string(), "resolved_ts": resolved.to_string(),
             "tables": tables.collect::<Value>(),
+            "failing": is_failing, "errors": errors.collect::<Value>(),
         }));
     }
     match as_json {

@@ -25,6 +25,7 @@ use crashlab_env::{Env, Probe};
 use parking_lot::Mutex;
 
 pub use catalog::{Catalog, Statement, TableState};
+pub(crate) use node::IDENTITY;
 pub use node::{DataNode, NodeOptions};
 pub use reader::{
     CONFIRMS_BEFORE_DURABLE, Mode, NODE_LIST_CACHED, NODES_WITHOUT_TASK, Reader, ReaderOptions,

@@ -1,5 +1,6 @@
 //! What changefeeds do, as a capture sees it. It calls these from its tick, so no method may wait.
-//! An error makes it drop everything and join again under a new id.
+//! An error makes it drop every changefeed and join again under a new id. So trouble that concerns
+//! only one changefeed is better tried again, and shown through an `error` method.
 
 use std::collections::BTreeSet;
 
@@ -51,6 +52,11 @@ pub trait Duties: Send {
     fn erase(&mut self) -> bool {
         true
     }
+
+    /// What keeps the work from going on, while it is being tried again. Operators are shown it.
+    fn error(&self) -> Option<String> {
+        None
+    }
 }
 
 /// The answer of [`Duties::secure`].
@@ -87,4 +93,9 @@ pub trait TablePipeline: Send {
 
     /// Tells it to stop. Once it will issue no more writes, this gives its final checkpoint.
     fn stop(&mut self) -> Option<Ts>;
+
+    /// What keeps it from writing, while it is trying again. Operators are shown it.
+    fn error(&self) -> Option<String> {
+        None
+    }
 }

@@ -3,8 +3,8 @@
 use std::fmt;
 
 use bytes::Bytes;
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 use super::CaptureError;
 use crate::CaptureId;
@@ -40,9 +40,16 @@ pub(super) enum Key {
     Capture(CaptureId),
     Info(FeedName),
     Job(FeedName),
-    /// Under the capture's lease, as is the position.
+    /// Under the capture's lease, as are the position and the error.
     Status(CaptureId, FeedName),
     Position(CaptureId, FeedName),
+    Error(CaptureId, FeedName),
+}
+
+/// The value of a [`Key::Error`].
+#[derive(PartialEq, Serialize, Deserialize)]
+pub(super) struct Failure {
+    pub(super) message: String,
 }
 
 pub(super) fn prefix(cluster: &str) -> String {
@@ -57,6 +64,7 @@ impl Key {
             Self::Job(feed) => format!("{prefix}job/{feed}"),
             Self::Status(capture, feed) => format!("{prefix}task/status/{capture}/{feed}"),
             Self::Position(capture, feed) => format!("{prefix}task/position/{capture}/{feed}"),
+            Self::Error(capture, feed) => format!("{prefix}task/error/{capture}/{feed}"),
         }
     }
 
@@ -70,6 +78,7 @@ impl Key {
             ["job", name] => Self::Job(feed(name)?),
             ["task", "status", id, name] => Self::Status(capture(id)?, feed(name)?),
             ["task", "position", id, name] => Self::Position(capture(id)?, feed(name)?),
+            ["task", "error", id, name] => Self::Error(capture(id)?, feed(name)?),
             _ => return None,
         };
         Some(key)
@@ -97,7 +106,7 @@ mod tests {
 
         #[test]
         fn a_key_that_parses_prints_as_itself(
-            text in "c/v1/(capture|job|changefeed/info|task/status|task/position)(/([1-9]{1,21}|a-b|é|)){0,3}",
+            text in "c/v1/(capture|job|changefeed/info|task/status|task/position|task/error)(/([1-9]{1,21}|a-b|é|)){0,3}",
         ) {
             if let Some(key) = Key::parse(&text, &prefix("c")) {
                 prop_assert_eq!(key.text(&prefix("c")), text);

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use crashlab_env::meta_store::{
     Changes, Compare, LeaseId, MetaError, Revision, Stored, Txn, Write,
 };
@@ -10,7 +11,7 @@ use crashlab_env::{Env, Probe};
 use serde::Serialize;
 use tokio::sync::watch;
 
-use super::keys::{Key, decode, encode, prefix};
+use super::keys::{Failure, Key, decode, encode, prefix};
 use super::session::Context;
 use super::{CaptureError, FeedName};
 use crate::CaptureId;
@@ -62,7 +63,8 @@ impl Snapshot {
             if let Key::Info(name)
             | Key::Job(name)
             | Key::Status(_, name)
-            | Key::Position(_, name) = &key
+            | Key::Position(_, name)
+            | Key::Error(_, name) = &key
             {
                 let feed = self.feeds.entry(name.clone()).or_default();
                 match (&key, stored.as_ref().map(|stored| &stored.value)) {
@@ -80,6 +82,10 @@ impl Snapshot {
                         _ = feed.positions.insert(*capture, decode(text, value)?)
                     }
                     (Key::Position(capture, _), None) => _ = feed.positions.remove(capture),
+                    (Key::Error(capture, _), Some(value)) => {
+                        _ = feed.errors.insert(*capture, decode::<Failure>(text, value)?.message)
+                    }
+                    (Key::Error(capture, _), None) => _ = feed.errors.remove(capture),
                     (Key::Capture(_), _) => {}
                 }
                 if *feed == FeedState::default() {
@@ -96,51 +102,67 @@ impl Snapshot {
         Ok(())
     }
 
-    /// The transaction that turns a changefeed into `next`, if none of the keys that it changes,
-    /// nor the changefeed's definition, has changed since this snapshot.
-    pub(super) fn diff(&self, prefix: &str, name: &FeedName, next: &FeedState) -> Txn {
-        fn changed<T: PartialEq + Serialize>(
-            old: Option<&T>,
-            new: Option<&T>,
-        ) -> Option<Option<bytes::Bytes>> {
-            (old != new).then(|| new.map(encode))
-        }
+    /// A transaction that turns a changefeed into `next`, if none of the keys that it changes, nor
+    /// the changefeed's definition, has changed since this snapshot.
+    ///
+    /// If `keys_max` keys are too few for that, it changes only some captures' keys, and the second
+    /// result is false. One capture's keys always change together, and the watermarks change last.
+    pub(super) fn diff(
+        &self,
+        prefix: &str,
+        (name, next): (&FeedName, &FeedState),
+        keys_max: usize,
+    ) -> (Txn, bool) {
         let now = self.feed(name);
-        let mut changes =
-            vec![(Key::Job(name.clone()), changed(now.job.as_ref(), next.job.as_ref()), None)];
-        changes.push((
-            Key::Info(name.clone()),
-            changed(now.info.as_ref(), next.info.as_ref()),
+        let of_capture = |id: &CaptureId| {
+            let error =
+                |state: &FeedState| Some(Failure { message: state.errors.get(id)?.clone() });
+            [
+                change(Key::Status(*id, name.clone()), now.statuses.get(id), next.statuses.get(id)),
+                change(
+                    Key::Position(*id, name.clone()),
+                    now.positions.get(id),
+                    next.positions.get(id),
+                ),
+                change(Key::Error(*id, name.clone()), error(&now), error(next)),
+            ]
+        };
+        let of_feed = [
+            change(Key::Job(name.clone()), now.job, next.job),
+            change(Key::Info(name.clone()), now.info.as_ref(), next.info.as_ref()),
             None,
-        ));
-        for capture in &now.captures {
-            let lease = Some(LeaseId(capture.0));
-            changes.push((
-                Key::Status(*capture, name.clone()),
-                changed(now.statuses.get(capture), next.statuses.get(capture)),
-                lease,
-            ));
-            changes.push((
-                Key::Position(*capture, name.clone()),
-                changed(now.positions.get(capture), next.positions.get(capture)),
-                lease,
-            ));
+        ];
+        let unchanged = |key: &Key| {
+            let modified = self.revisions.get(key).map(|(_, modified)| *modified);
+            Compare::Modified(key.text(prefix), modified.unwrap_or_default())
+        };
+        let info = Key::Info(name.clone());
+        let mut txn = Txn { compares: vec![unchanged(&info)], writes: Vec::new() };
+        let groups = now.captures.iter().map(|id| (Some(LeaseId(id.0)), of_capture(id)));
+        for (lease, group) in groups.chain([(None, of_feed)]) {
+            let keys = txn.compares.len() + group.iter().flatten().count();
+            if keys > keys_max && !txn.writes.is_empty() {
+                return (txn, false);
+            }
+            for (key, value) in group.into_iter().flatten() {
+                txn.compares.extend((key != info).then(|| unchanged(&key)));
+                txn.writes.push(match value {
+                    Some(value) => Write::Put(key.text(prefix), value, lease),
+                    None => Write::Delete(key.text(prefix)),
+                });
+            }
         }
-        let mut txn = Txn::default();
-        for (key, change, lease) in changes
-            .into_iter()
-            .filter(|(key, change, _)| change.is_some() || matches!(key, Key::Info(_)))
-        {
-            let (text, modified) =
-                (key.text(prefix), self.revisions.get(&key).map(|(_, modified)| *modified));
-            txn.compares.push(Compare::Modified(text.clone(), modified.unwrap_or_default()));
-            txn.writes.extend(change.map(|value| match value {
-                Some(value) => Write::Put(text, value, lease),
-                None => Write::Delete(text),
-            }));
-        }
-        txn
+        (txn, true)
     }
+}
+
+/// A key and its new value, if that differs from the old one.
+fn change<T: PartialEq + Serialize>(
+    key: Key,
+    old: Option<T>,
+    new: Option<T>,
+) -> Option<(Key, Option<Bytes>)> {
+    (old != new).then(|| (key, new.as_ref().map(encode)))
 }
 
 /// Keeps `mirror` up to date, until a value cannot be read.

@@ -31,6 +31,10 @@ pub(super) struct FeedOwner {
 }
 
 impl FeedOwner {
+    pub(super) fn error(&self) -> Option<String> {
+        self.duties.as_ref()?.error()
+    }
+
     pub(super) fn tick(
         &mut self,
         env: &impl Env,

@@ -26,6 +26,10 @@ pub(super) struct Processor {
 }
 
 impl Processor {
+    pub(super) fn error(&self) -> Option<String> {
+        self.pipelines.values().find_map(|pipeline| pipeline.error())
+    }
+
     /// The report is committed together with the operations, so an add cannot finish before the
     /// position counts its table.
     pub(super) fn tick(

@@ -14,7 +14,7 @@ use super::owner::FeedOwner;
 use super::processor::Processor;
 use super::{CaptureError, CaptureOptions, Driver, FeedName, Request};
 use crate::CaptureId;
-use crate::scheduler::Patch;
+use crate::scheduler::{FeedState, Patch, Phase};
 
 /// Planted where a capture checks that it is still alive, and where it commits.
 pub const ZOMBIE_OWNER: Bug = Bug::new(
@@ -178,7 +178,7 @@ impl<E: Env> Session<'_, E> {
                         &state,
                         &requests,
                     )?;
-                    self.commit(&feed, &patches).await?;
+                    self.apply(&feed, &patches).await?;
                     let Some(snapshot) = self.current(&feed)? else { continue };
                     state = snapshot.feed(&feed.0);
                 }
@@ -188,7 +188,8 @@ impl<E: Env> Session<'_, E> {
                     (self.id, &feed.0),
                     &state,
                 )?;
-                self.commit(&feed, &patches).await?;
+                self.apply(&feed, &patches).await?;
+                self.publish_error(&feed, &state).await?;
             }
             // Either is the cue for the next tick.
             _ = env.timeout(options.tick_interval, self.mirror.changed()).await;
@@ -219,22 +220,52 @@ impl<E: Env> Session<'_, E> {
         _ = self.mirror.clone().wait_for(|snapshot| snapshot.revision >= revision).await;
     }
 
-    /// Commits one tick's patches in one transaction, and waits until the mirror shows them.
-    ///
-    /// A try of unknown outcome cannot land after this returns: by then one of the keys that it
-    /// compares has changed, or else the lease is about to be revoked.
-    async fn commit(&mut self, feed: &Feed, patches: &[Patch]) -> Result<(), CaptureError> {
-        let Context { env, store, options, .. } = self.context;
+    /// Commits one tick's patches.
+    async fn apply(&mut self, feed: &Feed, patches: &[Patch]) -> Result<(), CaptureError> {
+        let env = &self.context.env;
         if patches.is_empty() {
             return Ok(());
         }
         env.probe(TICKED);
+        let planted = |bug| env.planted(bug);
+        self.commit(feed, |next| patches.iter().for_each(|patch| next.apply(*patch, &planted)))
+            .await
+    }
+
+    /// Tells operators what keeps this capture from writing for a changefeed, or that nothing does.
+    async fn publish_error(&mut self, feed: &Feed, state: &FeedState) -> Result<(), CaptureError> {
+        let of_tables = self.processors.get(feed).and_then(Processor::error);
+        let (id, error) = (self.id, of_tables.or_else(|| self.owner.as_ref()?.get(feed)?.error()));
+        let is_removed = state.info.as_ref().is_none_or(|info| info.phase == Phase::Removed);
+        if is_removed || state.errors.get(&id) == error.as_ref() {
+            return Ok(());
+        }
+        let publish = |next: &mut FeedState| match &error {
+            Some(error) => _ = next.errors.insert(id, error.clone()),
+            None => _ = next.errors.remove(&id),
+        };
+        self.commit(feed, publish).await
+    }
+
+    /// Commits a change, in one transaction if the store takes it, and waits until the mirror shows
+    /// it. Making the change twice must be the same as making it once.
+    ///
+    /// A try of unknown outcome cannot land after this returns: by then one of the keys that it
+    /// compares has changed, or else the lease is about to be revoked.
+    async fn commit(
+        &mut self,
+        feed: &Feed,
+        change: impl Fn(&mut FeedState) + Send + Sync,
+    ) -> Result<(), CaptureError> {
+        let Context { env, store, options, .. } = self.context;
+        // One compare is kept for this capture's own key.
+        let keys_max = store.txn_ops_max().saturating_sub(1);
         let this = &mut *self;
         let tries = async move {
             while let Some(snapshot) = this.current(feed)? {
                 let mut next = snapshot.feed(&feed.0);
-                patches.iter().for_each(|patch| next.apply(*patch, &|bug| env.planted(bug)));
-                let mut txn = snapshot.diff(&this.prefix, &feed.0, &next);
+                change(&mut next);
+                let (mut txn, is_all) = snapshot.diff(&this.prefix, (&feed.0, &next), keys_max);
                 if txn.writes.is_empty() {
                     break;
                 }
@@ -243,7 +274,7 @@ impl<E: Env> Session<'_, E> {
                         .then(|| Compare::Exists(Key::Capture(this.id).text(&this.prefix))),
                 );
                 let (revision, done) = match this.context.in_time(store.commit(txn)).await {
-                    Ok(revision) => (revision, true),
+                    Ok(revision) => (revision, is_all),
                     // Either way a key has changed, which the mirror will show.
                     Err(CaptureError::Meta(MetaError::CompareFailed | MetaError::LeaseEnded)) => {
                         env.probe(CONFLICT);

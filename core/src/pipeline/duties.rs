@@ -5,13 +5,14 @@
 //! published checkpoint -> sink metadata -> slot, and redo meta's checkpoint -> collection, DDL
 //! ```
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::sync::Arc;
 
 use crashlab_env::{Env, Probe, StoreError, Task};
 use tokio::sync::watch;
 
-use super::{Job, PipelineError};
+use super::{Backoff, Job, PipelineError};
 use crate::Ts;
 use crate::binlog::{self, SourceError};
 use crate::capture::{Catalog, DriverError, Duties, Secured};
@@ -25,6 +26,8 @@ pub(super) const EXPIRED: Probe = Probe::new("pipeline-slot-expired");
 
 /// A slot whose checkpoint stands still is looked for every so many poll intervals.
 const POLLS_PER_SLOT_CHECK: u32 = 10;
+/// So are the redo logs that have landed after the checkpoint passed them.
+const POLLS_PER_COLLECTION: u32 = 50;
 
 /// What the tick asks for.
 #[derive(Clone, Copy, PartialEq)]
@@ -34,6 +37,9 @@ struct Wanted {
     ddl: Ts,
     erase: bool,
 }
+
+/// How far the writing to one destination has come.
+type Progress = fn(&State) -> Ts;
 
 struct State {
     wanted: Wanted,
@@ -45,6 +51,8 @@ struct State {
     executed: Ts,
     expired: bool,
     erased: bool,
+    /// The latest failure of each destination, and how far the writing had come by then.
+    failures: BTreeMap<&'static str, (PipelineError, Progress, Ts)>,
 }
 
 struct Work<E: Env> {
@@ -67,6 +75,7 @@ impl<E: Env> Owner<E> {
             executed: Ts(0),
             expired: false,
             erased: false,
+            failures: BTreeMap::new(),
         });
         let work = Arc::new(Work { job, state });
         Self { _task: work.job.env().spawn(work.clone().run()), work }
@@ -115,6 +124,14 @@ impl<E: Env> Duties for Owner<E> {
     fn erase(&mut self) -> bool {
         self.want(|wanted| wanted.erase = true).erased
     }
+
+    /// A failure counts until the writing has got further than it was then.
+    fn error(&self) -> Option<String> {
+        let state = self.work.state.borrow();
+        let mut failures = state.failures.values();
+        let stuck = failures.find(|(_, progress, reached)| progress(&state) == *reached);
+        stuck.map(|(error, ..)| error.to_string())
+    }
 }
 
 impl<E: Env> Work<E> {
@@ -133,14 +150,16 @@ impl<E: Env> Work<E> {
     async fn run(self: Arc<Self>) {
         let Job { source, config, .. } = &*self.job;
         let may_run = |state: &State| matches!(state.wanted.phase, Phase::Running | Phase::Paused);
+        let (of_sink, of_redo): (Progress, Progress) = (|s| s.stored, |s| s.secured.checkpoint);
         tokio::select! {
             biased;
             () = self.until(|state| (!may_run(state)).then_some(())) => {}
             never = self.follow_catalog() => match never {},
-            never = self.persist(|| self.write_sink()) => match never {},
-            never = self.persist(|| self.write_redo()) => match never {},
+            never = self.persist("sink", of_sink, || self.write_sink()) => match never {},
+            never = self.persist("redo", of_redo, || self.write_redo()) => match never {},
             never = self.commit_slot() => match never {},
         }
+        self.state.send_modify(|state| state.failures.clear());
         while let Err(error) = source.drop_slot(&config.slot).await {
             self.job.stall(error).await;
         }
@@ -158,13 +177,22 @@ impl<E: Env> Work<E> {
     }
 
     /// Starts a duty again whenever it fails, so that one bad destination disturbs no other.
-    async fn persist<F>(&self, duty: impl Fn() -> F) -> Infallible
+    async fn persist<F>(
+        &self,
+        destination: &'static str,
+        progress: Progress,
+        duty: impl Fn() -> F,
+    ) -> Infallible
     where
         F: Future<Output = Result<Infallible, PipelineError>>,
     {
+        let mut backoff = Backoff::default();
         loop {
             let Err(error) = duty().await;
-            self.job.stall(error).await;
+            let (error, reached) = (self.job.report(error), progress(&self.state.borrow()));
+            let failure = (error, progress, reached);
+            self.state.send_modify(|state| _ = state.failures.insert(destination, failure));
+            backoff.wait(&self.job, reached).await;
         }
     }
 
@@ -262,8 +290,19 @@ impl<E: Env> Work<E> {
         // The DDLs below the checkpoint were logged before it could pass them.
         let mut logged = self.state.borrow().wanted.reached.checkpoint.previous().max(*start_ts);
         let stream = log.stream(logged);
+        let idle = job.options.poll_interval.saturating_mul(POLLS_PER_COLLECTION);
+        let mut collected = None;
         loop {
-            let (next, catalog) = self.next_meta().await;
+            let checkpoint = metas.written().checkpoint;
+            if collected
+                .is_none_or(|(up_to, at)| up_to < checkpoint || job.env().now() - at >= idle)
+            {
+                metas.collect().await?;
+                collected = Some((checkpoint, job.env().now()));
+            }
+            let Ok((next, catalog)) = job.env().timeout(idle, self.next_meta()).await else {
+                continue;
+            };
             let ddls = catalog.ddls(logged).take_while(|ddl| ddl.commit_ts() <= next.resolved);
             for ddl in ddls.collect::<Vec<_>>() {
                 logged = ddl.commit_ts();
@@ -273,7 +312,6 @@ impl<E: Env> Work<E> {
             stream.durable_past(logged.previous()).await?;
             metas.publish(Meta { checkpoint: next.checkpoint, resolved: next.resolved }).await?;
             self.state.send_modify(|state| state.secured = next);
-            metas.collect().await?;
         }
     }
 }

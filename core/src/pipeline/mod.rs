@@ -8,28 +8,34 @@
 mod duties;
 mod feed;
 mod merge;
+mod outlets;
+mod staging;
 mod table;
 
+use std::convert::Infallible;
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use crashlab_env::{Env, ObjectStore, Probe};
+use crashlab_env::{Env, ObjectStore, Probe, Task};
 
 pub use feed::{FeedSpec, create_feed};
 
 use crate::binlog::{Mode, ReaderOptions, Source, SourceError};
 use crate::capture::{Driver, DriverError, Duties, FeedName, Tables};
-use crate::files::ensure_dir;
 use crate::redo::{LogKind, RedoError, RedoLog, RedoOptions, Storage};
 use crate::scheduler::FeedInfo;
 use crate::sink::{SinkError, SinkOptions};
 use crate::{CaptureId, Ts};
 use feed::Config;
+use staging::{Claim, Staging};
 
 const STAGING_LOCKED: Probe = Probe::new("pipeline-staging-still-locked");
+
+/// The wait after a failure doubles this often, as long as the work gets no further.
+const DOUBLINGS_MAX: u32 = 4;
 
 /// The probes of the pipeline.
 pub const PROBES: &[Probe] = &[
@@ -42,8 +48,7 @@ pub const PROBES: &[Probe] = &[
     table::STALLED,
 ];
 
-/// What went wrong in a changefeed. The work is tried again, unless a table's sink or redo log
-/// has failed, which makes the capture join again.
+/// What went wrong in a changefeed. The work is tried again, and other changefeeds go on.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each is the error that it holds")]
@@ -82,7 +87,8 @@ pub trait Host: Send + Sync + 'static {
 #[non_exhaustive]
 pub struct PipelineOptions {
     /// Where redo logs are written before they are uploaded. Its parent must exist. Nothing there
-    /// needs to survive. `staging` by default.
+    /// needs to survive, and the folders of changefeeds that have left are removed. `staging` by
+    /// default.
     pub staging: PathBuf,
     /// Of each table's reader. The pipeline itself sets the columns, before images and
     /// redistribution, and turns the parallel mode into the coordinated one.
@@ -111,6 +117,8 @@ pub struct Pipeline<E: Env> {
     source: Source<E>,
     host: Arc<dyn Host>,
     options: PipelineOptions,
+    staging: Arc<Staging>,
+    _tidying: Task<Infallible>,
 }
 
 impl<E: Env> fmt::Debug for Pipeline<E> {
@@ -131,7 +139,9 @@ impl<E: Env> Pipeline<E> {
             ..options.reader
         };
         options.poll_interval = options.poll_interval.max(Duration::from_millis(1));
-        Self { source, host, options }
+        let staging = Arc::new(Staging::new(options.staging.clone()));
+        let _tidying = source.env().spawn(staging.clone().keep_tidy(source.env().clone()));
+        Self { source, host, options, staging, _tidying }
     }
 
     fn job(
@@ -144,7 +154,8 @@ impl<E: Env> Pipeline<E> {
         let (source, host, options) =
             (self.source.clone(), self.host.clone(), self.options.clone());
         let (name, start_ts) = (name.clone(), info.start_ts);
-        Ok(Arc::new(Job { source, host, options, capture, name, start_ts, config }))
+        let staging = self.staging.claim(&config.slot);
+        Ok(Arc::new(Job { source, host, options, capture, name, start_ts, config, staging }))
     }
 }
 
@@ -165,7 +176,7 @@ impl<E: Env> Driver for Pipeline<E> {
         feed: &FeedName,
         info: &FeedInfo,
     ) -> Result<Box<dyn Tables>, DriverError> {
-        Ok(Box::new(table::Outlets::start(self.job(capture, feed, info)?)))
+        Ok(Box::new(Arc::new(outlets::Opener::new(self.job(capture, feed, info)?))))
     }
 }
 
@@ -178,6 +189,23 @@ struct Job<E: Env> {
     name: FeedName,
     start_ts: Ts,
     config: Config,
+    staging: Claim,
+}
+
+/// The waits between the tries of work that keeps failing.
+#[derive(Default)]
+struct Backoff {
+    reached: Ts,
+    doublings: u32,
+}
+
+impl Backoff {
+    /// The waits start short again if the work has `reached` a new ts since the last one.
+    async fn wait<E: Env>(&mut self, job: &Job<E>, reached: Ts) {
+        let doublings = if reached == self.reached { self.doublings + 1 } else { 0 };
+        *self = Self { reached, doublings: doublings.min(DOUBLINGS_MAX) };
+        job.env().sleep(job.options.poll_interval.saturating_mul(1 << self.doublings)).await;
+    }
 }
 
 impl<E: Env> Job<E> {
@@ -203,13 +231,11 @@ impl<E: Env> Job<E> {
     ) -> Result<RedoLog, RedoError> {
         let (env, capture, changefeed) =
             (self.env(), self.capture.to_string(), &self.config.redo_name);
-        ensure_dir(env.fs(), &self.options.staging).await?;
-        let staging = self.options.staging.join(format!("{}-{kind}", self.config.slot));
-        let storage = Storage::External { staging, store };
         loop {
+            let (staging, turn) = self.staging.prepare(env.fs(), kind).await?;
             match RedoLog::start(
                 env.clone(),
-                storage.clone(),
+                Storage::External { staging, store: store.clone() },
                 &capture,
                 changefeed,
                 kind,
@@ -221,6 +247,7 @@ impl<E: Env> Job<E> {
                 Err(RedoError::Locked(_)) => env.probe(STAGING_LOCKED),
                 result => return result,
             }
+            drop(turn);
             env.sleep(self.options.poll_interval).await;
         }
     }

@@ -2,22 +2,20 @@
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
-use std::future::pending;
 use std::sync::Arc;
 
 use crashlab_env::{Env, Probe, Task};
-use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, Shared};
 use tokio::sync::watch;
 
 use super::merge::Merge;
-use super::{Job, PipelineError};
+use super::outlets::Opener;
+use super::{Backoff, Job, PipelineError};
 use crate::binlog::{Reader, SourceError, Start};
 use crate::capture::{DriverError, TablePipeline, Tables};
 use crate::change::{RowChange, TableTxn, row_size};
-use crate::redo::{LogKind, RedoLog, RedoStream};
+use crate::redo::RedoStream;
 use crate::scheduler::Watermarks;
-use crate::sink::{Sink, TableControl, TableWriter};
+use crate::sink::{TableControl, TableWriter};
 use crate::{TableId, Ts};
 
 pub(super) const BUFFER_FULL: Probe = Probe::new("pipeline-buffer-full");
@@ -25,31 +23,7 @@ pub(super) const ADMITTED: Probe = Probe::new("pipeline-transaction-in-sink");
 pub(super) const LOGGED: Probe = Probe::new("pipeline-transaction-in-redo");
 pub(super) const STALLED: Probe = Probe::new("pipeline-reader-failed");
 
-/// The sink, and the row log if there is one.
-type Opened<E> = Result<Arc<(Sink<E>, Option<RedoLog>)>, PipelineError>;
-
-/// What the tables write to. The first to start opens it for all.
-pub(super) struct Outlets<E: Env> {
-    job: Arc<Job<E>>,
-    opened: Shared<BoxFuture<'static, Opened<E>>>,
-}
-
-impl<E: Env> Outlets<E> {
-    pub(super) fn start(job: Arc<Job<E>>) -> Self {
-        Self { opened: open(job.clone()).boxed().shared(), job }
-    }
-}
-
-async fn open<E: Env>(job: Arc<Job<E>>) -> Opened<E> {
-    let (store, options) = job.host.sink(job.capture, &job.config.sink).await?;
-    let log = match &job.config.redo {
-        Some(uri) => Some(job.start_log(job.host.redo(uri).await?, LogKind::Row).await?),
-        None => None,
-    };
-    Ok(Arc::new((Sink::start(job.env().clone(), store, options)?, log)))
-}
-
-impl<E: Env> Tables for Outlets<E> {
+impl<E: Env> Tables for Arc<Opener<E>> {
     fn start_table(&mut self, table: TableId, start: Ts) -> Box<dyn TablePipeline> {
         let state = State {
             buffer: VecDeque::new(),
@@ -58,12 +32,13 @@ impl<E: Env> Tables for Outlets<E> {
             limit: start,
             stopping: false,
             outlets: None,
+            reached: Watermarks::at(start),
             failure: None,
-            stopped_at: None,
+            stopped: false,
         };
-        let state = watch::Sender::new(state);
-        let table = Arc::new(Table { job: self.job.clone(), id: table, start, state });
-        let _task = self.job.env().spawn(table.clone().run(self.opened.clone()));
+        let (job, state) = (self.job.clone(), watch::Sender::new(state));
+        let table = Arc::new(Table { job, id: table, state });
+        let _task = self.job.env().spawn(table.clone().run(self.clone()));
         Box::new(Running { table, _task })
     }
 }
@@ -81,14 +56,24 @@ struct State<E> {
     limit: Ts,
     stopping: bool,
     outlets: Option<(TableControl<E>, Option<RedoStream>)>,
+    /// How far the table had come when it started, or when it last gave up its outlets.
+    reached: Watermarks,
+    /// Why it gave them up.
     failure: Option<PipelineError>,
-    stopped_at: Option<Ts>,
+    stopped: bool,
+}
+
+impl<E: Env> State<E> {
+    fn watermarks(&self) -> Watermarks {
+        let Some((sink, redo)) = &self.outlets else { return self.reached };
+        let resolved = redo.as_ref().map_or(self.received, RedoStream::durable);
+        Watermarks { checkpoint: sink.checkpoint(), resolved: resolved.max(self.reached.resolved) }
+    }
 }
 
 struct Table<E: Env> {
     job: Arc<Job<E>>,
     id: TableId,
-    start: Ts,
     state: watch::Sender<State<E>>,
 }
 
@@ -99,26 +84,27 @@ struct Running<E: Env> {
 
 impl<E: Env> TablePipeline for Running<E> {
     fn advance(&mut self, limit: Ts) -> Result<Watermarks, DriverError> {
-        let Table { state, start, .. } = &*self.table;
+        let state = &self.table.state;
         state.send_if_modified(|state| {
             let before = state.limit;
             state.limit = before.max(limit);
             limit > before
         });
-        match &*state.borrow() {
-            State { failure: Some(error), .. } => Err(error.clone().into()),
-            State { outlets: Some((sink, redo)), received, .. } => Ok(Watermarks {
-                checkpoint: sink.checkpoint(),
-                resolved: redo.as_ref().map_or(*received, RedoStream::durable),
-            }),
-            _ => Ok(Watermarks::at(*start)),
-        }
+        Ok(state.borrow().watermarks())
     }
 
     fn stop(&mut self) -> Option<Ts> {
         let state = &self.table.state;
         state.send_if_modified(|state| !std::mem::replace(&mut state.stopping, true));
-        state.borrow().stopped_at
+        let state = state.borrow();
+        state.stopped.then_some(state.reached.checkpoint)
+    }
+
+    /// A failure counts until the table has got further than it was then.
+    fn error(&self) -> Option<String> {
+        let state = self.table.state.borrow();
+        let is_stuck = state.watermarks().checkpoint == state.reached.checkpoint;
+        state.failure.as_ref().filter(|_| is_stuck).map(ToString::to_string)
     }
 }
 
@@ -128,48 +114,53 @@ impl<E: Env> Table<E> {
         _ = self.state.subscribe().wait_for(holds).await;
     }
 
-    async fn run(self: Arc<Self>, opened: impl Future<Output = Opened<E>>) {
-        let replicate = async {
-            let Err(error) = self.replicate(opened).await;
-            let error = self.job.report(error);
-            self.state.send_modify(|state| state.failure = Some(error));
-            pending().await
-        };
+    /// Runs `work`, unless the table is told to stop first.
+    async fn unless_stopping<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         tokio::select! {
             biased;
-            () = self.until(|state| state.stopping) => {}
-            () = replicate => {}
+            () = self.until(|state| state.stopping) => None,
+            output = work => Some(output),
         }
-        let outlets = self.state.borrow().outlets.clone();
-        let last = match outlets {
-            Some((sink, _)) => sink.stop().await,
-            None => self.start,
-        };
-        self.state.send_modify(|state| state.stopped_at = Some(last));
     }
 
-    async fn replicate(
-        &self,
-        opened: impl Future<Output = Opened<E>>,
-    ) -> Result<Infallible, PipelineError> {
-        let opened = opened.await?;
-        let (sink, log) = &*opened;
-        let (writer, control) = sink.add_table(self.id, self.start);
-        let stream = log.as_ref().map(|log| log.stream(self.start));
-        self.state.send_modify(|state| state.outlets = Some((control, stream.clone())));
-        let log_stopped = async {
-            match log {
-                Some(log) => log.stopped().await,
-                None => pending().await,
-            }
-        };
-        tokio::select! {
-            biased;
-            error = sink.died() => Err(error.into()),
-            error = log_stopped => Err(error.into()),
-            result = self.deliver(writer) => result,
-            result = self.receive(stream.as_ref()) => result,
+    /// After a failure the table starts again from its checkpoint, and disturbs no other changefeed.
+    async fn run(self: Arc<Self>, opener: Arc<Opener<E>>) {
+        let mut backoff = Backoff::default();
+        while let Some(error) = self.attempt(&opener).await {
+            let checkpoint = self.state.borrow().reached.checkpoint;
+            self.state.send_modify(|state| state.failure = Some(error));
+            self.unless_stopping(backoff.wait(&self.job, checkpoint)).await;
         }
+        self.state.send_modify(|state| state.stopped = true);
+    }
+
+    /// Replicates until a failure, or until the table is told to stop. Either way it returns only
+    /// once the sink will issue no more of its writes.
+    async fn attempt(&self, opener: &Opener<E>) -> Option<PipelineError> {
+        let outlets = match self.unless_stopping(opener.open()).await? {
+            Ok(outlets) => outlets,
+            Err(error) => return Some(self.job.report(error)),
+        };
+        let start = self.state.borrow().reached.checkpoint;
+        let (writer, control) = outlets.sink.add_table(self.id, start);
+        let stream = outlets.log.as_ref().map(|log| log.stream(start));
+        self.state.send_modify(|state| state.outlets = Some((control.clone(), stream.clone())));
+        let replicate = async {
+            self.job.report(tokio::select! {
+                biased;
+                error = outlets.failed() => error,
+                Err(error) = self.deliver(writer, start) => error,
+                Err(error) = self.receive(stream.as_ref()) => error,
+            })
+        };
+        let failure = self.unless_stopping(replicate).await;
+        let checkpoint = control.stop().await;
+        self.state.send_modify(|state| {
+            state.reached = Watermarks { checkpoint, ..state.watermarks() };
+            (state.outlets, state.received) = (None, checkpoint);
+            (state.buffer, state.buffered) = Default::default();
+        });
+        failure
     }
 
     /// A data node that is down stalls only the tables that it has a part of.
@@ -228,8 +219,12 @@ impl<E: Env> Table<E> {
         }
     }
 
-    async fn deliver(&self, mut sink: TableWriter<E>) -> Result<Infallible, PipelineError> {
-        let (mut delivered, due) = (self.start, |state: &State<E>| state.limit.min(state.received));
+    async fn deliver(
+        &self,
+        mut sink: TableWriter<E>,
+        mut delivered: Ts,
+    ) -> Result<Infallible, PipelineError> {
+        let due = |state: &State<E>| state.limit.min(state.received);
         loop {
             self.until(|state| due(state) > delivered).await;
             let mut next = None;

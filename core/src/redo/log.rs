@@ -13,7 +13,7 @@ use super::writer::Writer;
 use super::{Changefeed, Event, LogKind, RedoError, RedoOptions, RedoRow, Storage};
 use crate::Ts;
 use crate::change::{Ddl, TableTxn};
-use crate::task::Stopped;
+use crate::task::{Stopped, uninterrupted};
 
 /// Planted where a mark is queued.
 pub const FLUSH_OVERTAKES_ROWS: Bug = Bug::new(
@@ -75,8 +75,12 @@ impl RedoLog {
         }
         let (queue, commands) = mpsc::channel(options.queue_depth);
         let interval = options.flush_interval;
-        let mut writer =
-            Writer::start(env.clone(), storage, (capture, changefeed, kind), options).await?;
+        let (own, capture, changefeed) = (env.clone(), capture.to_owned(), changefeed.clone());
+        // If it were cut short, a removal could land after the lock had passed to a successor.
+        let start = async move {
+            Writer::start(own, storage, (&capture, &changefeed, kind), options).await
+        };
+        let mut writer = uninterrupted(&env, start).await.ok_or(RedoError::Closed)??;
         let marks_jump_the_queue = env.planted(FLUSH_OVERTAKES_ROWS);
         let (stopped, mut running) = Stopped::new(RedoError::Closed);
         let shared = Arc::new(Shared { pending: Mutex::default(), stopped, marks_jump_the_queue });
@@ -116,6 +120,11 @@ impl RedoLog {
     pub fn stream(&self, start: Ts) -> RedoStream {
         let durable = Arc::new(watch::Sender::new(start));
         RedoStream { shared: self.shared.clone(), queue: self.queue.clone(), durable }
+    }
+
+    /// Fails with the reason, once the log has stopped.
+    pub(crate) fn health(&self) -> Result<(), RedoError> {
+        self.shared.stopped.check()
     }
 
     /// Waits until the log has stopped, and gives the reason.

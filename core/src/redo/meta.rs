@@ -126,7 +126,6 @@ pub struct MetaWriter<E> {
     offered: Meta,
     /// The metas that the next one makes redundant, those whose put failed included.
     superseded: Vec<ObjectKey>,
-    collected: Option<Ts>,
 }
 
 impl<E: Env> MetaWriter<E> {
@@ -152,16 +151,8 @@ impl<E: Env> MetaWriter<E> {
         }
         let written = found.unwrap_or_default().merge(Meta { checkpoint, resolved: checkpoint });
         let (capture, changefeed) = (capture.to_owned(), changefeed.clone());
-        let mut writer = Self {
-            env,
-            store,
-            capture,
-            changefeed,
-            written,
-            offered: written,
-            superseded,
-            collected: None,
-        };
+        let mut writer =
+            Self { env, store, capture, changefeed, written, offered: written, superseded };
         writer.write(written).await?;
         Ok(writer)
     }
@@ -195,13 +186,13 @@ impl<E: Env> MetaWriter<E> {
         Ok(())
     }
 
-    /// Deletes the sealed logs that lie wholly below the written checkpoint, if that has moved.
-    /// Those that reach it stay, since a DDL at the checkpoint may not have run.
+    /// Deletes the sealed logs that lie wholly below the written checkpoint. Those that reach it
+    /// stay, since a DDL at the checkpoint may not have run.
+    ///
+    /// Call it now and then even if the checkpoint stands still: a log can be sealed, or its upload
+    /// can land, after the checkpoint has passed it.
     pub async fn collect(&mut self) -> Result<(), RedoError> {
         let (store, checkpoint) = (Objects(&self.store), self.written.checkpoint);
-        if self.collected == Some(checkpoint) {
-            return Ok(());
-        }
         for key in store.list("").await? {
             if let Ok(Some(name)) = FileName::parse(key.as_str())
                 && name.changefeed == self.changefeed
@@ -212,7 +203,6 @@ impl<E: Env> MetaWriter<E> {
                 self.env.probe(COLLECTED);
             }
         }
-        self.collected = Some(checkpoint);
         Ok(())
     }
 }

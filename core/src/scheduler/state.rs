@@ -115,8 +115,8 @@ impl TaskStatus {
     }
 }
 
-/// One changefeed's keys, with the captures that are alive. A capture's status and position are
-/// under its lease, so they vanish together with it.
+/// One changefeed's keys, with the captures that are alive. A capture's status, position and error
+/// are under its lease, so they vanish together with it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct FeedState {
@@ -130,4 +130,6 @@ pub struct FeedState {
     pub statuses: BTreeMap<CaptureId, Arc<TaskStatus>>,
     /// The watermarks of each capture that runs a table.
     pub positions: BTreeMap<CaptureId, Watermarks>,
+    /// What keeps each capture from writing to the changefeed's sink or redo log. It keeps trying.
+    pub errors: BTreeMap<CaptureId, String>,
 }

@@ -9,7 +9,7 @@ use crashlab_env::meta_store::{MetaStore, Txn, Write};
 use crashlab_env::{Env, Listener, Net};
 
 use super::{open_node, serve_control, start_capture};
-use crate::binlog::{DataNode, NodeOptions, Source, SourceError, SourceOptions};
+use crate::binlog::{DataNode, IDENTITY, NodeOptions, Source, SourceError, SourceOptions};
 use crate::capture::{Admin, Capture, CaptureOptions, FeedName};
 use crate::files::{ensure_dir, names_in, unless};
 use crate::pipeline::{FeedSpec, Host, create_feed};
@@ -109,7 +109,7 @@ async fn has_data(env: &impl Env, dir: &Path) -> Result<bool, FileError> {
         let listed = names_in(env.fs(), &dir.join(folder)).await;
         unless(ErrorKind::NotFound, listed).map(Option::unwrap_or_default)
     };
-    let is_table = |name: &String| name.parse::<u64>().is_ok();
+    let is_table = |name: &String| name.parse::<u64>().is_ok_and(|id| id < IDENTITY);
     Ok(names("node/regions").await?.iter().any(is_table)
         || names("out/sink").await?.iter().any(|name| name == "metadata"))
 }

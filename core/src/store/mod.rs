@@ -12,7 +12,8 @@ pub use patient::{Patience, Patient};
 /// The probes of [`Patient`].
 pub const PROBES: &[Probe] = &[patient::RETRIED, patient::TIMED_OUT];
 
-const CREATE_TRIES: usize = 4;
+/// How often a conditional put is tried, if it is turned down although its condition holds.
+const CONFLICTS_MAX: usize = 4;
 
 /// A call to an object store failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -44,6 +45,10 @@ fn failed(action: &'static str, key: impl ToString) -> impl FnOnce(StoreError) -
     move |source| ObjectError { action, key: key.to_string(), source }
 }
 
+fn keeps_conflicting(key: &ObjectKey) -> ObjectError {
+    failed("put", key)(StoreError::Unavailable("it keeps meeting other puts".to_owned()))
+}
+
 impl Objects<'_> {
     /// Whether the condition held.
     pub(crate) async fn put_if(
@@ -67,7 +72,7 @@ impl Objects<'_> {
         key: &ObjectKey,
         data: &Bytes,
     ) -> Result<Created, ObjectError> {
-        for _ in 0..CREATE_TRIES {
+        for _ in 0..CONFLICTS_MAX {
             if self.put_if(key, data.clone(), Condition::Absent).await? {
                 return Ok(Created::New);
             }
@@ -76,7 +81,7 @@ impl Objects<'_> {
                 return Ok(if found.data == *data { Created::Same } else { Created::Taken });
             }
         }
-        Err(failed("put", key)(StoreError::Unavailable("it keeps meeting other puts".to_owned())))
+        Err(keeps_conflicting(key))
     }
 
     /// Replaces an object if `condition` holds, and gives the condition for replacing it in turn.
@@ -87,13 +92,19 @@ impl Objects<'_> {
         data: Bytes,
         condition: Condition,
     ) -> Result<Option<Condition>, ObjectError> {
-        let etag = match self.0.put(key, data.clone(), condition).await {
-            Err(StoreError::ConditionFailed) => {
-                self.get(key).await?.filter(|found| found.data == data).map(|found| found.etag)
+        for _ in 0..CONFLICTS_MAX {
+            match self.0.put(key, data.clone(), condition.clone()).await {
+                Err(StoreError::ConditionFailed) => {}
+                result => return Ok(Some(Condition::Matches(result.map_err(failed("put", key))?))),
             }
-            result => Some(result.map_err(failed("put", key))?),
-        };
-        Ok(etag.map(Condition::Matches))
+            match self.current(key).await? {
+                (Some(found), next) if found == data => return Ok(Some(next)),
+                // Nobody has replaced the object, so the put only met another that then failed.
+                (_, unchanged) if unchanged == condition => {}
+                _ => return Ok(None),
+            }
+        }
+        Err(keeps_conflicting(key))
     }
 
     /// An object's content, and the condition under which it is still that.

@@ -11,6 +11,8 @@ use crashlab_env::{Condition, ETag, Env, Object, ObjectKey, ObjectStore, Page, P
 pub(super) const RETRIED: Probe = Probe::new("store-retried");
 pub(super) const TIMED_OUT: Probe = Probe::new("store-timed-out");
 
+const DOUBLINGS_MAX: u32 = 7;
+
 /// How long a storage call is waited for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -69,6 +71,12 @@ impl<E: Env> Patient<E> {
 }
 
 impl Patience {
+    /// Waits before a retry. `retry` counts from 0.
+    pub(crate) async fn back_off(self, env: &impl Env, retry: u32) {
+        let half = self.backoff.saturating_mul(1 << retry.min(DOUBLINGS_MAX)) / 2;
+        env.sleep(half.saturating_add(half / 256 * u32::from(env.random() as u8))).await;
+    }
+
     /// Repeats `attempt` while its error `passes`. `None` at the deadline.
     pub(crate) async fn retry<T: Send, X: fmt::Display + Send, F>(
         self,
@@ -79,7 +87,7 @@ impl Patience {
     where
         F: Future<Output = Result<T, X>> + Send,
     {
-        let Self { deadline, retries, backoff } = self;
+        let Self { deadline, retries, .. } = self;
         let attempts = async {
             for retry in 0..retries {
                 match attempt().await {
@@ -87,8 +95,7 @@ impl Patience {
                     result => return result,
                 }
                 env.probe(RETRIED);
-                let half = backoff.saturating_mul(1 << retry.min(7)) / 2;
-                env.sleep(half.saturating_add(half / 256 * u32::from(env.random() as u8))).await;
+                self.back_off(env, retry).await;
             }
             attempt().await
         };

@@ -94,10 +94,23 @@ impl<E: Env> Topic<E> {
         Ok(offsets)
     }
 
+    /// Fetches records, of which there are none only at the end of the topic. A new leader can
+    /// answer with none before that, while its high watermark lags.
+    async fn fetch_raw(&self, from: Offset, size: usize) -> Result<Vec<(Offset, Bytes)>, LogError> {
+        self.call(|| async {
+            let fetched = self.log.fetch(from, size).await?;
+            match fetched.is_empty() && self.log.bounds().await?.end > from {
+                true => Err(LogError::Unavailable(format!("its leader lacks offset {}", from.0))),
+                false => Ok(fetched),
+            }
+        })
+        .await
+    }
+
     /// Some records from `from`, which must be below the end and no further than the ledger. The
     /// ledger takes those that are new to it.
     pub(super) async fn fetch(&self, from: u64) -> Result<Vec<(u64, Record)>, WalError> {
-        let fetched = self.call(|| self.log.fetch(Offset(from), self.options.fetch_size)).await?;
+        let fetched = self.fetch_raw(Offset(from), self.options.fetch_size).await?;
         if fetched.is_empty() {
             return Err(WalError::Incomplete(format!("the topic now ends at offset {from}")));
         }
@@ -154,7 +167,7 @@ impl<E: Env> Topic<E> {
 
     /// The record at offset 0, unless that has been deleted.
     async fn first_record(&self) -> Result<Option<Record>, WalError> {
-        let first = match self.call(|| self.log.fetch(Offset(0), 1)).await {
+        let first = match self.fetch_raw(Offset(0), 1).await {
             Err(LogError::OutOfRange(_)) => None,
             result => result?.into_iter().next(),
         };

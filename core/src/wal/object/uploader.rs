@@ -87,19 +87,21 @@ impl<E: Env> Shared<E> {
                 bucket.confirm(self.owner).await
             }
         };
+        let mut failures = 0;
         loop {
             match attempt().await {
                 Err(WalError::Object(error)) => tracing::warn!(%error, "an upload is repeated"),
                 result => return result.map(|()| header),
             }
             env.probe(REPEATED);
-            env.sleep(self.options.patience.backoff).await;
+            self.options.patience.back_off(env, failures).await;
+            failures = failures.saturating_add(1);
         }
     }
 
     /// Deletes only below a boundary that a durable header holds.
     async fn prune(&self) -> Infallible {
-        let (bucket, env) = (&self.bucket, &self.bucket.env);
+        let (bucket, env, mut failures) = (&self.bucket, &self.bucket.env, 0);
         loop {
             let oldest = self
                 .until(|state| state.stored.first().copied().filter(|at| *at < state.boundary))
@@ -109,11 +111,13 @@ impl<E: Env> Shared<E> {
             {
                 Ok(()) => {
                     env.probe(PRUNED);
+                    failures = 0;
                     self.state.send_modify(|state| _ = state.stored.remove(&oldest));
                 }
                 Err(error) => {
                     tracing::warn!(%error, "pruning is put off");
-                    env.sleep(self.options.patience.backoff).await;
+                    self.options.patience.back_off(env, failures).await;
+                    failures = failures.saturating_add(1);
                 }
             }
         }
