@@ -24,5 +24,6 @@ pub fn suite() -> Suite {
         .with::<suites::scheduler::Scheduler>()
         .with::<suites::binlog::Binlog>()
         .with::<suites::pipeline::Pipeline>()
+        .with::<suites::local::Local>()
         .faulty_files(suites::faulty_files::FAULTY_FILES)
 }

@@ -1,5 +1,8 @@
 //! Each scenario's saved cases, a fixed range of its seeds, and its planted bugs.
 
+#[global_allocator]
+static ALLOCATOR: crashlab_sim::CountingAllocator = crashlab_sim::CountingAllocator;
+
 #[test]
 fn wal() {
     crashlab::suite().test("wal");
@@ -28,6 +31,11 @@ fn binlog() {
 #[test]
 fn pipeline() {
     crashlab::suite().test("pipeline");
+}
+
+#[test]
+fn local() {
+    crashlab::suite().test("local");
 }
 
 #[test]

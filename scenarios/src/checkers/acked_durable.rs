@@ -1,8 +1,12 @@
 //! Checks that regions and the source still show what they acknowledged. It does not check that
 //! what they show was ever written: `no_phantom` does.
 
+use crashlab_env::meta_store::Stored;
+
 use super::{ACKED_DURABLE, describe, no_phantom, require_of};
-use crate::models::{Attempt, Existence, Fact, KeyChange, RegionModel, SourceModel, text_of};
+use crate::models::{
+    Attempt, Existence, Fact, KeyChange, RegionModel, Rows, SourceModel, apply_write, text_of,
+};
 use crate::prelude::*;
 
 pub fn check_absent(region: RegionId, model: &RegionModel) -> Verdict {
@@ -32,6 +36,44 @@ pub fn check_late_promise(region: RegionId, model: &RegionModel, id: EntryId) ->
 pub fn check_read_end(region: RegionId, acked: EntryId, end: EntryId) -> Verdict {
     let rest = format_args!("acknowledged entry {acked}, and a later read ends at entry {end}");
     require_of(region, end >= acked, ACKED_DURABLE, rest)
+}
+
+/// An operator's call has succeeded, so the changefeed must have been given the phase.
+pub fn check_phase_given(feed: &str, phase: &str, was_given: bool) -> Verdict {
+    let message = format_args!(
+        "an operator's call succeeded and changed nothing; {feed} never became {phase}"
+    );
+    super::require(was_given, ACKED_DURABLE, message)
+}
+
+/// A meta store has been opened again, and must be no older than what it had shown.
+pub fn check_meta_store(shown: &MetaState, found: &MetaState) -> Verdict {
+    let is_older = |(key, old): (&String, &Stored)| {
+        found.get(key).is_some_and(|new| new.modified < old.modified)
+    };
+    let (before, now) = (shown.revision().0, found.revision().0);
+    let message = format_args!(
+        "the meta store has lost a change; it showed revision {before}, and is at {now}"
+    );
+    super::require(before <= now && !shown.under("").any(is_older), ACKED_DURABLE, message)
+}
+
+/// A region that has lost its log must have the rows of some entry from its watermark on. Gives them.
+pub fn check_flushed_rows(
+    region: RegionId,
+    model: &RegionModel,
+    found: &Snapshot,
+) -> Verdict<Rows> {
+    let entries = model.entries.range(model.watermark..).map(|(entry, _)| *entry);
+    let known = entries.chain([model.watermark]).map(|entry| model.rows_at(entry));
+    let unanswered = model.unknown.values().map(|write| {
+        let mut rows = model.rows_at(model.last());
+        apply_write(&mut rows, write);
+        rows
+    });
+    let rows = known.chain(unanswered).find(|rows| *rows == found.rows);
+    let rest = format_args!("had flushed entry {}, and now has other rows", model.watermark);
+    require_of(region, rows.is_some(), ACKED_DURABLE, rest).map(|()| rows.unwrap_or_default())
 }
 
 /// A region's rows must be those of its entries. A value that no entry wrote is a phantom.

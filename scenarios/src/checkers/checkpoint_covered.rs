@@ -46,6 +46,19 @@ pub fn check_publication(model: &SchedulerModel, published: &Publication) -> Ver
     })
 }
 
+/// A DDL may run only once every row before it, from the changefeed's `start` on, is downstream.
+pub fn check_ddl(model: &SchedulerModel, feed: &str, start: Ts, ddl: Ts) -> Verdict {
+    let downstream = model.downstreams.get(feed);
+    let missing =
+        model.rows(start, ddl).find(|row| downstream.is_none_or(|d| !d.rows.contains(row)));
+    missing.map_or(Ok(()), |(ts, table)| {
+        Err(passed(
+            "a DDL",
+            format!("{feed} runs that at {ddl}, before the row at {ts} of table {table}"),
+        ))
+    })
+}
+
 fn passed(claim: &str, detail: String) -> Violation {
     CHECKPOINT_COVERED.broken(format!("{claim} covers a change that is not downstream; {detail}"))
 }

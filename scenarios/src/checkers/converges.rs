@@ -11,6 +11,10 @@ pub fn call_failed(why: &str) -> Violation {
     Invariant::CONVERGES.broken(format!("a call failed after faults had stopped: {why}"))
 }
 
+pub fn not_collected(what: impl Display) -> Violation {
+    Invariant::CONVERGES.broken(format!("something was never collected; {what}"))
+}
+
 /// By now at most `limit` of these files may have this ending.
 pub fn check_collected(files: &[String], ending: &str, limit: usize) -> Verdict {
     let left: Vec<_> = files.iter().filter(|path| path.ends_with(ending)).collect();
@@ -39,6 +43,8 @@ pub struct SteadyState<'a> {
     pub tables: BTreeSet<TableId>,
     /// The captures' numbers of tables must be within one of each other.
     pub balanced: bool,
+    /// The changefeeds that depend on something which has failed for good.
+    pub blocked: BTreeSet<String>,
     /// Puts a timestamp into words.
     pub at: &'a dyn Fn(Ts) -> String,
 }
@@ -70,7 +76,9 @@ impl SteadyState<'_> {
             let table = tables_in(&of("status", id), "operations").pop_first()?;
             Some(format!("{node} to finish its operation on table {table} of {feed}"))
         };
-        if let Some(operation) = live.iter().find_map(operation) {
+        if running && self.blocked.contains(feed) {
+            None
+        } else if let Some(operation) = live.iter().find_map(operation) {
             Some(operation)
         } else if info["phase"] == "removed" {
             Some(format!("the keys of {feed} to be deleted"))

@@ -12,6 +12,26 @@ pub fn check_exists(region: RegionId, model: &RegionModel) -> Verdict {
     require_of(region, model.existence != Existence::Absent, NO_PHANTOM, rest)
 }
 
+/// A log that is set to refuse a torn tail has opened.
+pub fn check_tail_was_whole(was_torn: bool) -> Verdict {
+    let message = format_args!("a log that must refuse a torn tail has opened on one");
+    super::require(!was_torn, NO_PHANTOM, message)
+}
+
+/// A changefeed that has ended can only be removed, and only one that is removed can go.
+pub fn check_phase(feed: &str, before: Option<&str>, now: Option<&str>) -> Verdict {
+    let is_allowed = match (before, now) {
+        (None, _) => true,
+        (Some("running"), Some(_)) | (Some(_), Some("removed")) | (Some("removed"), None) => true,
+        (Some("paused"), Some(now)) => now != "finished",
+        _ => false,
+    };
+    let [before, now] = [before, now].map(|phase| phase.unwrap_or("gone"));
+    let message =
+        format_args!("a changefeed took a phase that it cannot; {feed} was {before}, and is {now}");
+    super::require(is_allowed, NO_PHANTOM, message)
+}
+
 /// A key must have the value that it has in one of these states.
 pub fn check_value(
     region: RegionId,

@@ -1,11 +1,11 @@
 //! Checks that the redo logs hold what their meta promises, that the sink holds nothing later, and
 //! that applying them gives the source's state. It does not check that the meta advances.
 
-use crashlab_core::redo::{Event, FileName, LogKind};
+use crashlab_core::redo::Event;
 
 use super::{REDO_COVERS_WATERMARK, no_phantom};
 use crate::models::{
-    FeedOutput, KeyChange, MockSource, ShownTs, SourceModel, at, describe_redo_log, tables,
+    FeedOutput, KeyChange, LogName, MockSource, ShownTs, SourceModel, at, describe_redo_log, tables,
 };
 use crate::prelude::*;
 
@@ -54,11 +54,11 @@ pub fn missing_events(
 pub fn check_none_missing(meta: Meta, missing: &[MissingEvent], objects: &Objects) -> Verdict {
     let Some(MissingEvent { ts, table }) = missing.first() else { return Ok(()) };
     let what = table.map_or("the DDL".to_owned(), |table| format!("a row of table {table}"));
-    let kind = if table.is_some() { LogKind::Row } else { LogKind::Ddl };
     let logs = objects.0.iter().filter_map(|(key, data)| {
-        let name = FileName::parse(key.as_str()).ok()?.filter(|name| name.kind == kind)?;
-        let state = if key.as_str().ends_with(".tmp") { "open" } else { "sealed" };
-        let is_skipped = state == "sealed" && name.ts <= meta.checkpoint && table.is_some();
+        let name =
+            LogName::parse(key.as_str()).filter(|name| name.holds_rows == table.is_some())?;
+        let state = if name.sealed { "sealed" } else { "open" };
+        let is_skipped = name.sealed && name.ts <= meta.checkpoint && table.is_some();
         let skipped = is_skipped
             .then(|| format!(", so it is not read from checkpoint {} on", at(meta.checkpoint)));
         let (named, events) = (at(name.ts), describe_redo_log(&name, data, at));
@@ -101,12 +101,22 @@ fn not_logged(resolved: ShownTs, what: String, logs: impl Iterator<Item = String
 /// A change that has reached the sink must be within the redo meta.
 pub fn check_sink(model: &SourceModel, output: &FeedOutput, change: KeyChange) -> Verdict {
     let resolved = output.meta.map_or(output.start, |meta| meta.resolved);
-    if !output.has_redo || change.ts <= resolved {
+    if output.redo.is_none() || change.ts <= resolved {
         return Ok(());
     }
     let (what, resolved) = (model.describe(change), model.at(resolved));
     let message = format!("a sink is ahead of its redo meta; it has {what}, beyond {resolved}");
     Err(REDO_COVERS_WATERMARK.broken(message).about(model.subject(change.table)))
+}
+
+/// Recovery must find the meta that the files hold, and bring the downstream all the way to it.
+pub fn check_meta_used(stored: Meta, used: Meta, flushed: Ts) -> Verdict {
+    if stored == used && flushed == stored.resolved {
+        return Ok(());
+    }
+    Err(REDO_COVERS_WATERMARK.broken(format!(
+        "recovery does not go by the stored meta; that is {stored:?}, and it has used {used:?} and flushed up to {flushed}"
+    )))
 }
 
 /// `difference` is between the source at `ts` and a downstream that the logs were applied to.

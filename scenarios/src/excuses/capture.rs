@@ -1,49 +1,97 @@
-//! Errors of a capture's sink and pipeline, and of an operator's calls.
+//! Errors of a capture's sink and pipeline, the loss of its lease, and errors of an operator's calls.
 
 use crashlab_core::capture::CaptureError;
 use crashlab_core::pipeline::PipelineError;
+use crashlab_core::store::ObjectError;
 use crashlab_env::meta_store::MetaError;
-use crashlab_sim::disk::is_injected;
+use crashlab_sim::Disruption;
 
-use super::{excuse_not_retained, is_store_outage};
+use super::*;
 use crate::checkers::unexplained;
-use crate::models::SourceModel;
+use crate::models::{DataNodeStatus, SourceModel};
 use crate::prelude::*;
 
-/// How an operator's call ended.
-pub fn admin_reply(result: Result<(), CaptureError>) -> Verdict<Reply> {
-    match result {
-        Ok(()) => Ok(Reply::Acknowledged(String::new())),
-        Err(CaptureError::Refused(why)) => Ok(Reply::Failed(why)),
-        Err(error @ (CaptureError::TimedOut | CaptureError::Meta(MetaError::Unavailable(_)))) => {
-            Ok(Reply::Unknown(error.to_string()))
-        }
-        Err(error) => Err(unexplained(error)),
-    }
-}
+/// A capture gives up on a commit after three leases, and its lease may then take one more to expire.
+const LEASES_TO_NOTICE: u32 = 5;
 
-pub fn excuse_sink_error(error: &SinkError) -> Verdict {
+/// How an operator's call that was not acknowledged ended. `asked_for` says whether the model shows
+/// that it may be refused, and `meta_host` is the node that holds the meta store, if one does.
+pub fn admin_reply(
+    call: &Call,
+    meta_host: Option<&DataNodeStatus>,
+    asked_for: bool,
+    error: &CaptureError,
+) -> Verdict<Reply> {
     match error {
-        SinkError::Object(cause) if is_store_outage(&cause.source) => Ok(()),
+        CaptureError::Refused(why) => {
+            call.accept(asked_for.then_some(ASKED_FOR), error).map(|()| Reply::Failed(why.clone()))
+        }
+        CaptureError::TimedOut | CaptureError::Meta(MetaError::Unavailable(_)) => {
+            let excuse = call.timeout_of(Service::Meta).or_else(|| explain_peer(call, meta_host?));
+            call.accept(excuse, error).map(|()| Reply::Unknown(error.to_string()))
+        }
         _ => Err(unexplained(error)),
     }
 }
 
-pub fn excuse_pipeline_error(disk: &Disk, model: &SourceModel, error: &PipelineError) -> Verdict {
-    let explained = match error {
-        PipelineError::Sink(SinkError::Object(cause))
-        | PipelineError::Redo(RedoError::Object(cause)) => is_store_outage(&cause.source),
-        PipelineError::Redo(RedoError::File(FileError::Io { source, .. })) => is_injected(source),
-        // A staged file is only a copy, so starting again mends it.
-        PipelineError::Redo(RedoError::File(FileError::Damaged { .. })) => disk.was_damaged(),
-        PipelineError::Source(error @ SourceError::NotRetained { after, .. }) => {
-            return excuse_not_retained(model, *after, error);
-        }
-        PipelineError::Source(SourceError::NoSlot(slot)) => {
-            !model.slots.contains_key(&slot.to_string())
-        }
-        PipelineError::Source(error) => error.is_outage(),
-        _ => false,
+/// A capture on `node` has lost its lease, or given it up. `told_at` is the last time that the
+/// workload told it to leave or to fail.
+pub fn excuse_lost_lease(
+    world: &World,
+    node: &str,
+    lease: Duration,
+    told_at: Option<Duration>,
+) -> Verdict {
+    let since = world.now().saturating_sub(lease * LEASES_TO_NOTICE);
+    let can_end_a_lease = |fault: Disruption<'_>| {
+        use FaultKind::*;
+        let of_node =
+            matches!(fault.kind, Kill | PowerLoss | DiskLoss | Pause | Stall | Partition | Clog);
+        of_node || fault.target == "meta"
     };
-    if explained { Ok(()) } else { Err(unexplained(error)) }
+    let what = format_args!("the capture on {node} has lost its lease");
+    if told_at < Some(since) && !struck(world, node, since, can_end_a_lease) {
+        return Err(unexplained(what));
+    }
+    world.accept(LEASE_LOST, what);
+    Ok(())
+}
+
+pub fn excuse_sink_error(call: &Call, error: &SinkError) -> Verdict {
+    match error {
+        SinkError::Object(cause) => call.accept(call.store_error(&cause.source), error),
+        _ => Err(unexplained(error)),
+    }
+}
+
+/// Judges an error of a changefeed. `call` has the deadline of its destinations, and `refused` says
+/// whether the store refuses its sink, and its redo log.
+pub fn excuse_pipeline_error(
+    call: &Call,
+    (model, source_deadline): (&SourceModel, Duration),
+    [sink_refused, redo_refused]: [bool; 2],
+    error: &PipelineError,
+) -> Verdict {
+    use PipelineError::{Redo, Sink, Source};
+    let excuse = match error {
+        Sink(SinkError::Object(ObjectError { source: StoreError::Refused(_), .. })) => {
+            sink_refused.then_some(REFUSED_DESTINATION)
+        }
+        Redo(RedoError::Object(ObjectError { source: StoreError::Refused(_), .. })) => {
+            redo_refused.then_some(REFUSED_DESTINATION)
+        }
+        Sink(error) => return excuse_sink_error(call, error),
+        Redo(error) => explain_redo_error(call, false, error),
+        Source(error @ SourceError::NotRetained { after, .. }) => {
+            return excuse_not_retained(call, model, *after, error);
+        }
+        Source(SourceError::NoSlot(slot)) => {
+            (!model.slots.contains_key(&slot.to_string())).then_some(SLOT_PASSED)
+        }
+        Source(error) => {
+            explain_outage(&Call { deadline: source_deadline, ..call.clone() }, model, error)
+        }
+        _ => None,
+    };
+    call.accept(excuse, error)
 }

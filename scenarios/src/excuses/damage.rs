@@ -7,10 +7,10 @@ use std::future::poll_fn;
 use std::path::Path;
 use std::pin::pin;
 
-use crashlab_sim::disk::is_injected;
+use crashlab_sim::disk::{FileView, is_injected};
 
-use super::Excuse;
-use crate::models::{Frame, LOG_DIR, RegionModel, entries, frames};
+use super::{DAMAGED_FILE, DISK_FAULT};
+use crate::models::{Frame, LOG_DIR, RegionModel, entries, frames, record_end};
 use crate::prelude::*;
 
 /// Where the record that starts at an offset of a sound `.log` file ends.
@@ -30,18 +30,15 @@ pub fn explain_file_error(
         FileError::Io { action: "read", path, .. }
             if inspect(path).is_some_and(|file| !file.unreadable.is_empty()) =>
         {
-            Some(Excuse::Damage)
+            Some(DAMAGED_FILE)
         }
-        FileError::Io { .. } => Some(Excuse::Transient),
+        FileError::Io { .. } => Some(DISK_FAULT),
         FileError::Damaged { path, offset, .. } => {
             let file = inspect(path)?;
             // Other files are one record each.
             let is_log = path.extension().is_some_and(|extension| extension == "log");
             let end = if is_log { record_end(&file.sound, *offset)? } else { u64::MAX };
-            file.rotten
-                .iter()
-                .any(|rotten| (*offset..end).contains(rotten))
-                .then_some(Excuse::Damage)
+            file.rotten.iter().any(|rotten| (*offset..end).contains(rotten)).then_some(DAMAGED_FILE)
         }
         _ => None,
     }
@@ -64,12 +61,24 @@ pub async fn watching_for_rot<T>(
     .await
 }
 
+fn newest_segment(disk: &Disk) -> Option<FileView> {
+    let is_segment = |path: &String| path.starts_with(LOG_DIR) && path.ends_with(".log");
+    disk.inspect(disk.files().into_iter().map(|(path, _)| path).rfind(is_segment)?)
+}
+
+/// Whether the log's newest segment has anything behind its last whole frame.
+pub fn has_torn_tail(disk: &Disk) -> bool {
+    let is_torn = |FileView { sound, .. }| {
+        let last = frames(&sound)?.last().map(|frame| frame.range.end);
+        Some(last.or(record_end(&sound, 0))? < sound.len() as u64)
+    };
+    newest_segment(disk).and_then(is_torn).unwrap_or(false)
+}
+
 /// The entries that rot in the log's tail may take. Rot beyond the last sync that the log itself
 /// records looks exactly like a torn write, so recovery cuts there.
 pub fn rotten_tail(disk: &Disk) -> Option<Vec<(RegionId, EntryId)>> {
-    let is_segment = |path: &String| path.starts_with(LOG_DIR) && path.ends_with(".log");
-    let newest = disk.files().into_iter().map(|(path, _)| path).rfind(is_segment)?;
-    let file = disk.inspect(newest).filter(|file| !file.rotten.is_empty())?;
+    let file = newest_segment(disk).filter(|file| !file.rotten.is_empty())?;
     let frames = frames(&file.sound)?;
     let is_rotten = |frame: &Frame<'_>| file.rotten.iter().any(|at| frame.range.contains(at));
     let tail = &frames[frames.iter().position(is_rotten)?..];

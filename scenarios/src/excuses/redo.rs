@@ -1,11 +1,13 @@
 //! Errors of the redo log, and the events that rot takes from it.
 
-use crashlab_core::redo::{FileName, decode_file};
 use crashlab_core::store::ObjectError;
 
-use super::{Excuse, explain_file_error, is_store_outage};
-use crate::models::{REDO_DIR, RedoModel, number, redo_files};
+use super::{Call, DAMAGED_FILE, Outlook, STAGED_COPY, Service, explain_file_error};
+use crate::models::{LogName, REDO_DIR, RedoModel, logged_events, number, redo_files};
 use crate::prelude::*;
+
+/// A log promises to close within this time.
+const CLOSING_DEADLINE: Duration = Duration::from_secs(15);
 
 pub fn explain_redo_file_error(disk: &Disk, error: &FileError) -> Option<Excuse> {
     let frame_end = |file: &[u8], offset: u64| {
@@ -15,31 +17,44 @@ pub fn explain_redo_file_error(disk: &Disk, error: &FileError) -> Option<Excuse>
 }
 
 /// In external mode a file on the disk is only a staged copy, so a restart mends its damage.
-pub fn explain_redo_error(disk: &Disk, local: bool, error: &RedoError) -> Option<Excuse> {
+pub fn explain_redo_error(call: &Call, local: bool, error: &RedoError) -> Option<Excuse> {
+    let disk = call.env.disk();
+    let has_bad_block = |key| {
+        disk.inspect(format!("{REDO_DIR}/{key}")).is_some_and(|file| !file.unreadable.is_empty())
+    };
     let excuse = match error {
         RedoError::File(cause) => explain_redo_file_error(disk, cause)?,
-        RedoError::Object(ObjectError { source, key, .. }) if is_store_outage(source) => {
-            let file = disk.inspect(format!("{REDO_DIR}/{key}"));
-            let bad_block = file.is_some_and(|file| !file.unreadable.is_empty());
-            let unreadable = bad_block && matches!(source, StoreError::Unavailable(_));
-            if unreadable { Excuse::Damage } else { Excuse::Transient }
+        RedoError::Object(ObjectError { source: StoreError::Unavailable(_), key, .. })
+            if local && has_bad_block(key) =>
+        {
+            DAMAGED_FILE
+        }
+        RedoError::Object(ObjectError { source, .. }) => call.store_error(source)?,
+        RedoError::SlowToClose => {
+            Call { deadline: CLOSING_DEADLINE, ..call.clone() }.timeout_of(Service::Store)?
         }
         _ => return None,
     };
-    Some(if local { excuse } else { Excuse::Transient })
+    Some(if excuse == DAMAGED_FILE && !local { STAGED_COPY } else { excuse })
+}
+
+pub fn excuse_redo_error(call: &Call, local: bool, error: &RedoError) -> Verdict<Outlook> {
+    let excuse = explain_redo_error(call, local, error);
+    call.accept(excuse, error)?;
+    Ok(if excuse == Some(DAMAGED_FILE) { Outlook::Lasts } else { Outlook::Passes })
 }
 
 /// The commits with an event at or behind rot in an open file. Such a file records no sync, so
 /// there the rot looks like a torn tail.
 pub fn rotten_tails(disk: &Disk) -> Vec<Ts> {
     let cut_off = |key: ObjectKey| {
-        let name = FileName::parse(key.as_str()).ok()?.filter(|name| !name.sealed)?;
+        let name = LogName::parse(key.as_str()).filter(|name| !name.sealed)?;
         let file = disk.inspect(format!("{REDO_DIR}/{key}"))?;
-        let (rot, sound) = (*file.rotten.first()? as usize, bytes::Bytes::from(file.sound));
-        let kept = decode_file(&name, &sound.slice(..rot)).ok()?.len();
-        Some(decode_file(&name, &sound).ok()?.split_off(kept))
+        let (rot, (mut events, _)) = (*file.rotten.first()?, logged_events(&name, &file.sound));
+        events.retain(|event| event.end as u64 > rot);
+        Some(events)
     };
-    redo_files(disk).filter_map(cut_off).flatten().map(|event| event.commit_ts()).collect()
+    redo_files(disk).filter_map(cut_off).flatten().map(|event| event.commit_ts).collect()
 }
 
 /// Whether rot, now or before an earlier recovery, explains the loss of a commit's events.

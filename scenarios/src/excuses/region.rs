@@ -3,15 +3,15 @@
 use crashlab_core::store::ObjectError;
 use crashlab_env::shared_log::LogError;
 
-use super::{Excuse, explain_file_error, is_store_outage, rot_took_tail};
+use super::*;
 use crate::checkers::{acked_durable, durability_barrier, unexplained};
-use crate::models::{RegionModel, record_end};
+use crate::models::{RegionModel, WalModel, record_end};
 use crate::prelude::*;
 
 /// Why an operation did not succeed.
 #[derive(Debug)]
 pub enum CallError {
-    /// The region was closed or in doubt, and nothing happened.
+    /// The call was turned down, and nothing happened.
     Refused(String),
     /// A passing fault struck. The outcome is unknown.
     Fault(String),
@@ -21,6 +21,8 @@ pub enum CallError {
     Damaged(String),
     /// The region refuses to open on a wiped log, as it must.
     Wiped(String),
+    /// The region refuses to open with another provider than its own, as it must.
+    OtherProvider(String),
     /// Nothing explains it, or a checker has failed.
     Broken(Violation),
 }
@@ -33,7 +35,8 @@ impl CallError {
             | Self::Fault(why)
             | Self::LogDown(why)
             | Self::Damaged(why)
-            | Self::Wiped(why) => Ok(why),
+            | Self::Wiped(why)
+            | Self::OtherProvider(why) => Ok(why),
             Self::Broken(violation) => Err(violation),
         }
     }
@@ -45,85 +48,111 @@ impl From<Violation> for CallError {
     }
 }
 
-/// `about` is the region that the call was for, if any.
+/// A process's use of a log and its regions.
+#[derive(Clone)]
+pub struct LogUse {
+    /// When the process started.
+    pub started: Duration,
+    /// The names of the object store and the topic that it would use.
+    pub services: [String; 2],
+    pub stall_limit: Duration,
+}
+
+impl LogUse {
+    pub fn has_rival(&self, env: &SimEnv) -> bool {
+        self.services.iter().any(|service| env.had_rival(service, self.started))
+    }
+
+    /// What explains an error of the devices and services under a region.
+    pub fn explain(&self, call: &Call, error: &RegionError) -> Option<Excuse> {
+        use {RegionError as Region, WalError as Wal};
+        match error {
+            Region::File(cause) | Region::Wal(Wal::File(cause) | Wal::Stopped(cause)) => {
+                explain_file_error(call.env.disk(), "", cause, record_end)
+            }
+            Region::Object(ObjectError { source, .. })
+            | Region::Wal(Wal::Object(ObjectError { source, .. })) => call.store_error(source),
+            Region::Wal(Wal::Stalled) => {
+                Call { deadline: self.stall_limit, ..call.earlier(self.stall_limit) }
+                    .timeout_of(Service::Store)
+            }
+            Region::Wal(Wal::Topic(LogError::Unavailable(_))) => call.timeout_of(Service::Log),
+            Region::Replaced(_) | Region::Wal(Wal::Replaced | Wal::Fenced(_)) => {
+                self.has_rival(&call.env).then_some(RIVAL)
+            }
+            Region::Wal(Wal::Incomplete(_)) => {
+                let expired =
+                    |fault: crashlab_sim::Disruption<'_>| fault.kind == FaultKind::LogRetention;
+                call.world().find_fault(Duration::ZERO, expired).map(|_| RETENTION)
+            }
+            _ => None,
+        }
+    }
+}
+
+/// Classifies an error of the `wal` scenarios. `about` is the region that the call was for, if any.
 pub fn classify_region_error(
-    env: &SimEnv,
-    error: RegionError,
-    about: Option<(RegionId, &RegionModel)>,
+    (call, log): (&Call, &LogUse),
+    model: &WalModel,
+    about: Option<RegionId>,
+    error: &RegionError,
 ) -> CallError {
-    let text = error.to_string();
-    let explain = |cause| explain_file_error(env.disk(), "", cause, record_end);
-    match (&error, about) {
-        (RegionError::Closed(_) | RegionError::NeedsReopen(_), _) => {
-            return CallError::Refused(text);
+    use {RegionError as Region, WalError as Wal};
+    type Class = fn(String) -> CallError;
+    let region = about.and_then(|id| Some((id, model.regions.get(&id)?)));
+    let is_so = |holds: fn(&RegionModel) -> bool| region.is_some_and(|(_, model)| holds(model));
+    let was_closed = |id| model.closed_at.get(id).is_some_and(|at| *at >= call.since);
+    let (excuse, class): (_, Class) = match error {
+        Region::Closed(id) | Region::NeedsReopen(id) if was_closed(id) => {
+            (Some(ASKED_FOR), CallError::Refused)
         }
-        (RegionError::Wal(WalError::OtherStore { .. }), Some((_, model))) if model.wiped => {
-            env.world().excuse(&text);
-            return CallError::Wiped(text);
+        Region::NeedsReopen(id) => {
+            (model.may_be_in_doubt(*id).then_some(IN_DOUBT), CallError::Refused)
         }
-        _ if is_outage(&error) => return CallError::Fault(text),
-        (RegionError::Wal(WalError::Closed | WalError::Replaced), _) => {
-            return CallError::LogDown(text);
-        }
-        _ if is_takeover(&error) => return CallError::Fault(text),
-        (RegionError::Wal(WalError::Stopped(cause)), _) if explain(cause).is_some() => {
-            return CallError::LogDown(text);
-        }
-        (RegionError::File(cause) | RegionError::Wal(WalError::File(cause)), _) => {
-            match explain(cause) {
-                Some(Excuse::Transient) => return CallError::Fault(text),
-                Some(Excuse::Damage) => {
-                    env.world().excuse(&text);
-                    return CallError::Damaged(text);
-                }
-                None => {}
-            }
-        }
-        (
-            RegionError::Wal(WalError::HistoryShort { watermark, last, .. }),
-            Some((region, model)),
-        ) => {
-            if rot_took_tail(model, *last) {
-                env.world().excuse(format_args!("rot took the log's tail: {text}"));
-                return CallError::Damaged(text);
-            }
-            if let Err(violation) = durability_barrier::check(region, *watermark, *last) {
-                return violation.into();
-            }
-        }
-        (
-            RegionError::Wal(WalError::OtherStore { .. } | WalError::Trimmed { .. }),
-            Some((region, model)),
-        ) => {
-            if let Err(violation) = acked_durable::check_log_gone(region, model) {
-                return violation.into();
-            }
-        }
-        _ => {}
-    }
-    let violation = unexplained(text);
-    match about {
-        Some((region, _)) => violation.about(format_args!("region {region}")).into(),
-        None => violation.into(),
-    }
-}
-
-/// Whether a fault of a service explains an error.
-pub fn is_outage(error: &RegionError) -> bool {
-    match error {
-        RegionError::Object(ObjectError { source, .. })
-        | RegionError::Wal(WalError::Object(ObjectError { source, .. })) => is_store_outage(source),
-        other => matches!(
-            other,
-            RegionError::Wal(WalError::Stalled | WalError::Topic(LogError::Unavailable(_)))
+        Region::Wal(Wal::Closed) => (
+            model.log_closed_at.filter(|at| *at >= log.started).map(|_| ASKED_FOR),
+            CallError::LogDown,
         ),
+        Region::Wal(Wal::OtherStore { .. }) if is_so(|model| model.wiped) => {
+            (Some(WIPED_LOG), CallError::Wiped)
+        }
+        Region::Wal(Wal::WrongProvider { wanted, found, .. }) => {
+            let is_right = |model: &RegionModel| model.provider == Some(*wanted) && wanted != found;
+            (
+                region.filter(|(_, model)| is_right(model)).map(|_| ASKED_FOR),
+                CallError::OtherProvider,
+            )
+        }
+        Region::Wal(Wal::HistoryShort { last, .. })
+            if region.is_some_and(|(_, model)| rot_took_tail(model, *last)) =>
+        {
+            (Some(ROTTEN_TAIL), CallError::Damaged)
+        }
+        Region::Wal(Wal::Stopped(_) | Wal::Replaced) => {
+            (log.explain(call, error), CallError::LogDown)
+        }
+        _ => match log.explain(call, error) {
+            lasting @ Some(DAMAGED_FILE | RETENTION) => (lasting, CallError::Damaged),
+            passing => (passing, CallError::Fault),
+        },
+    };
+    match (call.accept(excuse, error), region) {
+        (Ok(()), _) => class(error.to_string()),
+        (Err(_), Some((id, model))) => broken_promise(id, model, error).into(),
+        (Err(violation), None) => violation.into(),
     }
 }
 
-/// Whether another node's open explains an error. A late call of a dead process counts too.
-pub fn is_takeover(error: &RegionError) -> bool {
-    matches!(
-        error,
-        RegionError::Replaced(_) | RegionError::Wal(WalError::Replaced | WalError::Fenced(_))
-    )
+/// An error without an excuse may show that a more telling promise has been broken.
+fn broken_promise(id: RegionId, model: &RegionModel, error: &RegionError) -> Violation {
+    let verdict = match error {
+        RegionError::Wal(WalError::HistoryShort { watermark, last, .. }) => {
+            durability_barrier::check(id, *watermark, *last)
+        }
+        RegionError::Wal(WalError::OtherStore { .. } | WalError::Trimmed { .. }) => {
+            acked_durable::check_log_gone(id, model)
+        }
+        _ => Ok(()),
+    };
+    verdict.err().unwrap_or_else(|| unexplained(error).about(format_args!("region {id}")))
 }

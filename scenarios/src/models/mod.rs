@@ -1,5 +1,6 @@
 //! What the checkers compare with. Nothing here reports a violation.
 
+mod downstream;
 mod formats;
 mod mock_op;
 mod mock_source;
@@ -15,8 +16,8 @@ use crashlab_core::change::Row;
 use crate::prelude::*;
 
 pub use self::{
-    formats::*, mock_op::*, mock_source::*, output::*, redo::*, region::*, scheduler::*, sink::*,
-    source::*,
+    downstream::*, formats::*, mock_op::*, mock_source::*, output::*, redo::*, region::*,
+    scheduler::*, sink::*, source::*,
 };
 
 /// A timestamp with a short name for messages. It is ordered as the timestamp is.

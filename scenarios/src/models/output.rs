@@ -8,7 +8,16 @@ pub struct FeedOutput {
     pub feed: String,
     pub id: String,
     pub start: Ts,
-    pub has_redo: bool,
+    pub target: Ts,
+    /// Empty once its keys have been deleted.
+    pub phase: String,
+    /// Whether `status` would say that a capture cannot write for it.
+    pub is_failing: bool,
+    /// Where its sink and its redo log are: each is the first segment of its objects' keys.
+    pub sink: String,
+    pub redo: Option<String>,
+    /// The sink's URI, with its parameters.
+    pub uri: String,
     /// Once the changefeed is removed, its redo log may be purged.
     pub removed: bool,
     /// The logs that it had then, and that have not been deleted since.
@@ -30,6 +39,28 @@ impl FeedOutput {
             .facts(self.start, Ts::MAX)
             .map(|(change, _)| change)
             .find(|c| !self.in_sink.contains(c))
+    }
+
+    /// Whether the store refuses its sink, and its redo log.
+    pub fn refusals(&self, store: &SimStore) -> [bool; 2] {
+        [Some(&self.sink), self.redo.as_ref()]
+            .map(|place| place.is_some_and(|place| store.refuses(place)))
+    }
+
+    /// What the owner has yet to record or let go of, once every checkpoint has reached `last`.
+    pub fn unsettled(&self, model: &SourceModel, last: Ts) -> Option<String> {
+        let (feed, has_slot) = (&self.feed, self.slot(model).is_some());
+        match &*self.phase {
+            "running" if self.stored < Some(last) => Some(format!("the sink's metadata of {feed}")),
+            "running" if !has_slot => Some(format!("{feed} to be marked as expired")),
+            "running" if self.is_failing => Some(format!("{feed} to stop being shown as failing")),
+            "running" => self.logs.keys().next().map(|log| format!("{log} to be collected")),
+            "finished" if self.stored != Some(self.target) || has_slot => {
+                Some(format!("{feed} to store its target ts and release its slot"))
+            }
+            _ => (self.removed && (has_slot || !self.doomed.is_empty()))
+                .then(|| format!("the slot and the redo logs of {feed} to go")),
+        }
     }
 
     pub fn slot<'a>(&self, model: &'a SourceModel) -> Option<&'a Slot> {

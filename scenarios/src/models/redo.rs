@@ -12,10 +12,8 @@ pub struct RedoModel {
     pub source: MockSource,
     /// The downstream has every row up to here.
     pub checkpoint: Ts,
-    /// The newest meta that the capture has been told is stored, and the checkpoint up to which it
-    /// has collected.
+    /// The newest meta that the capture has been told is stored.
     pub published: Meta,
-    pub collected: Ts,
     /// The meta that this life of the capture could publish, by the marks that it has been given.
     pub vouched: Option<Meta>,
     /// The newest meta that any check has seen in the store.

@@ -23,6 +23,8 @@ pub enum Existence {
 #[derive(Clone, Debug, Default)]
 pub struct RegionModel {
     pub existence: Existence,
+    /// The provider that it was created with.
+    pub provider: Option<Provider>,
     /// The writes that were acknowledged or seen, by entry id.
     pub entries: BTreeMap<EntryId, Write>,
     /// The writes that have had no answer, or an unknown one, since the last open.
@@ -43,11 +45,22 @@ pub struct WalModel {
     pub last_write: WriteId,
     /// Each region's epoch, which rises whenever an open or a drop settles what it holds.
     pub epochs: BTreeMap<RegionId, u64>,
+    /// When the workload last began to close each region, and the log.
+    pub closed_at: BTreeMap<RegionId, Duration>,
+    pub log_closed_at: Option<Duration>,
+    /// How many writes and flushes on each region's handle have begun, and have neither succeeded
+    /// nor been refused.
+    pub unsettled_calls: BTreeMap<RegionId, u32>,
 }
 
 impl WalModel {
     pub fn region(&mut self, id: RegionId) -> &mut RegionModel {
         self.regions.entry(id).or_default()
+    }
+
+    /// Whether a call other than the one that asks has had no definite answer.
+    pub fn may_be_in_doubt(&self, id: RegionId) -> bool {
+        self.unsettled_calls.get(&id).is_some_and(|calls| *calls > 1)
     }
 
     /// Notes the entries that rot in the log's tail may take.

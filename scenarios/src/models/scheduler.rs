@@ -23,6 +23,8 @@ pub struct SchedulerModel {
     /// By changefeed.
     pub downstreams: BTreeMap<String, Downstream>,
     pub pipelines_started: u64,
+    /// How many rows have been written downstream, repeats included.
+    pub writes: u64,
     /// The nodes whose next table will fail.
     pub failing: BTreeSet<u8>,
 }
@@ -31,7 +33,15 @@ impl SchedulerModel {
     pub fn new(tables: u8) -> Self {
         let catalogs = [(Ts(0), (1..=tables).map(|table| TableId(table.into())).collect())].into();
         let (rows, downstreams, failing) = Default::default();
-        Self { now: FIRST_TS, rows, catalogs, downstreams, pipelines_started: 0, failing }
+        Self {
+            now: FIRST_TS,
+            rows,
+            catalogs,
+            downstreams,
+            pipelines_started: 0,
+            writes: 0,
+            failing,
+        }
     }
 
     pub fn catalog(&self, ts: Ts) -> Catalog {

@@ -64,8 +64,27 @@ impl Slot {
     }
 }
 
+/// What a data node's process has been through.
+#[derive(Clone, Debug, Default)]
+pub struct DataNodeStatus {
+    pub name: String,
+    /// `None` while it is down or starting.
+    pub serving_since: Option<Duration>,
+    /// When it first began to serve, by which time it had registered.
+    pub first_served: Option<Duration>,
+    /// When it last met an excused error.
+    pub failed_at: Option<Duration>,
+    /// It refuses to read a damaged file.
+    pub damaged: bool,
+    /// Its process trims its log as far as it can.
+    pub trims_log: bool,
+}
+
 #[derive(Debug, Default)]
 pub struct SourceModel {
+    pub nodes: BTreeMap<NodeId, DataNodeStatus>,
+    /// The data node whose process holds the meta store, if one does.
+    pub meta_host: Option<NodeId>,
     /// Every timestamp that the timestamp oracle has given.
     pub stamps: Vec<Ts>,
     pub tables: BTreeMap<TableId, Table>,
@@ -125,6 +144,27 @@ impl SourceModel {
                 .unwrap_or(slot.checkpoint)
         };
         self.slots.iter().map(|(name, slot)| (passed(slot), name.as_str())).min()
+    }
+
+    pub fn has_gained_a_node(&self, table: TableId) -> bool {
+        self.tables
+            .get(&table)
+            .is_some_and(|table| table.nodes.iter().any(|(_, at)| *at > table.created))
+    }
+
+    /// Whether a table has a part on a data node that refuses to read a damaged file.
+    pub fn is_damaged(&self, table: TableId) -> bool {
+        let mut nodes = self.tables.get(&table).into_iter().flat_map(|table| &table.nodes);
+        nodes.any(|(node, _)| self.nodes.get(node).is_some_and(|node| node.damaged))
+    }
+
+    /// Whether a table of this name has been created, altered or dropped after `ts`.
+    pub fn has_changed_since(&self, name: &TableName, ts: Ts) -> bool {
+        self.tables.values().filter(|table| table.name == name.table).any(|table| {
+            let changes =
+                table.nodes.iter().map(|(_, at)| *at).chain(table.added.iter().map(|(at, _)| *at));
+            changes.chain(table.dropped).any(|at| at > ts)
+        })
     }
 
     /// The tables that exist at `ts`.

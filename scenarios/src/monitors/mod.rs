@@ -3,6 +3,7 @@
 
 mod binlog;
 mod output;
+mod phases;
 mod pipeline;
 mod redo;
 mod region;
@@ -13,7 +14,8 @@ mod source;
 use crate::prelude::*;
 
 pub use self::{
-    binlog::*, output::*, pipeline::*, redo::*, region::*, schedule::*, sink::*, source::*,
+    binlog::*, output::*, phases::*, pipeline::*, redo::*, region::*, schedule::*, sink::*,
+    source::*,
 };
 
 /// Observes each change to a store. A violation says who made the change.

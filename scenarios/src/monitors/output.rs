@@ -1,10 +1,10 @@
 //! Follows one changefeed's sink and redo log: each object as it lands, what each watermark covers,
 //! and what recovery from the objects alone would give.
 
-use crashlab_core::redo::{Changefeed, Event, FileName, apply, decode_file};
+use crashlab_core::redo::Changefeed;
 use crashlab_core::sink::Consumer;
 
-use super::observe_metadata;
+use super::{apply_strictly, observe_metadata};
 use crate::checkers::*;
 use crate::models::*;
 use crate::prelude::*;
@@ -73,16 +73,16 @@ pub fn observe_redo(
     if change.after.is_none() {
         output.doomed.remove(path);
     }
-    let (Ok(Some(name)), Some(data)) = (FileName::parse(path), change.after) else { return Ok(()) };
-    let mut changes = Vec::new();
-    // A file whose staged copy rotted counts for nothing.
-    for event in decode_file(&name, data).unwrap_or_default() {
-        let Event::Row(row) = event else { continue };
-        let (old, new) = row.change.images();
+    let (Some(name), Some(data)) = (LogName::parse(path), change.after) else { return Ok(()) };
+    let ((events, is_whole), mut changes) = (logged_events(&name, data), Vec::new());
+    if !is_whole || events.iter().map(|event| event.commit_ts).max() != Some(name.ts) {
+        return Err(no_phantom::malformed(change, "whole frames, up to the ts in its name"));
+    }
+    for LoggedEvent { commit_ts: ts, row, .. } in events.into_iter().filter(|_| name.holds_rows) {
         let malformed = || no_phantom::malformed(change, "rows that begin with `id` and `v`");
-        let (key, text) = new.or(old).and_then(|row| key_and_text(row)).ok_or_else(malformed)?;
-        let logged = KeyChange { ts: row.commit_ts, table: row.table, key };
-        super::source::observe_change(model, logged, new.map(|_| &*text), None)?;
+        let LoggedRow { table, key, text } = row.ok_or_else(malformed)?;
+        let logged = KeyChange { ts, table, key };
+        super::source::observe_change(model, logged, text.as_deref(), None)?;
         changes.push(logged);
     }
     output.logs.insert(path.to_owned(), changes);
@@ -98,15 +98,14 @@ fn observe_redo_meta(
     output.metas.remove(path);
     if let Some(data) = change.after {
         let malformed = || no_phantom::malformed(change, "two timestamps from byte 16 on");
-        let field = |at| number(data, at, 8).map(Ts).ok_or_else(malformed);
-        output.metas.insert(path.to_owned(), Meta { checkpoint: field(16)?, resolved: field(24)? });
+        output.metas.insert(path.to_owned(), parse_meta(data).ok_or_else(malformed)?);
     }
-    let (merged, at) = (output.metas.values().copied().reduce(Meta::merge), |ts| model.at(ts));
+    let (merged, at) = (output.metas.values().copied().reduce(highest), |ts| model.at(ts));
     if let Some(before) = output.meta.filter(|_| !output.removed) {
         watermark_monotonic::check_redo_meta(before, merged.unwrap_or_default(), at)?;
     }
-    let highest = output.meta.into_iter().chain(merged).reduce(Meta::merge);
-    if let Some(Meta { checkpoint, resolved }) = highest.filter(|_| highest != output.meta) {
+    let newest = output.meta.into_iter().chain(merged).reduce(highest);
+    if let Some(Meta { checkpoint, resolved }) = newest.filter(|_| newest != output.meta) {
         change.world.publish(format_args!("{} redo meta", output.feed), model.ordinal(resolved));
         watermark_order::check(
             "a redo checkpoint",
@@ -116,38 +115,39 @@ fn observe_redo_meta(
         )?;
         watermark_order::check("the redo meta", at(resolved), "the source", at(model.now()))?;
     }
-    output.meta = highest;
+    output.meta = newest;
     Ok(())
 }
 
-/// Runs the core's consumer on the objects under `uri`, and then applies the redo log on top.
+/// Runs the core's consumer on the sink, and then applies the redo log on top.
 pub fn observe_recovery(
     model: &SourceModel,
     output: &FeedOutput,
     options: &SinkOptions,
     objects: &Objects,
-    uri: &str,
 ) -> Verdict {
-    let part = |kind| {
-        let prefix = format!("{uri}/{kind}/");
+    let part = |place: &str| {
+        let prefix = format!("{place}/");
         let strip = |key: &ObjectKey| ObjectKey::new(&key.as_str()[prefix.len()..]).ok();
         let under = objects.under(&prefix);
         Objects(under.filter_map(|(key, data)| Some((strip(key)?, data.clone()))).collect())
     };
     let mut consumer = Consumer::new(options.clone()).map_err(recoverable::failed)?;
-    let caught_up = recoverable::at_once(consumer.catch_up(&part("sink")))?;
+    let caught_up = recoverable::at_once(consumer.catch_up(&part(&output.sink)))?;
     if let Some(checkpoint) = caught_up.map_err(recoverable::failed)? {
         let may_be_ddl = model.facts(checkpoint.previous(), checkpoint).next().is_none();
         let difference = |ts| model.difference(output.start, ts, consumer.replica());
         table_order::check_consumer(model.at(checkpoint), may_be_ddl, difference)?;
     }
-    if output.meta.is_none() || output.removed {
+    let Some((meta, redo)) = output.meta.zip(output.redo.as_ref()).filter(|_| !output.removed)
+    else {
         return Ok(());
-    }
+    };
     let changefeed = Changefeed::new(&output.id, &output.feed).map_err(recoverable::failed)?;
-    let mut replica = consumer.replica().clone();
-    let applied = recoverable::at_once(apply(&part("redo"), &changefeed, &mut replica))?;
-    let resolved = applied.map_err(recoverable::failed)?.resolved;
+    let (start, resolved) = ((meta, consumer.replica().clone()), meta.resolved);
+    let frugal = model.ordinal(resolved).is_multiple_of(4);
+    let replica =
+        apply_strictly(&part(redo), &changefeed, start, frugal)?.map_err(recoverable::failed)?;
     let difference = model.difference(output.start, resolved, &replica);
     redo_covers_watermark::check_applied(model.at(resolved), difference)
 }

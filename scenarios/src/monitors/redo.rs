@@ -1,14 +1,17 @@
 //! Recovers a snapshot of a redo log with the core's reader and `apply`, for the checkers.
 
-use crashlab_core::redo::{Changefeed, Event, LogKind, Reader, apply, read_meta};
-use futures_util::FutureExt;
+use crashlab_core::change::Replica;
+use crashlab_core::redo::{Changefeed, Event, LogKind, Reader, apply_with_budget, read_meta};
 
 use crate::checkers::*;
-use crate::excuses::{explain_redo_file_error, rot_took_commit};
-use crate::models::{REDO_DIR, RedoModel, at, changefeed, redo_files};
+use crate::excuses::{DAMAGED_FILE, ROTTEN_TAIL, explain_redo_file_error, rot_took_commit};
+use crate::models::{
+    REDO_DIR, RedoModel, StrictDownstream, at, changefeed, highest, redo_files, stored_meta,
+};
 use crate::prelude::*;
 
 const FRUGAL_BUDGET: usize = 4_000;
+const AMPLE_BUDGET: usize = 1 << 28;
 
 /// How to recover a snapshot.
 #[derive(Clone, Copy, Default)]
@@ -23,11 +26,11 @@ pub fn observe_redo_store(state: &mut RedoModel, change: ObjectChange<'_>) -> Ve
     let ObjectChange { world, objects, key, after, .. } = change;
     // A new log breaks nothing until a meta relies on it. Nor does a meta that comes or goes
     // without moving the merged one.
-    let merged = || read_meta(objects, &changefeed().ok()?).now_or_never()?.ok();
     let is_new_log = key.as_str().ends_with(".log") && after.is_some();
-    if !(is_new_log || key.as_str().ends_with(".meta") && merged() == Some(state.seen)) {
+    if !(is_new_log || key.as_str().ends_with(".meta") && stored_meta(objects) == Some(state.seen))
+    {
         let meta = observe_redo_objects(world, state, objects, None, Recovery::default())?;
-        state.seen = state.seen.merge(meta);
+        state.seen = highest(state.seen, meta);
     }
     Ok(())
 }
@@ -39,7 +42,7 @@ pub fn observe_redo_disk(world: &World, state: &RedoModel, disk: &Disk, how: Rec
         match disk.mount().read(format!("{REDO_DIR}/{key}")) {
             Ok(bytes) => _ = objects.0.insert(key, bytes.into()),
             Err(error) => {
-                world.excuse(format_args!("{key}: {error}"));
+                world.accept(DAMAGED_FILE, format_args!("{key}: {error}"));
                 return Ok(());
             }
         }
@@ -55,22 +58,22 @@ pub fn observe_redo_objects(
     disk: Option<&Disk>,
     how: Recovery,
 ) -> Verdict<Meta> {
-    let (source, earlier) = (&state.source, state.published.merge(state.seen));
+    let (source, earlier) = (&state.source, highest(state.published, state.seen));
     let refused = |error| match error {
         RedoError::NoMeta if earlier == Meta::default() => Ok(Meta::default()),
         RedoError::File(cause)
             if disk.is_some_and(|disk| explain_redo_file_error(disk, &cause).is_some()) =>
         {
-            world.excuse(cause);
+            world.accept(DAMAGED_FILE, cause);
             Ok(Meta::default())
         }
         error => Err(recoverable::failed(error)),
     };
     let changefeed = changefeed().map_err(unexplained)?;
-    let stored = match recoverable::at_once(read_meta(objects, &changefeed))? {
-        Ok(stored) => stored,
-        Err(error) => return refused(error),
-    };
+    if let Err(error) = recoverable::at_once(read_meta(objects, &changefeed))? {
+        return refused(error);
+    }
+    let stored = stored_meta(objects).unwrap_or_default();
     watermark_monotonic::check_redo_meta(earlier, stored, at)?;
     let meta @ Meta { checkpoint, resolved } = how.claimed.unwrap_or(stored);
     watermark_order::check("the redo meta", at(resolved), "the source", at(source.now))?;
@@ -80,7 +83,7 @@ pub fn observe_redo_objects(
         Err(error) => return refused(error),
     };
     if !missing.is_empty() && missing.iter().all(|event| rot_took_commit(state, disk, event.ts)) {
-        world.excuse("rot cut an open log short");
+        world.accept(ROTTEN_TAIL, "rot cut an open log short");
         return Ok(Meta::default());
     }
     redo_covers_watermark::check_none_missing(meta, &missing, objects)?;
@@ -91,13 +94,30 @@ pub fn observe_redo_objects(
     // The downstream may be anywhere from just before a DDL at the checkpoint to the next DDL.
     let next_ddl = source.ddls.iter().map(|ddl| ddl.commit_ts()).find(|ts| *ts >= checkpoint);
     let furthest = next_ddl.map_or(resolved, |ts| ts.previous().min(resolved));
-    let mut replica =
-        source.replica_at(if resolved.millis() % 2 == 0 { checkpoint } else { furthest });
-    if let Err(error) = recoverable::at_once(apply(objects, &changefeed, &mut replica))? {
-        return refused(error);
+    let replica = source.replica_at(if resolved.millis() % 2 == 0 { checkpoint } else { furthest });
+    match apply_strictly(objects, &changefeed, (stored, replica), how.frugal)? {
+        Ok(replica) => {
+            let difference = source.difference(resolved, &replica);
+            redo_covers_watermark::check_applied(at(resolved), difference).map(|()| meta)
+        }
+        Err(error) => refused(error),
     }
-    redo_covers_watermark::check_applied(at(resolved), source.difference(resolved, &replica))?;
-    Ok(meta)
+}
+
+/// Runs the core's `apply` on a downstream that starts as `replica`. The objects hold `stored`.
+pub fn apply_strictly(
+    objects: &Objects,
+    changefeed: &Changefeed,
+    (stored, replica): (Meta, Replica),
+    frugal: bool,
+) -> Verdict<Result<Replica, RedoError>> {
+    let budget = if frugal { FRUGAL_BUDGET } else { AMPLE_BUDGET };
+    let mut downstream = StrictDownstream::new(replica);
+    match recoverable::at_once(apply_with_budget(objects, changefeed, &mut downstream, budget))? {
+        Ok(used) => redo_covers_watermark::check_meta_used(stored, used, downstream.flushed)?,
+        Err(error) => return Ok(Err(error)),
+    }
+    Ok(Ok(downstream.replica))
 }
 
 async fn read_events(

@@ -2,7 +2,7 @@
 //! the published watermarks. Each scenario checks what those cover.
 
 use crate::checkers::{about, single_writer, watermark_monotonic, watermark_order};
-use crate::models::{CAPTURE_PREFIX, Holder, Publication, captures, json_at, tables_in, ts_field};
+use crate::models::{Holder, Publication, capture_key, captures, json_at, tables_in, ts_field};
 use crate::prelude::*;
 
 /// What earlier revisions showed.
@@ -34,7 +34,7 @@ impl ScheduleMonitor {
         let MetaChange { world, state: meta, author, changes, .. } = change;
         let (mut scheduled, mut published, mut gained) = (None, None, Vec::new());
         for (key, stored) in &changes.keys {
-            let Some(key) = key.strip_prefix(CAPTURE_PREFIX) else { continue };
+            let Some(key) = capture_key(key) else { continue };
             match *key.split('/').collect::<Vec<_>>() {
                 ["capture", _] => {
                     let owner = captures(meta).into_iter().next();

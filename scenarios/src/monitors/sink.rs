@@ -1,11 +1,16 @@
 //! Follows the store of the `sink` scenario. Of each data file it reads the keys, their order and
 //! one column; the consumer's tables are compared in full elsewhere.
 
-use crashlab_core::sink::Atomicity;
+use std::time::UNIX_EPOCH;
+
+use crashlab_core::sink::{Atomicity, DateSeparator};
 
 use crate::checkers::*;
+use crate::excuses::EXPIRED_FILES;
 use crate::models::*;
 use crate::prelude::*;
+
+const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
 pub struct SinkMonitor {
     options: SinkOptions,
@@ -15,17 +20,37 @@ pub struct SinkMonitor {
     complete: BTreeMap<TableId, Ts>,
     /// What `metadata` says.
     pub checkpoint: Option<Ts>,
+    /// Old files have been deleted, so the rest no longer make up the tables.
+    pub has_expired: bool,
 }
 
 impl SinkMonitor {
     pub fn new(options: SinkOptions) -> Self {
-        Self { options, files: BTreeMap::new(), complete: BTreeMap::new(), checkpoint: None }
+        let (files, complete) = Default::default();
+        Self { options, files, complete, checkpoint: None, has_expired: false }
     }
 
     /// Observes that `claim`, such as a checkpoint, calls a table stored up to `ts`.
     pub fn covers(&self, source: &MockSource, table: TableId, ts: Ts, claim: &str) -> Verdict {
+        if self.has_expired {
+            return Ok(());
+        }
         let complete = self.complete.get(&table).copied().unwrap_or_default();
         checkpoint_covered::check_table(source, table, complete, claim, ts)
+    }
+
+    /// Whether a key lies in the directory of a day that the sink is set to delete by now.
+    fn is_expired(&self, key: &ObjectKey) -> bool {
+        let days = self.options.file_expiration_days;
+        let (Some(checkpoint), DateSeparator::Day, 1..) =
+            (self.checkpoint, self.options.date_separator, days)
+        else {
+            return false;
+        };
+        let kept_from = UNIX_EPOCH + Duration::from_millis(checkpoint.millis()) - DAY * days;
+        let kept_from = humantime::format_rfc3339(kept_from).to_string();
+        let is_day = |segment: &&str| segment.len() == 10 && segment.matches('-').count() == 2;
+        key.as_str().split('/').find(is_day).is_some_and(|day| day < &kept_from[..10])
     }
 
     pub fn observe(&mut self, source: &MockSource, change: ObjectChange<'_>) -> Verdict {
@@ -42,6 +67,12 @@ impl SinkMonitor {
                 tables()
                     .try_for_each(|table| self.covers(source, table, now, "the sink's metadata"))
             }
+            _ if after.is_none() && self.is_expired(key) => {
+                change.world.accept(EXPIRED_FILES, format_args!("{key} has expired"));
+                self.has_expired = true;
+                Ok(())
+            }
+            _ if self.has_expired && after.is_some() => Ok(()),
             (directory, "CDC.index") => {
                 let name = after.and_then(|data| str::from_utf8(data).ok()?.strip_suffix('\n'));
                 let file = directory

@@ -7,8 +7,6 @@ use crate::checkers::{acked_durable, no_phantom, slot_safe, watermark_monotonic}
 use crate::models::{Attempt, Fact, KeyChange, Slot, SourceModel, Table, text_of};
 use crate::prelude::*;
 
-const PREFIX: &str = "crashlab/source/v1/";
-
 fn ts(value: &Value) -> Ts {
     Ts(value.as_u64().unwrap_or_default())
 }
@@ -22,7 +20,7 @@ pub fn observe_source_keys(
     let (MetaChange { author, changes, .. }, now) = (change, change.world.now());
     let mut slot_changed = false;
     for (key, stored) in &changes.keys {
-        let Some(key) = key.strip_prefix(PREFIX) else { continue };
+        let Some((_, key)) = key.split_once("/source/v1/") else { continue };
         let value = stored.as_ref().and_then(|stored| serde_json::from_slice(&stored.value).ok());
         match (key.split_once('/').unwrap_or((key, "")), value.unwrap_or(Value::Null)) {
             (("oracle", _), stamp) => {

@@ -1,8 +1,9 @@
 //! One folder a scenario: its plan and its driver. Drivers only pass observations to checkers.
 
-/// Declares a scenario's `Settings`, each with the default that a saved case may leave out.
+/// Declares a scenario's `Settings`. Each has the default that a saved case may leave out, and after
+/// the arrow the strategy that draws it.
 macro_rules! settings {
-    ($($(#[$doc:meta])* $name:ident: $type:ty = $default:expr,)*) => {
+    ($($(#[$doc:meta])* $name:ident: $type:ty = $default:expr => $drawn:expr,)*) => {
         #[derive(Clone, Debug, Serialize, Deserialize)]
         #[serde(default, deny_unknown_fields)]
         pub struct Settings {
@@ -13,6 +14,18 @@ macro_rules! settings {
             fn default() -> Self {
                 Self { $($name: $default,)* }
             }
+        }
+
+        pub fn settings() -> impl Strategy<Value = Settings> {
+            let settings = Just(Settings::default()).boxed();
+            $(
+                let set = |(mut settings, value): (Settings, $type)| {
+                    settings.$name = value;
+                    settings
+                };
+                let settings = (settings, $drawn).prop_map(set).boxed();
+            )*
+            settings
         }
     };
 }
@@ -43,6 +56,9 @@ macro_rules! from_plan {
 
 pub mod binlog;
 pub mod faulty_files;
+pub mod local;
+#[cfg(test)]
+mod options_drawn;
 pub mod pipeline;
 pub mod redo;
 pub mod scheduler;

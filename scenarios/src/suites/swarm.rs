@@ -6,6 +6,10 @@ use std::fmt::Debug;
 use proptest::prelude::*;
 use proptest::strategy::Union;
 
+/// One seed in this many has ten times the longest of the usual lists, which reaches the limits
+/// that count operations.
+const LONG_LISTS: u32 = 500;
+
 /// A list of tens to hundreds of operations. The first kind is in every mix; each other is absent,
 /// at its given weight, or at four times that.
 pub fn operations<Op: Debug + 'static>(
@@ -20,7 +24,8 @@ pub fn operations_up_to<Op: Debug + 'static>(
     kinds: Vec<(u32, BoxedStrategy<Op>)>,
 ) -> impl Strategy<Value = Vec<Op>> {
     let factors = prop::collection::vec(prop::sample::select(&[0, 1, 1, 4][..]), kinds.len());
-    let length = prop::sample::select(lengths);
+    let long = 10 * lengths.iter().max().copied().unwrap_or_default();
+    let length = prop_oneof![LONG_LISTS - 1 => prop::sample::select(lengths), 1 => Just(long)];
     (factors, length).prop_flat_map(move |(mut factors, length)| {
         factors[0] = factors[0].max(1);
         let mix = kinds
@@ -35,6 +40,26 @@ pub fn operations_up_to<Op: Debug + 'static>(
 /// One of these values.
 pub fn one_of<T: Clone + Debug + 'static>(values: &'static [T]) -> impl Strategy<Value = T> {
     prop::sample::select(values)
+}
+
+/// True in one seed of `seeds`.
+pub fn one_in(seeds: u32) -> impl Strategy<Value = bool> {
+    (0..seeds).prop_map(|drawn| drawn == 0)
+}
+
+/// Whether a seed runs the core with its default options.
+pub fn shipped() -> impl Strategy<Value = bool> {
+    one_in(12)
+}
+
+/// The deadline of a storage call, in seconds: below a lease, between the two leases, and the default.
+pub fn store_deadline_s() -> impl Strategy<Value = u16> {
+    one_of(&[1, 1, 1, 1, 1, 5, 5, 300])
+}
+
+/// The least time that a call to an object store takes. S3 takes 100 ms and more.
+pub fn store_latency_ms() -> impl Strategy<Value = u8> {
+    one_of(&[0, 0, 0, 0, 0, 0, 0, 100])
 }
 
 /// Makes each of these kinds of operation a variant of a scenario's own type.

@@ -1,9 +1,7 @@
 //! Says in a few words what the core's objects, records and messages hold, for traces and
 //! explanations. No verdict rests on these. `docs/formats.md` has the layouts.
 
-use crashlab_core::redo::{Event, FileName, decode_file};
-
-use super::number;
+use super::{LogName, logged_events, number};
 use crate::prelude::*;
 
 /// An envelope begins with a magic, a version and a length.
@@ -12,8 +10,8 @@ const ENVELOPE_HEAD: usize = 16;
 /// `name` is the data's key or its receiver, and `show` gives a timestamp's name in the scenario.
 pub fn describe<T: Display>(name: &str, data: &[u8], show: impl Fn(Ts) -> T) -> Option<String> {
     let file = name.rsplit('/').next()?;
-    if let Ok(Some(log)) = FileName::parse(file) {
-        return Some(describe_redo_log(&log, &Bytes::copy_from_slice(data), show));
+    if let Some(log) = LogName::parse(file) {
+        return Some(describe_redo_log(&log, data, show));
     }
     match data {
         [b'C', b'L', ..] => describe_envelope(data, &show),
@@ -27,15 +25,15 @@ pub fn describe<T: Display>(name: &str, data: &[u8], show: impl Fn(Ts) -> T) -> 
 }
 
 pub fn describe_redo_log<T: Display>(
-    name: &FileName,
-    data: &Bytes,
+    name: &LogName<'_>,
+    data: &[u8],
     show: impl Fn(Ts) -> T,
 ) -> String {
-    let events = match decode_file(name, data) {
-        Ok(events) => events,
-        Err(_) => return format!("{} B that are damaged", data.len()),
-    };
-    let commits = || events.iter().map(Event::commit_ts);
+    let (events, is_whole) = logged_events(name, data);
+    if name.sealed && !is_whole {
+        return format!("{} B that are damaged", data.len());
+    }
+    let commits = || events.iter().map(|event| event.commit_ts);
     match commits().min().zip(commits().max()) {
         None => "no event".to_owned(),
         Some((only, _)) if events.len() == 1 => format!("1 event at {}", show(only)),

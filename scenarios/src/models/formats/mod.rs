@@ -2,10 +2,11 @@
 
 mod capture_keys;
 mod descriptions;
+mod redo_file;
 mod sink_file;
 mod wal_segment;
 
-pub use self::{capture_keys::*, descriptions::*, sink_file::*, wal_segment::*};
+pub use self::{capture_keys::*, descriptions::*, redo_file::*, sink_file::*, wal_segment::*};
 
 /// A little-endian number of `width` bytes.
 pub fn number(bytes: &[u8], at: usize, width: usize) -> Option<u64> {

@@ -6,22 +6,26 @@ use crashlab_core::binlog::{Mode, Reader, ReaderOptions, SlotName, Source, Start
 use super::plan::Settings;
 use super::{State, Subscription, consumer_name};
 use crate::checkers::about;
-use crate::excuses::excuse_reader_error;
+use crate::excuses::{Call, excuse_reader_error, is_outage};
 use crate::fixtures::source::RealSource;
 use crate::monitors::{observe_batch, observe_slots};
 use crate::prelude::*;
+
+const QUEUE_DELAY: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct ConsumerProcess {
     pub number: u8,
     pub settings: Settings,
+    pub meta: SimMeta,
     pub source: RealSource,
     pub shared: SharedState<State>,
 }
 
 impl ConsumerProcess {
     pub async fn run_process(self, env: SimEnv) -> Verdict {
-        let (source, mut options) = (self.source.client_on(&env), self.settings.reader());
+        let (source, mut options) =
+            (self.source.client_on(&self.meta, &env), self.settings.reader());
         let current =
             |state: &State| state.subscriptions.get(&self.number).filter(|w| !w.suspended).cloned();
         loop {
@@ -39,14 +43,21 @@ impl ConsumerProcess {
             env.world().note_about(&subject, format_args!("the reader fails: {error}"));
             self.shared.lock().errors.insert(self.number, error.to_string());
             let has_slot = self.source.model.lock().slots.contains_key(&wanted.slot);
-            let verdict = excuse_reader_error(&self.source.model.lock(), &wanted.slot, &error);
+            let (call, of) = (
+                Call::reported(&env, self.source.topology.source().deadline),
+                (wanted.table, &*wanted.slot),
+            );
+            // The error has waited in the reader's queue, behind batches that take time to store.
+            let call = call.earlier(QUEUE_DELAY);
+            let verdict =
+                excuse_reader_error(&call, &self.source.model.lock(), of, &options, &error);
             verdict.map_err(about(subject))?;
             match error {
                 SourceError::TooFewTasks { nodes, .. } => options.mode = Mode::Parallel(nodes),
                 SourceError::NoSlot(_) | SourceError::NotRetained { .. } if !has_slot => {
                     self.shared.update(|state| state.renew(self.number, &wanted));
                 }
-                _ if error.is_outage() => env.sleep(Duration::from_millis(50)).await,
+                _ if is_outage(&error) => env.sleep(Duration::from_millis(50)).await,
                 _ => {}
             }
         }
@@ -67,8 +78,10 @@ impl ConsumerProcess {
         if !self.shared.lock().downstreams.contains_key(&wanted.slot) {
             let start = wanted.from_floor.then(|| self.source.model.lock().floor);
             match source.register_slot(&name, Some(wanted.table), start).await {
+                Ok(_) => {}
                 // An earlier try has landed.
-                Ok(_) | Err(SourceError::Refused(_)) => {}
+                Err(SourceError::Refused(_))
+                    if self.source.model.lock().slots.contains_key(&wanted.slot) => {}
                 Err(error) => return Err(error),
             }
             self.shared.lock().downstreams.entry(wanted.slot.clone()).or_default();
@@ -88,6 +101,13 @@ impl ConsumerProcess {
         let (table, settings) = (wanted.table, &self.settings);
         let stored = self.shared.lock().downstreams.get(&wanted.slot).map(|d| d.positions.clone());
         let positions = stored.filter(|_| settings.specified).unwrap_or_default();
+        // No batch may reach below these. The slot can only rise before the reader reads it.
+        let mut passed: BTreeMap<NodeId, Ts> = {
+            let model = self.source.model.lock();
+            let of_slot = |node| model.slots.get(&wanted.slot).map(|slot| slot.checkpoint_on(node));
+            let start = |node: &NodeId| positions.get(node).copied().or(of_slot(*node));
+            model.nodes.keys().map(|node| (*node, start(node).unwrap_or_default())).collect()
+        };
         let start = Start::Slot(SlotName::new(&wanted.slot)?, positions);
         let mut reader = Reader::start(source.clone(), table, start, options.clone()).await?;
         let nodes: Vec<u64> = reader.positions().keys().map(|node| node.0).collect();
@@ -96,11 +116,10 @@ impl ConsumerProcess {
         loop {
             let mut volatile = Vec::new();
             for _ in 0..settings.flush_batches.max(1) {
-                let before = reader.positions().clone();
                 let batch = reader.next().await?;
-                let after = before.get(&batch.node).copied().unwrap_or_default();
+                let after = passed.insert(batch.node, batch.through).unwrap_or_default();
                 let model = &mut self.source.model.lock();
-                match observe_batch(model, table, after, settings.selective, batch) {
+                match observe_batch(model, table, after, !options.columns.is_empty(), batch) {
                     Ok(changes) => volatile.extend(changes),
                     Err(violation) => return Ok(violation),
                 }

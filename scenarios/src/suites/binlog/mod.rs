@@ -2,17 +2,23 @@
 //! through slots. Only what the consumers store is a model.
 
 mod consumer;
-mod plan;
+pub(super) mod plan;
 
 use crashlab_core::binlog;
 
 use crate::checkers::{CHECKPOINT_COVERED, SLOT_SAFE, TABLE_ORDER, acked_durable};
 use crate::fixtures::source::{self, RealSource};
+use crate::fixtures::{STANDSTILL, check_at_rest, meta_faults};
 use crate::models::{Delivered, SourceModel};
 use crate::monitors::observe_slots;
 use crate::prelude::*;
 use consumer::ConsumerProcess;
 use plan::{CONSUMERS, Op, Settings};
+
+/// At rest a consumer has its main task, and at most one of its reader for each data node.
+const TASKS_AT_REST: usize = 4;
+/// It still follows the timestamps that the data nodes take.
+const CALLS_AT_REST: u32 = 300;
 
 /// What a consumer should be doing.
 #[derive(Clone, PartialEq)]
@@ -27,6 +33,9 @@ struct Subscription {
 struct State {
     subscriptions: BTreeMap<u8, Subscription>,
     slots_named: u64,
+    suspensions: u64,
+    /// Readers follow every data node, and not only those of their table.
+    reads_every_node: bool,
     /// By slot.
     downstreams: BTreeMap<String, Delivered>,
     /// Each consumer's latest error.
@@ -48,8 +57,38 @@ impl State {
         }
     }
 
+    /// The subscriptions that must go on: they are not suspended, and read no damaged data node.
+    fn sound<'a>(
+        &'a self,
+        model: &'a SourceModel,
+    ) -> impl Iterator<Item = (&'a u8, &'a Subscription)> {
+        let is_blocked = move |table| match self.reads_every_node {
+            true => model.nodes.values().any(|node| node.damaged),
+            false => model.is_damaged(table),
+        };
+        self.subscriptions
+            .iter()
+            .filter(move |(_, wanted)| !wanted.suspended && !is_blocked(wanted.table))
+    }
+
+    /// The oldest change that each consumer lacks.
+    fn waiting(&self, model: &SourceModel) -> Vec<String> {
+        let oldest = |(_, Subscription { slot, table, .. }): (_, &Subscription)| {
+            let (start, delivered) = (model.slots.get(slot)?.start, self.downstreams.get(slot)?);
+            let mut owed = model.facts(start, Ts::MAX).map(|(change, _)| change);
+            let change =
+                owed.find(|change| change.table == *table && !delivered.changes.contains(change))?;
+            Some(format!(
+                "{}, for {slot} after {} pauses",
+                model.describe(*change),
+                self.suspensions
+            ))
+        };
+        self.sound(model).filter_map(oldest).collect()
+    }
+
     fn unsettled(&self, model: &SourceModel, last: Ts) -> Option<String> {
-        self.subscriptions.iter().find_map(|(consumer, Subscription { slot, .. })| {
+        self.sound(model).find_map(|(consumer, Subscription { slot, .. })| {
             let complete = self.downstreams.get(slot).map(|d| d.complete).unwrap_or_default();
             let error = self.errors.get(consumer).map_or("none", String::as_str);
             (complete < last).then(|| {
@@ -77,7 +116,7 @@ impl Scenario for Binlog {
     fn about() -> About {
         let summary = "Data nodes and their readers: slots, retention, both modes and added nodes";
         // Nothing here watches the meta store.
-        let mut meta_faults = FaultKind::META_STORE.to_vec();
+        let mut meta_faults = meta_faults();
         meta_faults.retain(|kind| ![FaultKind::WatchLag, FaultKind::MetaCompaction].contains(kind));
         source::declare(
             About::new("binlog", summary).invariants(&[CHECKPOINT_COVERED, TABLE_ORDER]),
@@ -88,7 +127,8 @@ impl Scenario for Binlog {
         .bug(binlog::NODE_LIST_CACHED, CHECKPOINT_COVERED)
         .bug(binlog::CONFIRMS_BEFORE_DURABLE, SLOT_SAFE)
         .tick(Duration::from_millis(50))
-        .timeout(source::DEADLINE)
+        .timeout(Duration::from_secs(1))
+        .long_outages(200)
         .test_seeds(300)
     }
 
@@ -103,19 +143,24 @@ impl Scenario for Binlog {
     }
 
     async fn run(world: World, settings: Settings, workload: Workload<Op>) -> Verdict {
-        let (meta, shared) = (SimMeta::new(&world, "meta"), SharedState::new(State::default()));
+        let state =
+            State { reads_every_node: !settings.reader().redistribution, ..State::default() };
+        let (meta, shared) = (SimMeta::new(&world, "meta"), SharedState::new(state));
         let (source, _nodes) = RealSource::start(&world, &meta, settings.topology(), {
             let shared = shared.clone();
             move |model| observe_slots(model, &shared.lock().downstreams)
         });
         for number in 1..=CONSUMERS {
             let (settings, source, shared) = (settings.clone(), source.clone(), shared.clone());
-            let process = ConsumerProcess { number, settings, source, shared };
+            let process = ConsumerProcess { number, settings, meta: meta.clone(), source, shared };
             world.node(&consumer_name(number)).host(move |env| process.clone().run_process(env));
         }
 
+        watch_progress(&world, &settings, &source, &shared);
         let driver = async {
-            source.create_tables().await?;
+            if !source.create_tables().await? {
+                return Ok(());
+            }
             let first = Op::Subscribe { consumer: 1, table: 1, from_floor: false };
             perform(source.clone(), shared.clone(), first).await?;
             while shared.lock().downstreams.is_empty() {
@@ -128,10 +173,14 @@ impl Scenario for Binlog {
             });
             let (reads, last) = source.read_all().await?;
             source.settle(last, || shared.lock().unsettled(&source.model.lock(), last)).await;
+            let limits = RestLimits::default().tasks(TASKS_AT_REST).calls_per_second(CALLS_AT_REST);
+            check_at_rest(world.node(&consumer_name(1)), limits, &world).await?;
             let (model, state) = (source.model.lock(), shared.lock());
             reads.iter().try_for_each(|(change, found)| {
-                let following =
-                    state.subscriptions.values().filter(|wanted| wanted.table == change.table);
+                let following = state
+                    .sound(&model)
+                    .map(|(_, wanted)| wanted)
+                    .filter(|wanted| wanted.table == change.table);
                 let since =
                     following.filter_map(|wanted| Some(model.slots.get(&wanted.slot)?.start)).min();
                 acked_durable::check_read(
@@ -143,8 +192,28 @@ impl Scenario for Binlog {
                 )
             })
         };
-        source.unless_damaged(driver, || Ok(())).await
+        source.unless_tail_lost(driver, || Ok(())).await
     }
+}
+
+/// Bounds how long a change may take to reach its consumers, during the run and after it.
+fn watch_progress(
+    world: &World,
+    settings: &Settings,
+    source: &RealSource,
+    shared: &SharedState<State>,
+) {
+    // A consumer stores only several batches at a time, and an idle table gives few.
+    let lag_max = settings.topology().lag_max() * settings.flush_batches.max(1).into();
+    let (model, state) = (source.model.clone(), shared.clone());
+    world.bound_lag(lag_max, move || {
+        let model = model.lock();
+        state.lock().waiting(&model)
+    });
+    let shared = shared.clone();
+    world.track_progress(STANDSTILL + lag_max, move || {
+        shared.lock().downstreams.values().map(|delivered| delivered.changes.len()).sum::<usize>()
+    });
 }
 
 async fn perform(source: RealSource, shared: SharedState<State>, op: Op) -> Verdict<Reply> {
@@ -158,6 +227,7 @@ async fn perform(source: RealSource, shared: SharedState<State>, op: Op) -> Verd
             None => return Ok(Reply::Failed("there is no such table".to_owned())),
         },
         Op::SuspendOrResume { consumer } => shared.update(|state| {
+            state.suspensions += 1;
             state.subscriptions.entry(consumer).and_modify(|wanted| wanted.suspended ^= true);
         }),
     }

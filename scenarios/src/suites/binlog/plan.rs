@@ -3,53 +3,80 @@
 use crashlab_core::binlog::{Mode, ReaderOptions};
 use proptest::prelude::*;
 
-use crate::fixtures::source::plan::{DATA_NODES_MAX, SourceOp, Topology};
-use crate::fixtures::source::reader_options;
-use crate::fixtures::storage::Backend;
+use crate::fixtures::source::Topology;
+use crate::fixtures::source::plan::{DATA_NODES_MAX, SourceOp};
 use crate::models::within;
 use crate::prelude::*;
-use crate::suites::swarm::{self, one_of};
+use crate::suites::swarm::{self, one_in, one_of};
 
 pub const CONSUMERS: u8 = 2;
 
 settings! {
-    data_nodes: u8 = 2,
-    tables: u8 = 1,
-    spread: bool = false,
-    early_ack: bool = false,
-    tiny_log: bool = false,
-    slot_ttl_s: u16 = 3_600,
-    parallel: bool = false,
+    data_nodes: u8 = 2 => 1..=DATA_NODES_MAX,
+    tables: u8 = 1 => 1..=2_u8,
+    spread: bool = false => any::<bool>(),
+    /// The data nodes and the readers have their default options, and not those below.
+    shipped: bool = false => swarm::shipped(),
+    /// The cluster has another name than the default, and its data nodes advertise fixed addresses.
+    renamed: bool = false => any::<bool>(),
+    early_ack: bool = false => any::<bool>(),
+    tiny_log: bool = false => any::<bool>(),
+    /// Each process of a data node picks the two above anew.
+    reconfigure: bool = false => one_in(4),
+    slot_ttl_s: u16 = 3_600 => one_of(&[3, 3_600, 3_600]),
+    /// Of each call to the meta store or a data node.
+    deadline_s: u16 = 1 => one_of(&[1, 1, 1, 10]),
+    parallel: bool = false => any::<bool>(),
     /// The tasks of a parallel reader, or the workers of a coordinated one.
-    tasks: u8 = 3,
+    tasks: u8 = 3 => 1..=4_u8,
     /// Reads only `v` and `id`, in that order, and no before images.
-    selective: bool = false,
-    redistribution: bool = true,
-    batch_records: u16 = 5_000,
-    queue_depth: u8 = 16,
+    selective: bool = false => any::<bool>(),
+    redistribution: bool = true => one_of(&[true, true, true, false]),
+    batch_records: u16 = 5_000 => one_of(&[1, 3, 5_000]),
+    queue_depth: u8 = 16 => one_of(&[1, 16]),
     /// A consumer resumes from the positions that it has stored, and not from its slot's.
-    specified: bool = false,
+    specified: bool = false => any::<bool>(),
     /// A consumer makes its batches durable this many at a time, which takes `write_ms`.
-    flush_batches: u8 = 1,
-    write_ms: u8 = 5,
+    flush_batches: u8 = 1 => one_of(&[1, 2, 5]),
+    write_ms: u8 = 5 => one_of(&[0, 5, 60]),
 }
 
 impl Settings {
     pub fn topology(&self) -> Topology {
-        let Self { data_nodes, tables, spread, early_ack, tiny_log, slot_ttl_s, .. } = *self;
+        let Self {
+            data_nodes,
+            tables,
+            spread,
+            shipped,
+            renamed,
+            early_ack,
+            tiny_log,
+            reconfigure,
+            slot_ttl_s,
+            deadline_s,
+            ..
+        } = *self;
+        let usual = Topology { store_deadline_s: 1, ..Topology::default() };
         Topology {
             data_nodes,
             tables,
             spread,
-            provider: Backend::Local,
+            shipped,
+            renamed,
             early_ack,
             tiny_log,
+            reconfigure,
             slot_ttl_s,
+            deadline_s,
+            ..usual
         }
     }
 
     pub fn reader(&self) -> ReaderOptions {
-        let mut options = reader_options(self.batch_records);
+        let mut options = self.topology().reader(self.batch_records);
+        if self.shipped {
+            return options;
+        }
         let mode = if self.parallel { Mode::Parallel } else { Mode::Coordinated };
         (options.mode, options.queue_depth) = (mode(self.tasks.into()), self.queue_depth.into());
         (options.redistribution, options.before_images) = (self.redistribution, !self.selective);
@@ -86,40 +113,6 @@ impl fmt::Display for Op {
                 write!(f, "consumer-{consumer} follows table t{table} from {from}")
             }
             Self::SuspendOrResume { consumer } => write!(f, "consumer-{consumer} stops or goes on"),
-        }
-    }
-}
-
-prop_compose! {
-    pub fn settings()(
-        data_nodes in 1..=DATA_NODES_MAX,
-        tables in 1..=2_u8,
-        [spread, early_ack, tiny_log] in any::<[bool; 3]>(),
-        slot_ttl_s in one_of(&[3, 3_600, 3_600]),
-        [parallel, selective, specified] in any::<[bool; 3]>(),
-        tasks in 1..=4_u8,
-        redistribution in 0..4,
-        batch_records in one_of(&[1, 3, 5_000]),
-        queue_depth in one_of(&[1, 16]),
-        flush_batches in one_of(&[1, 2, 5]),
-        write_ms in one_of(&[0, 5, 60]),
-    ) -> Settings {
-        Settings {
-            data_nodes,
-            tables,
-            spread,
-            early_ack,
-            tiny_log,
-            slot_ttl_s,
-            parallel,
-            tasks,
-            selective,
-            redistribution: redistribution > 0,
-            batch_records,
-            queue_depth,
-            specified,
-            flush_batches,
-            write_ms,
         }
     }
 }

@@ -6,22 +6,24 @@ use crashlab_core::capture::FeedName;
 use crashlab_core::pipeline::{Host, PipelineError};
 use crashlab_env::{Condition, ETag, Object, Page};
 
-use super::Run;
-use crate::checkers::{about, single_writer};
-use crate::excuses::excuse_pipeline_error;
-use crate::fixtures::cluster::{FORMER_WRITER, has_lease, node_name};
+use super::plan::Settings;
+use crate::checkers::single_writer;
+use crate::fixtures::cluster::{FORMER_WRITER, has_lease};
+use crate::fixtures::replication::Replication;
 use crate::prelude::*;
 
 #[derive(Clone)]
 pub struct CaptureHost {
-    pub run: Run,
+    pub run: Replication,
+    pub meta: SimMeta,
     pub env: SimEnv,
-    pub node: u8,
+    pub store: Arc<dyn ObjectStore>,
+    pub settings: Arc<Settings>,
 }
 
 impl CaptureHost {
-    fn part(&self, uri: &str, kind: &str, capture: Option<CaptureId>) -> Arc<dyn ObjectStore> {
-        let (store, prefix) = (self.run.store.client(&self.env), format!("{uri}/{kind}/"));
+    fn part(&self, uri: &str, capture: Option<CaptureId>) -> Arc<dyn ObjectStore> {
+        let (store, prefix) = (self.store.clone(), format!("{uri}/"));
         Arc::new(PrefixedStore {
             process: self.clone(),
             store,
@@ -45,12 +47,10 @@ impl CaptureHost {
         let holder = self.run.monitor.lock().schedule.holding(&feed, table).next();
         if holder == Some(capture) {
             return;
-        } else if has_lease(&self.run.meta, capture) {
+        } else if has_lease(&self.meta, capture) {
             let what = format!("{key} of {feed}");
-            let violation = self
-                .run
-                .meta
-                .inspect(|meta| single_writer::second_writer(meta, what, capture, holder));
+            let violation =
+                self.meta.inspect(|meta| single_writer::second_writer(meta, what, capture, holder));
             self.env.world().fail(violation.about(self.run.source.model.lock().subject(table)));
         }
         if holder.is_some() {
@@ -66,20 +66,15 @@ impl Host for CaptureHost {
         capture: CaptureId,
         uri: &str,
     ) -> Result<(Arc<dyn ObjectStore>, SinkOptions), PipelineError> {
-        Ok((self.part(uri, "sink", Some(capture)), self.run.settings.sink()))
+        Ok((self.part(uri, Some(capture)), self.settings.sink()))
     }
 
     async fn redo(&self, uri: &str) -> Result<(Arc<dyn ObjectStore>, RedoOptions), PipelineError> {
-        Ok((self.part(uri, "redo", None), self.run.settings.redo()))
+        Ok((self.part(uri, None), self.settings.redo()))
     }
 
     fn report(&self, feed: &FeedName, error: &PipelineError) {
-        let world = self.env.world();
-        world.note_about(feed, format_args!("{feed} meets an error: {error}"));
-        self.run.monitor.lock().latest_error =
-            Some(format!("{} met: {error}", node_name(self.node)));
-        let verdict = excuse_pipeline_error(self.env.disk(), &self.run.source.model.lock(), error);
-        verdict.map_err(about(feed)).unwrap_or_else(|violation| world.fail(violation));
+        self.run.report(&self.env, feed, error);
     }
 }
 

@@ -2,41 +2,51 @@
 //! three data nodes feed up to five captures, which write redo logs and sinks to one object store.
 
 mod host;
-mod plan;
+pub(super) mod plan;
 
 use crashlab_core::capture;
-use crashlab_core::pipeline::{self, FeedSpec, create_feed};
+use crashlab_core::pipeline::{self, FeedSpec};
 use crashlab_sim::disk::Survival;
+use futures_util::future::try_join_all;
 
 use super::await_within;
-use crate::checkers::converges::SteadyState;
+use super::faulty_files::FAULTY_FILES;
 use crate::checkers::*;
-use crate::excuses::source_reply;
-use crate::fixtures::cluster::{Cluster, FORMER_WRITER, LEASE, NODES, feed_name, node_name};
-use crate::fixtures::source::{self, RealSource, data_node};
-use crate::models::feeds;
+use crate::excuses::{LEASE_LOST, REFUSED_DESTINATION, STAGED_COPY};
+use crate::fixtures::cluster::plan::FEEDS;
+use crate::fixtures::cluster::{Cluster, FORMER_WRITER, NODES, feed_name, node_name};
+use crate::fixtures::replication::Replication;
+use crate::fixtures::source::{self, RealSource};
+use crate::fixtures::{check_at_rest, log_faults, meta_faults, millis, store_faults};
 use crate::monitors::{
     ADVANCED_AFTER_FAULT, ADVANCED_UNDER_FAULTS, PipelineMonitor, watch_meta, watch_objects,
 };
 use crate::prelude::*;
 use plan::{Op, Settings};
 
-/// How long an `Await` waits.
-const AWAIT_LIMIT: Duration = Duration::from_secs(8);
 /// Longer than any put can be late.
 const SETTLE: Duration = Duration::from_secs(25);
 
+/// A capture without changefeeds has its main task, its session and the tidying of its staging folder.
+const IDLE_TASKS: usize = 3;
+const IDLE_CALLS: u32 = 10;
+const IDLE_MEMORY: u64 = 200_000;
+/// A table at rest still follows the timestamps that the data nodes take, and so does an owner.
+const CALLS_PER_TABLE: u32 = 100;
+
 #[derive(Clone)]
 struct Run {
-    world: World,
     settings: Arc<Settings>,
-    meta: SimMeta,
     store: SimStore,
-    source: RealSource,
-    monitor: Arc<Mutex<PipelineMonitor>>,
+    feeds: Replication,
+    cluster: Cluster,
 }
 
 pub struct Pipeline;
+
+fn faults_of_store() -> Vec<FaultKind> {
+    [store_faults(), vec![FaultKind::StoreRefusal]].concat()
+}
 
 impl Scenario for Pipeline {
     from_plan!();
@@ -58,17 +68,18 @@ impl Scenario for Pipeline {
         ];
         source::declare(About::new("pipeline", summary).invariants(&invariants))
             .faults(&[FaultKind::DiskLoss])
-            .faults(FaultKind::OBJECT_STORE)
-            .faults(FaultKind::META_STORE)
-            .faults(FaultKind::SHARED_LOG)
+            .faults(&[faults_of_store(), meta_faults(), log_faults()].concat())
+            .excuses(&[LEASE_LOST, STAGED_COPY, REFUSED_DESTINATION])
             .probes(capture::PROBES)
             .probes(pipeline::PROBES)
             .probes(&[FORMER_WRITER])
             .share(ADVANCED_UNDER_FAULTS, "the checkpoint passed a row during the fault phase")
             .share(ADVANCED_AFTER_FAULT, "it did so after a fault had struck")
             .bug(capture::SINK_AHEAD_OF_META, REDO_COVERS_WATERMARK)
+            .other_bugs(FAULTY_FILES.iter().map(|(bug, _)| *bug))
             .tick(Duration::from_millis(100))
-            .timeout(LEASE)
+            .timeout(Duration::from_secs(2))
+            .long_outages(300)
             .test_seeds(100)
     }
 
@@ -77,134 +88,158 @@ impl Scenario for Pipeline {
         let captures = (1..=settings.captures).map(|node| {
             Target::new(node_name(node), &faults).aim(capture::PROBES).aim(pipeline::PROBES)
         });
-        let store = Target::new("store", FaultKind::OBJECT_STORE);
+        let store = Target::new("store", &faults_of_store());
         source::targets(settings.topology()).chain(captures).chain([store]).collect()
     }
 
     async fn run(world: World, settings: Settings, workload: Workload<Op>) -> Verdict {
-        let (meta, store) = (SimMeta::new(&world, "meta"), SimStore::new(&world, "store"));
-        let monitor = Arc::<Mutex<PipelineMonitor>>::default();
-        let (source, data_nodes) = RealSource::start(&world, &meta, settings.topology(), {
+        let meta = SimMeta::new(&world, "meta").with_txn_ops_max(settings.txn_ops_max.into());
+        let store = SimStore::new(&world, "store").with_latency(millis(settings.store_latency_ms));
+        let (sink, topology, settings) = (settings.sink(), settings.topology(), Arc::new(settings));
+        let (lag_max, deadline) = (settings.lag_max(), sink.patience.deadline);
+        let monitor = Arc::new(Mutex::new(PipelineMonitor::new(move |_| sink.clone())));
+        let (source, data_nodes) = RealSource::start(&world, &meta, topology, {
             let monitor = monitor.clone();
             move |model| monitor.lock().covered(model)
         });
-        let run =
-            Run { world: world.clone(), settings: settings.into(), meta, store, source, monitor };
-        run.watch_stores();
-        let (cluster, captures) = Cluster::start(&world, &run.meta, run.settings.captures, {
-            let run = run.clone();
-            move |env, node| {
-                let host = Arc::new(host::CaptureHost { run: run.clone(), env: env.clone(), node });
-                let source = run.source.client_on(env);
-                Arc::new(pipeline::Pipeline::new(source, host, run.settings.pipeline()))
-            }
-        });
+        let feeds = Replication {
+            world: world.clone(),
+            source,
+            monitor,
+            store: Some(store.clone()),
+            lag_max,
+            deadline,
+        };
+        watch_stores(&feeds, &meta, &store);
+        let (cluster, captures) =
+            Cluster::start(&world, &meta, (settings.captures, settings.capture()), {
+                let (run, meta, store, settings) =
+                    (feeds.clone(), meta.clone(), store.clone(), settings.clone());
+                move |env, _, _| {
+                    let (source, settings) =
+                        (run.source.client_on(&meta, env), Arc::new(settings.on(env)));
+                    let (options, store) = (settings.pipeline(), store.client(env));
+                    let host = host::CaptureHost {
+                        run: run.clone(),
+                        meta: meta.clone(),
+                        env: env.clone(),
+                        store,
+                        settings,
+                    };
+                    Arc::new(pipeline::Pipeline::new(source, Arc::new(host), options))
+                }
+            });
+        feeds.bound_lag(&cluster.operator);
+        let run = Run { settings, store, feeds, cluster };
 
         let driver = async {
-            run.source.create_tables().await?;
-            while run.meta.inspect(feeds).is_empty() {
-                run.create(&cluster, 1, 0).await?;
-                run.source.pause().await;
+            if !run.set_up().await? {
+                return Ok(());
             }
-            workload.drive(&world.env(), |op| run.clone().perform(cluster.clone(), op)).await;
-            if run.settings.disaster {
-                world.note("disaster: the source and every capture are gone");
-                let data = (1..=run.settings.topology().data_nodes).map(data_node);
-                for node in data.chain((1..=NODES).map(node_name)) {
-                    world.node(&node).power_loss(&Survival::Nothing);
-                }
-                data_nodes.into_iter().for_each(Host::stop);
-                drop(captures);
-                world.heal().await;
-                run.recover()?;
-                world.sleep(SETTLE).await;
-            } else {
-                world.heal().await;
-                run.converge(&cluster).await?;
+            workload.drive(&world.env(), |op| run.clone().perform(op)).await;
+            if !run.settings.disaster {
+                run.feeds.converge(|goal| run.cluster.unsettled(goal)).await?;
+                return run.check_at_rest().await;
             }
+            world.note("disaster: the source and every capture are gone");
+            run.feeds.source.model.lock().nodes.values_mut().for_each(|node| node.damaged = true);
+            let data = (1..=topology.data_nodes).map(|number| topology.node_name(number));
+            for node in data.chain((1..=NODES).map(node_name)) {
+                world.node(&node).power_loss(&Survival::Nothing);
+            }
+            data_nodes.into_iter().for_each(Host::stop);
+            drop(captures);
+            world.heal().await;
+            run.recover()?;
+            world.sleep(SETTLE).await;
             Ok(())
         };
-        run.source.unless_damaged(driver, || run.recover()).await
+        run.feeds.source.unless_tail_lost(driver, || run.recover()).await
     }
 }
 
+fn watch_stores(feeds: &Replication, meta: &SimMeta, store: &SimStore) {
+    let (model, monitor) = (feeds.source.model.clone(), feeds.monitor.clone());
+    watch_meta(meta, move |change| monitor.lock().observe_meta(&model.lock(), change));
+    let (model, monitor) = (feeds.source.model.clone(), feeds.monitor.clone());
+    watch_objects(store, move |change| {
+        let (mut model, mut monitor) = (model.lock(), monitor.lock());
+        monitor.observe_object(&mut model, change).and_then(|()| monitor.covered(&model))
+    });
+}
+
 impl Run {
-    fn watch_stores(&self) {
-        let (model, monitor) = (self.source.model.clone(), self.monitor.clone());
-        watch_meta(&self.meta, move |change| monitor.lock().observe_meta(&model.lock(), change));
-        let (model, monitor, options) =
-            (self.source.model.clone(), self.monitor.clone(), self.settings.sink());
-        watch_objects(&self.store, move |change| {
-            monitor.lock().observe_object(&mut model.lock(), &options, change)
-        });
+    /// Creates the tables and the changefeeds. False if damage has made that impossible.
+    async fn set_up(&self) -> Verdict<bool> {
+        if !self.feeds.source.create_tables().await? {
+            return Ok(false);
+        }
+        for feed in 1..=self.settings.feeds {
+            while self.cluster.operator.phases.lock().now(&format!("feed-{feed}")).is_none() {
+                self.create(feed, 0).await?;
+                self.feeds.source.pause().await;
+            }
+        }
+        Ok(true)
     }
 
     fn recover(&self) -> Verdict {
-        let model = self.source.model.lock();
-        self.monitor.lock().recover(&model, &self.settings.sink(), &self.store.objects())
+        self.feeds.monitor.lock().recover(&self.feeds.source.model.lock(), &self.store.objects())
     }
 
-    async fn create(&self, cluster: &Cluster, feed: u8, target: u8) -> Verdict<Reply> {
-        let mut spec = FeedSpec::new(format!("out-{:08x}", self.world.env().random() as u32));
-        spec.redo = self.settings.redo.then(|| spec.sink.clone());
-        let now = self.source.model.lock().now().millis();
-        spec.target_ts = (target > 0).then(|| Ts::from_millis(now + 100 * u64::from(target)));
-        let (admin, name) = (cluster.admin(), feed_name(feed)?);
-        let created = create_feed(&self.source.client, &admin, &name, &spec).await;
-        created.map_or_else(source_reply, |info| {
-            Ok(Reply::Acknowledged(format!("from {}", self.source.model.lock().at(info.start_ts))))
-        })
+    async fn create(&self, feed: u8, target: u8) -> Verdict<Reply> {
+        let serial = self.feeds.world.env().random() as u32;
+        let redo = if self.settings.shared_redo {
+            "redo".to_owned()
+        } else {
+            format!("redo-{serial:08x}")
+        };
+        let mut spec = FeedSpec::new(format!("sink-{serial:08x}"));
+        spec.redo = self.settings.redo.then_some(redo);
+        self.feeds.create(&self.cluster.operator, &feed_name(feed)?, spec, target).await
     }
 
-    async fn perform(self, cluster: Cluster, op: Op) -> Verdict<Reply> {
+    async fn perform(self, op: Op) -> Verdict<Reply> {
+        let Replication { world, source, monitor, lag_max, .. } = &self.feeds;
         match op {
             Op::Source(op) => {
-                let reply = self.source.perform(op).await?;
-                self.monitor.lock().covered(&self.source.model.lock()).map(|()| reply)
+                let reply = source.perform(op).await?;
+                monitor.lock().covered(&source.model.lock()).map(|()| reply)
             }
-            Op::Await => Ok(self.await_checkpoint().await),
+            Op::Await => {
+                Ok(await_within(world, 2 * *lag_max, self.feeds.checkpoint_reached()).await)
+            }
             Op::Consume => self.recover().map(|()| Reply::Acknowledged(String::new())),
             Op::Operator(op) => {
-                cluster.perform(op, |table| self.source.table(table).unwrap_or(TableId(0))).await
+                self.cluster.perform(op, |table| source.table(table).unwrap_or(TableId(0))).await
             }
-            Op::Create { feed, target } => self.create(&cluster, feed, target).await,
+            Op::Create { feed, target } => self.create(feed, target).await,
         }
     }
 
-    async fn await_checkpoint(&self) -> Reply {
-        let last =
-            self.source.model.lock().facts(Ts(0), Ts::MAX).next_back().map(|(change, _)| change.ts);
-        let is_behind = || {
-            let monitor = self.monitor.lock();
-            let running = self.meta.inspect(|meta| monitor.in_phase(meta, "running"));
-            running.iter().any(|(output, _)| Some(output.published) < last)
-        };
-        let reached = async {
-            while is_behind() {
-                self.world.sleep(Duration::from_millis(30)).await;
-            }
-        };
-        await_within(&self.world, AWAIT_LIMIT, reached).await
-    }
-
-    async fn converge(&self, cluster: &Cluster) -> Verdict {
-        let (reads, last) = self.source.read_all().await?;
-        let unsettled = || {
-            let (model, monitor) = (self.source.model.lock(), self.monitor.lock());
-            let tables = model.tables_at(Ts::MAX).map(|(id, _)| id).collect();
-            let at = &|ts| model.at(ts).to_string();
-            let what = cluster.unsettled(&SteadyState { last, tables, balanced: false, at });
-            let what =
-                what.or_else(|| self.meta.inspect(|meta| monitor.unsettled(meta, &model, last)));
-            let error = monitor.latest_error.as_deref().unwrap_or("none");
-            what.map(|what| format!("{what} (the latest error: {error})"))
-        };
-        self.source.settle(last, unsettled).await;
-        let (model, monitor) = (self.source.model.lock(), self.monitor.lock());
-        let running = self.meta.inspect(|meta| monitor.in_phase(meta, "running"));
-        let since = running.iter().map(|(output, _)| output.start).min().unwrap_or(Ts::MAX);
-        reads.iter().try_for_each(|(change, found)| {
-            acked_durable::check_read(&model, *change, last, found.as_deref(), since)
-        })
+    /// A capture uses what its tables need, and with no changefeed next to nothing.
+    async fn check_at_rest(&self) -> Verdict {
+        let (world, members) = (&self.feeds.world, self.cluster.members());
+        let mut limits =
+            RestLimits::default().tasks(IDLE_TASKS).calls_per_second(IDLE_CALLS).files(0);
+        if self.settings.teardown {
+            self.feeds.remove_all(&self.cluster.operator).await?;
+        } else {
+            // A table has a task, and so has its reader. The owner, the sink and the two logs have theirs.
+            let (sink, tables) =
+                (self.settings.sink(), self.feeds.source.model.lock().tables_at(Ts::MAX).count());
+            let of_feed = 2 * tables + 1 + (sink.encoder_count + 2 * sink.worker_count + 2) + 2;
+            let calls = CALLS_PER_TABLE * u32::from(FEEDS) * (tables as u32 + 2);
+            limits = RestLimits::default()
+                .tasks(IDLE_TASKS + usize::from(FEEDS) * of_feed)
+                .calls_per_second(calls);
+        }
+        try_join_all(members.iter().map(|node| check_at_rest(node.clone(), limits, world))).await?;
+        if self.settings.teardown {
+            let limits = RestLimits::default().memory(IDLE_MEMORY);
+            try_join_all(members.iter().map(|node| node.check_at_rest(millis(4_u8), limits)))
+                .await?;
+        }
+        Ok(())
     }
 }

@@ -1,54 +1,101 @@
 //! The scenario's settings and operations, and how they are drawn.
 
+use crashlab_core::capture::CaptureOptions;
 use crashlab_core::pipeline::PipelineOptions;
 use crashlab_core::sink::Protocol;
 use proptest::prelude::*;
 
-use crate::fixtures::cluster::NODES;
 use crate::fixtures::cluster::plan::{FEEDS, OperatorOp};
-use crate::fixtures::patience;
-use crate::fixtures::source::plan::{DATA_NODES_MAX, SourceOp, Topology};
-use crate::fixtures::source::reader_options;
+use crate::fixtures::cluster::{self, NODES, TXN_OPS_MIN, failover_max};
+use crate::fixtures::source::Topology;
+use crate::fixtures::source::plan::{DATA_NODES_MAX, SourceOp};
 use crate::fixtures::storage::Backend;
+use crate::fixtures::{longest_backoff, millis, patience, repick};
 use crate::models::within;
 use crate::prelude::*;
-use crate::suites::swarm::{self, one_of};
+use crate::suites::swarm::{self, one_in, one_of};
 
 settings! {
-    data_nodes: u8 = 1,
-    tables: u8 = 1,
-    spread: bool = false,
-    provider: Backend = Backend::Local,
-    early_ack: bool = false,
-    tiny_log: bool = false,
-    slot_ttl_s: u16 = 3_600,
+    data_nodes: u8 = 1 => 1..=DATA_NODES_MAX,
+    tables: u8 = 1 => 1..=4_u8,
+    spread: bool = false => any::<bool>(),
+    provider: Backend = Backend::Local => one_of(&[Backend::Local, Backend::Local, Backend::Object, Backend::Broker]),
     /// The nodes that start with a capture, and that faults strike.
-    captures: u8 = 1,
-    redo: bool = true,
-    json: bool = false,
-    /// Batches, buffers and files hold about one transaction each.
-    tiny_buffers: bool = false,
-    flush_ms: u8 = 10,
-    retries: u8 = 2,
+    captures: u8 = 1 => 1..=NODES,
+    /// The changefeeds that exist from the start.
+    feeds: u8 = 1 => one_of(&[1, 1, FEEDS]),
+    redo: bool = true => one_of(&[true, true, true, false]),
+    /// The changefeeds keep their redo logs in one place.
+    shared_redo: bool = false => one_in(3),
+    json: bool = false => any::<bool>(),
+    store_latency_ms: u8 = 0 => swarm::store_latency_ms(),
+    /// The most operations that the meta store takes in one transaction.
+    txn_ops_max: u8 = 128 => one_of(&[TXN_OPS_MIN, 128, 128]),
     /// Instead of healing, the run loses the source and every capture.
-    disaster: bool = false,
+    disaster: bool = false => one_in(5),
+    /// At the end every changefeed is removed, and must leave nothing behind.
+    teardown: bool = false => one_in(3),
+    /// Every part has its default options, and not those below.
+    shipped: bool = false => one_in(24),
+    /// The cluster, its addresses and its staging folder have other names than the defaults.
+    renamed: bool = false => any::<bool>(),
+    early_ack: bool = false => any::<bool>(),
+    tiny_log: bool = false => any::<bool>(),
+    /// Batches, buffers and files hold about one transaction each.
+    tiny_buffers: bool = false => any::<bool>(),
+    /// Each process picks the three above anew.
+    reconfigure: bool = false => one_in(4),
+    slot_ttl_s: u16 = 3_600 => prop_oneof![1 => Just(3), 7 => Just(3_600)],
+    flush_ms: u8 = 10 => one_of(&[1, 10, 60]),
+    retries: u8 = 2 => one_of(&[0, 2, 6]),
+    lease_s: u8 = 2 => one_of(&[2, 2, 2, 2, 2, 10]),
+    /// Of each call to the meta store or a data node.
+    deadline_s: u16 = 1 => one_of(&[1, 1, 1, 1, 3, 10]),
+    store_deadline_s: u16 = 1 => prop_oneof![20 => Just(1), 5 => Just(5), 1 => Just(300)],
 }
 
 impl Settings {
     pub fn topology(&self) -> Topology {
-        let Self { data_nodes, tables, spread, provider, early_ack, tiny_log, slot_ttl_s, .. } =
-            *self;
-        Topology { data_nodes, tables, spread, provider, early_ack, tiny_log, slot_ttl_s }
+        Topology {
+            data_nodes: self.data_nodes,
+            tables: self.tables,
+            spread: self.spread,
+            provider: self.provider,
+            is_local: false,
+            shipped: self.shipped,
+            renamed: self.renamed,
+            early_ack: self.early_ack,
+            tiny_log: self.tiny_log,
+            reconfigure: self.reconfigure,
+            slot_ttl_s: self.slot_ttl_s,
+            deadline_s: self.deadline_s,
+            store_deadline_s: self.store_deadline_s,
+            store_latency_ms: self.store_latency_ms,
+        }
+    }
+
+    /// The settings of a capture's process that has just started.
+    pub fn on(&self, env: &SimEnv) -> Self {
+        let tiny_buffers =
+            if self.reconfigure { repick(env, &[false, true]) } else { self.tiny_buffers };
+        Self { tiny_buffers, ..self.clone() }
+    }
+
+    pub fn capture(&self) -> CaptureOptions {
+        cluster::options(self.shipped, self.topology().cluster(), self.lease_s)
     }
 
     pub fn sink(&self) -> SinkOptions {
         let mut options =
             SinkOptions::new(if self.json { Protocol::CanalJson } else { Protocol::Csv });
         (options.csv.include_commit_ts, options.canal.tidb_extension) = (true, true);
+        if self.shipped {
+            return options;
+        }
         (options.worker_count, options.encoder_count) = (2, 2);
-        options.flush_interval = Duration::from_millis(self.flush_ms.into());
-        (options.checkpoint_interval, options.patience) =
-            (options.flush_interval, patience(self.retries));
+        (options.flush_interval, options.checkpoint_interval) =
+            (millis(self.flush_ms), millis(self.flush_ms));
+        options.patience = patience(self.retries, self.store_deadline_s);
         if self.tiny_buffers {
             (options.file_size, options.memory_limit) = (1, 8_000);
         }
@@ -57,20 +104,37 @@ impl Settings {
 
     pub fn redo(&self) -> RedoOptions {
         let mut options = RedoOptions::default();
-        options.flush_interval = Duration::from_millis(self.flush_ms.into());
-        options.max_log_size = if self.tiny_buffers { 1_400 } else { 20_000 };
-        options.patience = patience(self.retries);
+        if !self.shipped {
+            options.max_log_size = if self.tiny_buffers { 1_400 } else { 20_000 };
+            (options.flush_interval, options.patience) =
+                (millis(self.flush_ms), self.sink().patience);
+        }
         options
     }
 
     pub fn pipeline(&self) -> PipelineOptions {
         let mut options = PipelineOptions::default();
-        options.reader = reader_options(if self.tiny_buffers { 1 } else { 5_000 });
-        options.poll_interval = Duration::from_millis(100);
+        if self.shipped {
+            return options;
+        }
+        options.reader = self.topology().reader(if self.tiny_buffers { 1 } else { 5_000 });
+        options.poll_interval = millis(100_u8);
+        if self.renamed {
+            options.staging = "scratch".into();
+        }
         if self.tiny_buffers {
             (options.buffer_size, options.reader.queue_depth) = (1, 1);
         }
         options
+    }
+
+    /// The longest that a change may take to reach a sink, once a fault has passed. A table or a duty
+    /// that has failed waits for up to 16 polls.
+    pub fn lag_max(&self) -> Duration {
+        let (sink, poll) = (self.sink(), self.pipeline().poll_interval);
+        let writing =
+            self.redo().flush_interval + sink.flush_interval + longest_backoff(sink.patience);
+        self.topology().lag_max() + failover_max(&self.capture()) + 2 * (writing + 16 * poll)
     }
 }
 
@@ -108,39 +172,6 @@ impl fmt::Display for Op {
     }
 }
 
-prop_compose! {
-    pub fn settings()(
-        data_nodes in 1..=DATA_NODES_MAX,
-        tables in 1..=4_u8,
-        [spread, early_ack, tiny_log] in any::<[bool; 3]>(),
-        slot_ttl_s in prop_oneof![1 => Just(3), 7 => Just(3_600)],
-        provider in one_of(&[Backend::Local, Backend::Local, Backend::Object, Backend::Broker]),
-        captures in 1..=NODES,
-        redo in 0..4,
-        [json, tiny_buffers] in any::<[bool; 2]>(),
-        flush_ms in one_of(&[1, 10, 60]),
-        retries in one_of(&[0, 2, 6]),
-        ending in 0..5,
-    ) -> Settings {
-        Settings {
-            data_nodes,
-            tables,
-            spread,
-            provider,
-            early_ack,
-            tiny_log,
-            slot_ttl_s,
-            captures,
-            redo: redo > 0,
-            json,
-            tiny_buffers,
-            flush_ms,
-            retries,
-            disaster: ending == 0,
-        }
-    }
-}
-
 pub fn operations(settings: &Settings) -> impl Strategy<Value = Vec<Op>> + use<> {
     let source = swarm::wrapped(SourceOp::kinds(settings.tables), Op::Source);
     let feed = || one_of(&[1, 1, FEEDS]);
@@ -174,11 +205,13 @@ pub fn validate(settings: &Settings, operations: &[&Op]) -> Result<(), String> {
     settings.topology().validate()?;
     within("captures", settings.captures, 1..=NODES)?;
     within("flush_ms", settings.flush_ms, 1..=60)?;
+    within("feeds", settings.feeds, 1..=FEEDS)?;
+    within("lease_s", settings.lease_s, 2..=60)?;
+    within("txn_ops_max", settings.txn_ops_max, TXN_OPS_MIN..=128)?;
     operations.iter().try_for_each(|op| match op {
         Op::Source(op) => op.validate(),
         Op::Operator(op) => op.validate(),
         Op::Create { feed, .. } => within("a feed's number", *feed, 1..=FEEDS),
-
         _ => Ok(()),
     })
 }

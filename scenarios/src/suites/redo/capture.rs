@@ -5,18 +5,20 @@ use std::convert::Infallible;
 use crashlab_core::redo::{LogKind, MetaWriter, RedoLog, RedoStream, Storage};
 use crashlab_core::store::DirStore;
 use crashlab_sim::disk::Survival;
-use futures_util::future::try_join_all;
+use futures_util::future::{try_join, try_join_all};
 
 use super::plan::Settings;
-use crate::checkers::{converges, unexplained};
-use crate::excuses::{Excuse, explain_redo_error, rotten_tails, watching_for_rot};
-use crate::fixtures::file_paths;
-use crate::models::{REDO_DIR, RedoModel, START, changefeed, tables};
+use crate::checkers::converges;
+use crate::excuses::{Call, Outlook, excuse_redo_error, rotten_tails, watching_for_rot};
+use crate::fixtures::{RESTART_DELAY_MAX, file_paths};
+use crate::models::{REDO_DIR, RedoModel, START, changefeed, highest, tables};
 use crate::monitors::{Recovery, observe_redo_disk, observe_redo_objects};
 use crate::prelude::*;
 
 /// Stands for the DDL log among the tables.
 const DDLS: TableId = TableId(0);
+/// The owner collects this often while it has nothing to publish.
+const COLLECTION_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct RedoProcess {
@@ -37,15 +39,16 @@ impl RedoProcess {
             process.shared.lock().vouched = None;
             process.clone().main(env)
         });
-        host.restart_delay(Duration::from_millis(2)).on_crash(move || crashed.after_crash(&world));
+        let host = host.restart_delay(Duration::from_millis(2)).restart_backoff(RESTART_DELAY_MAX);
+        host.on_crash(move || crashed.after_crash(&world));
     }
 
     async fn main(self, env: SimEnv) -> Verdict {
         let Err(error) = self.run_process(&env).await else { return Ok(()) };
         env.world().note(format_args!("the capture stops: {error}"));
-        let excuse = explain_redo_error(env.disk(), self.store.is_none(), &error);
-        if excuse.ok_or_else(|| unexplained(&error))? == Excuse::Damage {
-            env.world().excuse(error);
+        let (deadline, local) = (self.settings.options().patience.deadline, self.store.is_none());
+        let call = Call::reported(&env, deadline).on_disk(local);
+        if excuse_redo_error(&call, local, &error)? == Outlook::Lasts {
             self.shared.update(|state| state.given_up = true);
             // A restart would meet the same damage.
             std::future::pending().await
@@ -83,7 +86,8 @@ impl RedoProcess {
     }
 
     async fn run_process(&self, env: &SimEnv) -> Result<(), RedoError> {
-        let (options, name) = (self.settings.options(), format!("c{:04x}", env.random() as u16));
+        let (options, name) =
+            (self.settings.options_on(env), format!("c{:04x}", env.random() as u16));
         let (changefeed, restarts) = (changefeed()?, self.shared.lock().restarts);
         let (store, storage): (Arc<dyn ObjectStore>, _) = match &self.store {
             Some(store) => (
@@ -115,7 +119,7 @@ impl RedoProcess {
             result = self.own(env.world(), &mut meta, &marks) => match result? {},
             () = self.shared.until(|state| (state.restarts != restarts).then_some(())) => {}
         }
-        rows.close().await.and(ddls.close().await)?;
+        try_join(rows.close(), ddls.close()).await?;
         // No later process would upload or collect a file that a clean close left unsealed.
         let verdict = converges::check_collected(&file_paths(env.disk()), ".tmp", 0);
         verdict.unwrap_or_else(|violation| env.world().fail(violation));
@@ -186,23 +190,27 @@ impl RedoProcess {
     ) -> Result<Infallible, RedoError> {
         loop {
             let written = meta.written();
-            self.shared.update(|state| state.published = state.published.merge(written));
+            self.shared.update(|state| state.published = highest(state.published, written));
             for (series, ts) in [("checkpoint", written.checkpoint), ("resolved", written.resolved)]
             {
                 world.publish(series, ts.millis() - START.millis());
             }
             meta.collect().await?;
-            self.shared.update(|state| state.collected = written.checkpoint);
             if self.store.is_none() {
                 self.recover_now(world, Recovery::default());
             }
 
             let next = |state: &RedoModel| {
                 let resolved = marks.lock().values().min().copied()?;
-                Some(written.merge(Meta { checkpoint: state.checkpoint, resolved }))
+                Some(highest(written, Meta { checkpoint: state.checkpoint, resolved }))
                     .filter(|next| *next != written)
             };
-            let next = self.shared.until(next).await;
+            let next = loop {
+                match world.env().timeout(COLLECTION_INTERVAL, self.shared.until(next)).await {
+                    Ok(next) => break next,
+                    Err(_) => meta.collect().await?,
+                }
+            };
             if self.store.is_none() && next.resolved > written.resolved {
                 self.shared.lock().vouched = Some(next);
                 // The marks are a promise already, and storing the meta would sync the directory.

@@ -2,19 +2,25 @@
 //! old logs, in local or external mode. The source and the downstream are models.
 
 mod capture;
-mod plan;
+pub(super) mod plan;
 
 use crashlab_core::{redo, store};
 
 use crate::checkers::*;
+use crate::excuses::*;
+use crate::fixtures::{FAILED_CALLS_MAX, RESTART_DELAY_MAX, STANDSTILL, longest_backoff, millis};
 use crate::models::{MockOp, RedoModel, START, at};
 use crate::monitors::{Recovery, observe_redo_store, watch_objects};
 use crate::prelude::*;
 use capture::RedoProcess;
 use plan::{Op, Settings};
 
-/// Longer than any put can be late.
-const SETTLE: Duration = Duration::from_secs(1);
+const LOOK_EVERY: Duration = Duration::from_millis(500);
+/// At rest each of the two logs has one task, and in external mode a lock and a spare file.
+const TASKS_AT_REST: usize = 3;
+const STAGED_FILES_AT_REST: usize = 4;
+/// Only the collection, now and then, makes calls at rest.
+const CALLS_AT_REST: u32 = 10;
 
 pub struct Redo;
 
@@ -36,10 +42,16 @@ impl Scenario for Redo {
             WATERMARK_MONOTONIC,
             NO_PHANTOM,
             RECOVERABLE,
+            Invariant::BOUNDED,
         ])
         .faults(FaultKind::NODE_AND_DISK)
         .faults(&[FaultKind::DiskLoss, FaultKind::Stall])
         .faults(FaultKind::OBJECT_STORE)
+        .excuses(OF_CALLS)
+        .excuses(OF_FILES)
+        .excuses(&[STAGED_COPY])
+        .long_outages(100)
+        .failed_calls_max(FAILED_CALLS_MAX)
         .probes(redo::PROBES)
         .probes(store::PROBES)
         .bug(redo::ROTATE_ERROR_SWALLOWED, REDO_COVERS_WATERMARK)
@@ -65,7 +77,9 @@ impl Scenario for Redo {
 
     async fn run(world: World, settings: Settings, workload: Workload<Op>) -> Verdict {
         let shared = SharedState::new(RedoModel { checkpoint: START, ..RedoModel::default() });
-        let store = settings.external.then(|| SimStore::new(&world, "store"));
+        let store = settings.external.then(|| {
+            SimStore::new(&world, "store").with_latency(millis(settings.store_latency_ms))
+        });
         if let Some(store) = &store {
             let shared = shared.clone();
             watch_objects(store, move |change| observe_redo_store(&mut shared.lock(), change));
@@ -73,31 +87,58 @@ impl Scenario for Redo {
         let capture =
             RedoProcess { node: world.node("node-1"), store, settings, shared: shared.clone() };
         capture.host(&world);
+        watch_progress(&world, &capture);
 
         workload.drive(&world.env(), |op| perform(shared.clone(), op)).await;
         world.heal().await;
-        for round in 0..2 {
-            world.waiting_for("the meta to reach the last commit, and older logs to be collected");
-            let last = shared.update(|state| {
-                state.source.perform(&MockOp::Idle { next_day: false });
-                state.source.now
-            });
-            published(&shared, last).await;
-            if round == 0 {
-                capture.recover_now(&world, Recovery { claimed: None, frugal: true });
-                world.sleep(SETTLE).await;
-            } else {
-                shared.update(|state| {
-                    state.checkpoint = state.published.resolved.max(state.checkpoint)
-                });
-                shared
-                    .until(|state| (state.collected >= last || state.given_up).then_some(()))
-                    .await;
-            }
+        world.waiting_for("the meta to reach the last commit");
+        let idle =
+            || shared.update(|state| state.source.perform(&MockOp::Idle { next_day: false }));
+        idle();
+        published(&shared).await;
+        capture.recover_now(&world, Recovery { claimed: None, frugal: true });
+
+        idle();
+        published(&shared).await;
+        shared.update(|state| state.checkpoint = state.published.resolved.max(state.checkpoint));
+        let look = || match capture.file_names().iter().find(|name| name.ends_with(".log")) {
+            Some(log) if !shared.lock().given_up => Err(format!("{log} to be collected")),
+            _ => Ok(()),
+        };
+        world.wait_until(LOOK_EVERY, look).await;
+        if shared.lock().given_up {
+            return Ok(());
         }
-        let given_up = shared.lock().given_up;
-        if given_up { Ok(()) } else { converges::check_collected(&capture.file_names(), ".log", 0) }
+        let limits = RestLimits::default().tasks(TASKS_AT_REST).calls_per_second(CALLS_AT_REST);
+        let limits =
+            if capture.store.is_some() { limits.files(STAGED_FILES_AT_REST) } else { limits };
+        capture.node.check_at_rest(8 * LOOK_EVERY, limits).await
     }
+}
+
+/// Bounds how long the meta may stand still behind the source, during the run and after it.
+fn watch_progress(world: &World, capture: &RedoProcess) {
+    let (options, shared) = (capture.settings.options(), capture.shared.clone());
+    let lag = 2 * (options.flush_interval + longest_backoff(options.patience) + RESTART_DELAY_MAX);
+    world.bound_lag(lag + Duration::from_secs(2), move || {
+        let RedoModel { published, source, given_up, rewinds, restarts, .. } = &*shared.lock();
+        // A rewind or a restart puts the work off.
+        let tries = rewinds.values().sum::<u64>() + restarts;
+        let behind = published.resolved < source.now && !given_up;
+        Vec::from_iter(
+            behind
+                .then(|| format!("the meta at {}, after {tries} rewinds", at(published.resolved))),
+        )
+    });
+    let process = capture.clone();
+    world.track_progress(STANDSTILL + options.patience.deadline, move || {
+        let Meta { checkpoint, resolved } = process.shared.lock().published;
+        (
+            checkpoint,
+            resolved,
+            process.file_names().iter().filter(|name| name.ends_with(".log")).count(),
+        )
+    });
 }
 
 async fn perform(shared: SharedState<RedoModel>, op: Op) -> Verdict<Reply> {
@@ -114,14 +155,13 @@ async fn perform(shared: SharedState<RedoModel>, op: Op) -> Verdict<Reply> {
             shared.update(|state| *state.rewinds.entry(TableId(table.into())).or_default() += 1)
         }
         Op::Restart => shared.update(|state| state.restarts += 1),
-        Op::Await => {
-            let now = shared.lock().source.now;
-            published(&shared, now).await;
-        }
+        Op::Await => published(&shared).await,
     }
     Ok(Reply::Acknowledged(detail))
 }
 
-async fn published(shared: &SharedState<RedoModel>, ts: Ts) {
+/// Waits until everything committed so far has been published.
+async fn published(shared: &SharedState<RedoModel>) {
+    let ts = shared.lock().source.now;
     shared.until(|state| (state.published.resolved >= ts || state.given_up).then_some(())).await
 }

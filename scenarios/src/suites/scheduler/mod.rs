@@ -1,7 +1,7 @@
 //! The `scheduler` scenario: up to five real captures share two changefeeds through the meta store.
 //! The tables' pipelines, the source and the downstream are mocks.
 
-mod plan;
+pub(super) mod plan;
 mod tables;
 
 use crashlab_core::capture::{self, Request};
@@ -9,9 +9,10 @@ use crashlab_core::scheduler::{self, FeedInfo};
 
 use crate::checkers::converges::SteadyState;
 use crate::checkers::*;
-use crate::excuses::admin_reply;
-use crate::fixtures::cluster::{Cluster, FORMER_WRITER, feed_name, node_name};
-use crate::models::{FIRST_TS, SchedulerModel};
+use crate::excuses::{ASKED_FOR, LEASE_LOST, SERVICE_FAULT};
+use crate::fixtures::cluster::{Cluster, FORMER_WRITER, failover_max, feed_name, node_name};
+use crate::fixtures::{FAILED_CALLS_MAX, STANDSTILL, check_at_rest, meta_faults};
+use crate::models::{FIRST_TS, SchedulerModel, feeds, json_at, ts_field};
 use crate::monitors::{ScheduleMonitor, watch_meta};
 use crate::prelude::*;
 use plan::{Op, Settings};
@@ -27,6 +28,9 @@ const NODE_FAULTS: &[FaultKind] = &[
     FaultKind::ClockDrift,
 ];
 const LOOK_EVERY: Duration = Duration::from_millis(250);
+/// At rest a capture has its main task and its session, which only renews its lease and its watch.
+const TASKS_AT_REST: usize = 2;
+const CALLS_AT_REST: u32 = 10;
 
 pub struct Scheduler;
 
@@ -42,9 +46,15 @@ impl Scenario for Scheduler {
                 WATERMARK_ORDER,
                 WATERMARK_MONOTONIC,
                 RECOVERABLE,
+                ACKED_DURABLE,
+                NO_PHANTOM,
+                Invariant::BOUNDED,
             ])
             .faults(NODE_FAULTS)
-            .faults(FaultKind::META_STORE)
+            .faults(&meta_faults())
+            .excuses(&[SERVICE_FAULT, ASKED_FOR, LEASE_LOST])
+            .long_outages(100)
+            .failed_calls_max(FAILED_CALLS_MAX)
             .probes(capture::PROBES)
             .probes(&[FORMER_WRITER])
             .bug(scheduler::UNKNOWN_MOVE_BLOCKS_QUEUE, Invariant::CONVERGES)
@@ -54,19 +64,17 @@ impl Scenario for Scheduler {
             .bug(capture::ZOMBIE_OWNER, SINGLE_WRITER)
             .tick(Duration::from_millis(200))
             .timeout(Duration::from_secs(2))
-            // A single table may have to write every row again, at up to 300 ms each.
-            .time_limits(Duration::from_secs(3600), Duration::from_secs(300))
             .test_seeds(300)
     }
 
     fn targets(settings: &Settings) -> Vec<Target> {
         let nodes = (1..=settings.captures).map(|node| Target::new(node_name(node), NODE_FAULTS));
-        [Target::new("meta", FaultKind::META_STORE)].into_iter().chain(nodes).collect()
+        [Target::new("meta", &meta_faults())].into_iter().chain(nodes).collect()
     }
 
     async fn run(world: World, settings: Settings, workload: Workload<Op>) -> Verdict {
         let (meta, model) = (
-            SimMeta::new(&world, "meta"),
+            SimMeta::new(&world, "meta").with_txn_ops_max(settings.txn_ops_max.into()),
             Arc::new(Mutex::new(SchedulerModel::new(settings.tables))),
         );
         let (observed, monitor) = (model.clone(), Mutex::new(ScheduleMonitor::default()));
@@ -79,14 +87,18 @@ impl Scenario for Scheduler {
             change.world.publish(format_args!("{} resolved", new.feed), new.job.resolved.0);
             checkpoint_covered::check_publication(&model, &new).map_err(about(&new.feed))
         });
-        let (cluster, _nodes) = Cluster::start(&world, &meta, settings.captures, {
-            let (meta, model, write_ms) = (meta.clone(), model.clone(), settings.write_ms);
-            move |env, node| {
-                let (env, meta, model) = (env.clone(), meta.clone(), model.clone());
-                Arc::new(MockDriver { env, node, write_ms, meta, model })
-            }
-        });
-        while cluster.admin().create(&feed_name(1)?, FeedInfo::new(FIRST_TS, None)).await.is_err() {
+        let (cluster, _nodes) =
+            Cluster::start(&world, &meta, (settings.captures, settings.options()), {
+                let (meta, model, write_ms) = (meta.clone(), model.clone(), settings.write_ms);
+                move |env, node, departures| {
+                    let (env, meta, model, departures) =
+                        (env.clone(), meta.clone(), model.clone(), departures.clone());
+                    Arc::new(MockDriver { env, node, write_ms, meta, model, departures })
+                }
+            });
+        watch_progress(&world, &settings, &meta, &model);
+        while meta.inspect(feeds).is_empty() {
+            cluster.operator.create(&feed_name(1)?, FeedInfo::new(FIRST_TS, None)).await?;
             world.sleep(LOOK_EVERY).await;
         }
 
@@ -95,29 +107,58 @@ impl Scenario for Scheduler {
         model.lock().commit(TableId(1));
         let last = model.lock().now;
         let tables = model.lock().catalog(last).tables;
-        let feeds = [feed_name(1)?, feed_name(2)?];
+        let names = [feed_name(1)?, feed_name(2)?];
         for balanced in [false, true] {
             let look = || {
                 let goal = SteadyState {
                     last,
                     tables: tables.clone(),
                     balanced,
+                    blocked: BTreeSet::new(),
                     at: &|ts| ts.to_string(),
                 };
                 let Some(awaited) = cluster.unsettled(&goal) else { return Ok(()) };
-                for feed in feeds.iter().filter(|_| balanced) {
+                for feed in names.iter().filter(|_| balanced) {
                     cluster.ask_owner(Request::Rebalance(feed.clone()));
                 }
                 Err(awaited)
             };
             world.wait_until(LOOK_EVERY, look).await;
         }
-        Ok(())
+        let limits = RestLimits::default().tasks(TASKS_AT_REST).calls_per_second(CALLS_AT_REST);
+        check_at_rest(world.node(&node_name(1)), limits, &world).await
     }
 }
 
+/// Bounds how long a changefeed may stand still behind the source, during the run and after it.
+fn watch_progress(
+    world: &World,
+    settings: &Settings,
+    meta: &SimMeta,
+    model: &Arc<Mutex<SchedulerModel>>,
+) {
+    let checkpoints = |meta: &MetaState| {
+        let running = feeds(meta).into_iter().filter(|(_, info)| info["phase"] == "running");
+        Vec::from_iter(running.map(|(feed, _)| {
+            (ts_field(&json_at(meta, &format!("job/{feed}")), "checkpoint-ts"), feed)
+        }))
+    };
+    let (of_lag, failover) = ((meta.clone(), model.clone()), failover_max(&settings.options()));
+    world.bound_lag(failover + Duration::from_secs(5), move || {
+        let (checkpoints, model) = (of_lag.0.inspect(checkpoints), of_lag.1.lock());
+        // A table that moves writes its rows again, which takes as long as it takes.
+        let (behind, writes) =
+            (checkpoints.into_iter().filter(|(ts, _)| *ts < model.now), model.writes);
+        behind.map(|(ts, feed)| format!("{feed} at {ts}, after {writes} writes")).collect()
+    });
+    let (meta, model) = (meta.clone(), model.clone());
+    world.track_progress(STANDSTILL + failover, move || {
+        (meta.inspect(checkpoints), model.lock().writes)
+    });
+}
+
 async fn perform(cluster: Cluster, model: Arc<Mutex<SchedulerModel>>, op: Op) -> Verdict<Reply> {
-    let (table_id, admin) = (|table: u8| TableId(table.into()), cluster.admin());
+    let table_id = |table: u8| TableId(table.into());
     match op {
         Op::Commit { table, rows } => (0..rows).for_each(|_| model.lock().commit(table_id(table))),
         Op::Ddl { table } => model.lock().create_or_drop(table_id(table)),
@@ -126,7 +167,7 @@ async fn perform(cluster: Cluster, model: Arc<Mutex<SchedulerModel>>, op: Op) ->
         Op::Create { feed, target } => {
             let now = model.lock().now;
             let info = FeedInfo::new(now, (target > 0).then_some(Ts(now.0 + u64::from(target))));
-            return admin_reply(admin.create(&feed_name(feed)?, info).await);
+            return cluster.operator.create(&feed_name(feed)?, info).await;
         }
     }
     Ok(Reply::Acknowledged(format!("at {}", model.lock().now)))

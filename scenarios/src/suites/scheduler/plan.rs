@@ -1,10 +1,11 @@
 //! The scenario's settings and operations, and how they are drawn.
 
+use crashlab_core::capture::CaptureOptions;
 use proptest::prelude::*;
 
-use crate::fixtures::cluster::NODES;
 use crate::fixtures::cluster::plan::{FEEDS, OperatorOp};
-use crate::models::within;
+use crate::fixtures::cluster::{self, NODES, TXN_OPS_MIN};
+use crate::models::{CLUSTERS, within};
 use crate::prelude::*;
 use crate::suites::swarm::{self, one_of};
 
@@ -12,11 +13,24 @@ const TABLES_MAX: u8 = 40;
 
 settings! {
     /// The nodes that start with a capture, and that faults strike.
-    captures: u8 = 2,
+    captures: u8 = 2 => 1..=NODES,
     /// The tables that exist at the start, numbered from 1.
-    tables: u8 = 2,
+    tables: u8 = 2 => one_of(&[1, 3, 3, 8, 24]),
     /// The longest that a row takes to be written downstream.
-    write_ms: u16 = 20,
+    write_ms: u16 = 20 => one_of(&[1, 20, 300]),
+    /// The captures have their default options, and not the next two.
+    shipped: bool = false => swarm::shipped(),
+    /// The cluster has another name than the default.
+    renamed: bool = false => any::<bool>(),
+    lease_s: u8 = 2 => one_of(&[2, 2, 2, 10]),
+    /// The most operations that the meta store takes in one transaction.
+    txn_ops_max: u8 = 128 => one_of(&[TXN_OPS_MIN, 8, 128]),
+}
+
+impl Settings {
+    pub fn options(&self) -> CaptureOptions {
+        cluster::options(self.shipped, CLUSTERS[usize::from(self.renamed)], self.lease_s)
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -59,11 +73,6 @@ impl fmt::Display for Op {
     }
 }
 
-pub fn settings() -> impl Strategy<Value = Settings> {
-    (1..=NODES, one_of(&[1, 3, 3, 8, 24]), one_of(&[1, 20, 300]))
-        .prop_map(|(captures, tables, write_ms)| Settings { captures, tables, write_ms })
-}
-
 pub fn operations(settings: &Settings) -> impl Strategy<Value = Vec<Op>> + use<> {
     let tables = settings.tables.saturating_add(2);
     let (table, feed) = (|| 1..=tables, || one_of(&[1, 1, FEEDS]));
@@ -91,6 +100,8 @@ pub fn validate(settings: &Settings, operations: &[&Op]) -> Result<(), String> {
     within("captures", settings.captures, 1..=NODES)?;
     within("tables", settings.tables, 0..=TABLES_MAX)?;
     within("write_ms", settings.write_ms, 0..=300)?;
+    within("lease_s", settings.lease_s, 2..=60)?;
+    within("txn_ops_max", settings.txn_ops_max, TXN_OPS_MIN..=128)?;
     operations.iter().try_for_each(|op| match op {
         Op::Commit { rows, .. } => within("a commit's rows", *rows, 0..=4),
         Op::Operator(op) => op.validate(),

@@ -1,13 +1,16 @@
 //! Mock table pipelines. Like the real sink, each goes on writing what it has admitted after it is
-//! told to stop. Each write is checked against `single-writer` as it is issued.
+//! told to stop, and even after it is dropped, for as long as its changefeed has a table left on the
+//! capture. Each write is checked against `single-writer` as it is issued.
+
+use std::sync::Weak;
 
 use crashlab_core::capture::{
     Catalog, Driver, DriverError, Duties, FeedName, TablePipeline, Tables,
 };
 use crashlab_core::scheduler::FeedInfo;
 
-use crate::checkers::single_writer;
-use crate::fixtures::cluster::{FORMER_WRITER, has_lease};
+use crate::checkers::{checkpoint_covered, single_writer};
+use crate::fixtures::cluster::{Departures, FORMER_WRITER, has_lease, node_name};
 use crate::models::SchedulerModel;
 use crate::prelude::*;
 
@@ -18,6 +21,7 @@ pub struct MockDriver {
     pub write_ms: u16,
     pub meta: SimMeta,
     pub model: Arc<Mutex<SchedulerModel>>,
+    pub departures: Departures,
 }
 
 /// One changefeed on one capture.
@@ -25,6 +29,16 @@ struct Feed {
     driver: MockDriver,
     capture: CaptureId,
     feed: String,
+    start: Ts,
+    /// Stands for the sink that its tables share.
+    sink: Arc<()>,
+}
+
+impl MockDriver {
+    fn feed(&self, capture: CaptureId, feed: &FeedName, info: &FeedInfo) -> Box<Feed> {
+        let (driver, feed) = (self.clone(), feed.to_string());
+        Box::new(Feed { driver, capture, feed, start: info.start_ts, sink: Arc::default() })
+    }
 }
 
 impl Driver for MockDriver {
@@ -32,19 +46,19 @@ impl Driver for MockDriver {
         &self,
         capture: CaptureId,
         feed: &FeedName,
-        _: &FeedInfo,
+        info: &FeedInfo,
         _: Ts,
     ) -> Result<Box<dyn Duties>, DriverError> {
-        Ok(Box::new(Feed { driver: self.clone(), capture, feed: feed.to_string() }))
+        Ok(self.feed(capture, feed, info))
     }
 
     fn process(
         &self,
         capture: CaptureId,
         feed: &FeedName,
-        _: &FeedInfo,
+        info: &FeedInfo,
     ) -> Result<Box<dyn Tables>, DriverError> {
-        Ok(Box::new(Feed { driver: self.clone(), capture, feed: feed.to_string() }))
+        Ok(self.feed(capture, feed, info))
     }
 }
 
@@ -54,6 +68,9 @@ impl Duties for Feed {
     }
 
     fn execute_ddl(&mut self, ts: Ts) -> bool {
+        let verdict =
+            checkpoint_covered::check_ddl(&self.driver.model.lock(), &self.feed, self.start, ts);
+        verdict.unwrap_or_else(|violation| self.driver.env.world().fail(violation));
         let done = self.driver.env.random().is_multiple_of(2);
         self.driver.model.lock().downstream(&self.feed).ddls.extend(done.then_some(ts));
         done
@@ -67,10 +84,17 @@ impl Tables for Feed {
         driver.env.world().note_about(format_args!("table {table}"), note);
         let mut model = self.driver.model.lock();
         model.pipelines_started += 1;
-        let serial = model.pipelines_started;
-        let writer =
-            Arc::new(Writer { driver, feed, table, capture, serial, queue: Mutex::default() });
-        Box::new(MockPipeline { writer, admitted: start, frozen: None })
+        let (serial, sink) = (model.pipelines_started, Arc::downgrade(&self.sink));
+        let writer = Arc::new(Writer {
+            driver,
+            feed,
+            table,
+            capture,
+            serial,
+            sink,
+            queue: Mutex::default(),
+        });
+        Box::new(MockPipeline { writer, admitted: start, frozen: None, _sink: self.sink.clone() })
     }
 }
 
@@ -80,6 +104,7 @@ struct Writer {
     table: TableId,
     capture: CaptureId,
     serial: u64,
+    sink: Weak<()>,
     /// The rows admitted and not yet written.
     queue: Mutex<VecDeque<Ts>>,
 }
@@ -88,10 +113,15 @@ impl Writer {
     async fn drain(self: Arc<Self>) {
         let env = &self.driver.env;
         while let Some(ts) = { self.queue.lock().front().copied() } {
+            if self.sink.strong_count() == 0 {
+                return;
+            }
             self.observe_write(ts);
             let micros = env.random() % (1_000 * u64::from(self.driver.write_ms) + 1);
             env.sleep(Duration::from_micros(micros)).await;
-            self.driver.model.lock().downstream(&self.feed).rows.insert((ts, self.table));
+            let mut model = self.driver.model.lock();
+            model.downstream(&self.feed).rows.insert((ts, self.table));
+            model.writes += 1;
             self.queue.lock().pop_front();
         }
     }
@@ -123,6 +153,7 @@ struct MockPipeline {
     writer: Arc<Writer>,
     admitted: Ts,
     frozen: Option<Ts>,
+    _sink: Arc<()>,
 }
 
 impl MockPipeline {
@@ -136,7 +167,12 @@ impl TablePipeline for MockPipeline {
         let Writer { driver, table, queue, .. } = &*self.writer;
         let mut model = driver.model.lock();
         if model.failing.remove(&driver.node) {
+            driver.departures.expect(driver.env.world(), node_name(driver.node));
             return Err(format!("table {table} was told to fail").into());
+        }
+        if let Some(frozen) = self.frozen {
+            // A table that has been told to stop admits nothing more.
+            return Ok(Watermarks::at(frozen));
         }
         let was_idle = queue.lock().is_empty();
         queue.lock().extend(

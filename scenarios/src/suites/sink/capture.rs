@@ -8,27 +8,30 @@ use crashlab_core::sink::{Sink, SinkOwner, TableWriter};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 
+use super::plan::Settings;
 use super::{Placement, State};
 use crate::checkers::unexplained;
-use crate::excuses::excuse_sink_error;
+use crate::excuses::{Call, excuse_sink_error};
 use crate::models::{START, at};
 use crate::prelude::*;
 
 /// How long a table goes on after it has been started elsewhere.
 const ZOMBIE_LIFE: Duration = Duration::from_millis(30);
+/// How long the owner waits after a failure.
+const OWNER_RETRY: Duration = Duration::from_millis(20);
 
 #[derive(Clone)]
 pub struct SinkProcess {
     pub node: u8,
     pub store: SimStore,
-    pub options: SinkOptions,
+    pub settings: Settings,
     pub shared: SharedState<State>,
 }
 
 impl SinkProcess {
     pub async fn run_process(self, env: SimEnv) -> Verdict {
         let env = &env;
-        let sink = Sink::start(env.clone(), self.store.client(env), self.options.clone())
+        let sink = Sink::start(env.clone(), self.store.client(env), self.settings.options_on(env))
             .map_err(unexplained)?;
         let restarts = |state: &State| state.restarts.get(&self.node).copied();
         let before = restarts(&self.shared.lock());
@@ -39,6 +42,10 @@ impl SinkProcess {
         }
         sink.close().await;
         Ok(())
+    }
+
+    fn excuse(&self, env: &SimEnv, error: &SinkError) -> Verdict {
+        excuse_sink_error(&Call::reported(env, self.settings.options().patience.deadline), error)
     }
 
     /// Returns when the sink is dead and its tables have stopped.
@@ -57,7 +64,7 @@ impl SinkProcess {
             running.push(self.run_table(env, sink, table, placement));
         };
         env.world().note(format_args!("the sink is dead: {error}"));
-        excuse_sink_error(&error)?;
+        self.excuse(env, &error)?;
         running.collect::<()>().await;
         Ok(())
     }
@@ -99,7 +106,7 @@ impl SinkProcess {
         let last = tokio::select! {
             last = leave => last,
             last = report => last,
-            last = self.feed(world, writer, table, checkpoint, &stopping) => last,
+            last = self.feed(env, writer, table, checkpoint, &stopping) => last,
         };
         note(format!("table {table} has stopped at {}", at(last)));
         self.report(world, table, epoch, last);
@@ -115,7 +122,7 @@ impl SinkProcess {
     /// Writes the table's commits after `sent` as they come. It never returns.
     async fn feed(
         &self,
-        world: &World,
+        env: &SimEnv,
         mut writer: TableWriter<SimEnv>,
         table: TableId,
         mut sent: Ts,
@@ -130,7 +137,7 @@ impl SinkProcess {
             sent = next.as_ref().map_or(barrier, |committed| committed.txn.commit_ts);
             if let Some(committed) = next {
                 let (shared, own_world, stopping) =
-                    (self.shared.clone(), world.clone(), stopping.clone());
+                    (self.shared.clone(), env.world().clone(), stopping.clone());
                 let has_rows = !committed.changed.is_empty();
                 let callback = move || {
                     if has_rows && !stopping.load(Ordering::Relaxed) {
@@ -138,7 +145,8 @@ impl SinkProcess {
                     }
                 };
                 if let Err(error) = writer.write(committed.txn, callback).await {
-                    excuse_sink_error(&error).unwrap_or_else(|violation| world.fail(violation));
+                    self.excuse(env, &error)
+                        .unwrap_or_else(|violation| env.world().fail(violation));
                     return pending().await;
                 }
             }
@@ -163,8 +171,9 @@ impl SinkProcess {
 
     /// Returns only with a violation.
     async fn own(&self, env: &SimEnv) -> Verdict {
-        let mut owner = SinkOwner::new(env.clone(), self.store.client(env), self.options.clone())
-            .map_err(unexplained)?;
+        let mut owner =
+            SinkOwner::new(env.clone(), self.store.client(env), self.settings.options())
+                .map_err(unexplained)?;
         let mut written = Ts(0);
         loop {
             let work = |state: &State| {
@@ -184,7 +193,10 @@ impl SinkProcess {
             };
             match step.await {
                 Ok(()) => written = checkpoint,
-                Err(error) => excuse_sink_error(&error)?,
+                Err(error) => {
+                    self.excuse(env, &error)?;
+                    env.sleep(OWNER_RETRY).await;
+                }
             }
         }
     }

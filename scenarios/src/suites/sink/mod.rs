@@ -2,7 +2,7 @@
 //! between them and a consumer reads. The source and the scheduler are models.
 
 mod capture;
-mod plan;
+pub(super) mod plan;
 
 use crashlab_core::sink::{self, Consumer};
 use crashlab_core::store::{self, Patient};
@@ -10,8 +10,11 @@ use tokio::sync::Mutex as AsyncMutex;
 
 use super::await_within;
 use crate::checkers::*;
-use crate::excuses::excuse_sink_error;
+use crate::excuses::{Call, EXPIRED_FILES, OF_CALLS, excuse_sink_error};
 use crate::fixtures::cluster::node_name;
+use crate::fixtures::{
+    FAILED_CALLS_MAX, RESTART_DELAY_MAX, STANDSTILL, longest_backoff, millis, store_faults,
+};
 use crate::models::{MockSource, START, at, tables};
 use crate::monitors::{SinkMonitor, watch_objects};
 use crate::prelude::*;
@@ -19,8 +22,11 @@ use capture::SinkProcess;
 use plan::{Op, Settings};
 
 const NODES: u8 = 2;
+/// At rest a sink makes no calls, but for one that has hung and is tried again.
+const CALLS_AT_REST: u32 = 5;
 /// The sink keeps nothing on a disk.
-const NODE_FAULTS: &[FaultKind] = &[FaultKind::Kill, FaultKind::Pause, FaultKind::Stall];
+const NODE_FAULTS: &[FaultKind] =
+    &[FaultKind::Kill, FaultKind::Pause, FaultKind::Stall, FaultKind::ClockJump];
 
 #[derive(Clone, Copy, Debug)]
 struct Placement {
@@ -59,6 +65,20 @@ impl State {
     fn place(&mut self, table: TableId, node: u8, checkpoint: Ts) {
         let epoch = self.placements.get(&table).map_or(0, |old| old.epoch + 1);
         self.placements.insert(table, Placement { node, epoch, checkpoint, leaving_for: None });
+    }
+
+    /// The work that is next for each table, and for the owners.
+    fn waiting(&self) -> Vec<String> {
+        let tries = self.restarts.values().sum::<u64>();
+        let behind = self.placements.iter().filter(|(_, p)| p.checkpoint < self.barrier());
+        let table = |(table, p): (_, &Placement)| {
+            format!("table {table} at {}, in its life {}", at(p.checkpoint), p.epoch + tries)
+        };
+        let owner = self.stored.checkpoint.filter(|stored| *stored < self.checkpoint);
+        let owner = owner.map(|stored| {
+            format!("the stored checkpoint at {}, after {tries} restarts", at(stored))
+        });
+        behind.map(table).chain(owner).collect()
     }
 
     /// What keeps the system from being at rest.
@@ -100,9 +120,14 @@ impl Scenario for Sink {
             WATERMARK_ORDER,
             WATERMARK_MONOTONIC,
             RECOVERABLE,
+            Invariant::BOUNDED,
         ])
         .faults(NODE_FAULTS)
-        .faults(FaultKind::OBJECT_STORE)
+        .faults(&store_faults())
+        .excuses(OF_CALLS)
+        .excuses(&[EXPIRED_FILES])
+        .long_outages(200)
+        .failed_calls_max(FAILED_CALLS_MAX)
         .probes(sink::PROBES)
         .probes(store::PROBES)
         .bug(sink::DEFRAGMENTER_BYPASSED, TABLE_ORDER)
@@ -115,7 +140,7 @@ impl Scenario for Sink {
 
     fn targets(_: &Settings) -> Vec<Target> {
         let nodes = (1..=NODES).map(|node| Target::new(node_name(node), NODE_FAULTS));
-        nodes.chain([Target::new("store", FaultKind::OBJECT_STORE)]).collect()
+        nodes.chain([Target::new("store", &store_faults())]).collect()
     }
 
     async fn run(world: World, settings: Settings, workload: Workload<Op>) -> Verdict {
@@ -125,27 +150,30 @@ impl Scenario for Sink {
         let mut state =
             State { source, stored, placements, checkpoint: START, ddls_done: 0, restarts };
         tables().for_each(|table| state.place(table, 1 + (table.0 as u8 + 1) % NODES, START));
-        let (shared, store) = (SharedState::new(state), SimStore::new(&world, "store"));
+        let store = SimStore::new(&world, "store").with_latency(millis(settings.store_latency_ms));
+        let shared = SharedState::new(state);
+        let lag_max = watch_progress(&world, &options, &shared);
         let observed = shared.clone();
         watch_objects(&store, move |change| {
             observed.update(|State { stored, source, .. }| stored.observe(source, change))
         });
         for node in 1..=NODES {
-            let (store, options, shared) = (store.clone(), options.clone(), shared.clone());
-            let process = SinkProcess { node, store, options, shared };
+            let (store, settings, shared) = (store.clone(), settings.clone(), shared.clone());
+            let process = SinkProcess { node, store, settings, shared };
             let host =
                 world.node(&node_name(node)).host(move |env| process.clone().run_process(env));
-            host.restart_delay(Duration::from_millis(2));
+            host.restart_delay(Duration::from_millis(2)).restart_backoff(RESTART_DELAY_MAX);
         }
 
         let env = world.env();
         let new_reader = || {
             let consumer = AsyncMutex::new(Consumer::new(options.clone()).map_err(unexplained)?);
             let store = Patient::new(env.clone(), store.client(&env), options.patience);
-            Ok(Arc::new(Follower { consumer, store, shared: shared.clone() }))
+            let (env, deadline, shared) = (env.clone(), options.patience.deadline, shared.clone());
+            Ok(Arc::new(Follower { env, deadline, consumer, store, shared }))
         };
         let reader = new_reader()?;
-        workload.drive(&env, |op| perform(world.clone(), reader.clone(), op)).await;
+        workload.drive(&env, |op| perform(world.clone(), reader.clone(), 2 * lag_max, op)).await;
         world.heal().await;
         let waits = |state: &State| state.unsettled().map(|what| world.waiting_for(what));
         shared.until(|state| waits(state).is_none().then_some(())).await;
@@ -155,11 +183,33 @@ impl Scenario for Sink {
                 return Err(converges::call_failed(&why));
             }
         }
-        Ok(())
+        // Each encoder is a task, and each worker two. So are the dispatcher, the supervisor and the main one.
+        let tasks = options.encoder_count + 2 * options.worker_count.max(3) + 3;
+        world.sleep(options.checkpoint_interval + lag_max).await;
+        let limits = RestLimits::default().tasks(tasks).calls_per_second(CALLS_AT_REST);
+        world.node(&node_name(1)).check_at_rest(lag_max, limits).await
     }
 }
 
+/// Bounds how long each table may stand still, during the run and after it. Gives the first bound.
+fn watch_progress(world: &World, options: &SinkOptions, shared: &SharedState<State>) -> Duration {
+    let waits =
+        options.flush_interval + options.checkpoint_interval + longest_backoff(options.patience);
+    let (lag_max, state) =
+        (2 * (waits + RESTART_DELAY_MAX) + Duration::from_secs(1), shared.clone());
+    world.bound_lag(lag_max, move || state.lock().waiting());
+    let shared = shared.clone();
+    world.track_progress(STANDSTILL + options.patience.deadline, move || {
+        let state = shared.lock();
+        let checkpoints = Vec::from_iter(state.placements.values().map(|p| p.checkpoint));
+        (checkpoints, state.ddls_done, state.stored.checkpoint)
+    });
+    lag_max
+}
+
 struct Follower {
+    env: SimEnv,
+    deadline: Duration,
     consumer: AsyncMutex<Consumer>,
     store: Patient<SimEnv>,
     shared: SharedState<State>,
@@ -168,12 +218,18 @@ struct Follower {
 impl Follower {
     async fn consume(&self) -> Verdict<Reply> {
         let mut consumer = self.consumer.lock().await;
-        let ddls_done = self.shared.lock().ddls_done;
-        let checkpoint = match consumer.catch_up(&self.store).await {
+        let (call, ddls_done) =
+            (Call::begin(&self.env, self.deadline), self.shared.lock().ddls_done);
+        let caught_up = consumer.catch_up(&self.store).await;
+        let checkpoint = match caught_up {
+            _ if self.shared.lock().stored.has_expired => {
+                return Ok(Reply::Failed("files that it needs have expired".to_owned()));
+            }
             Ok(Some(checkpoint)) => checkpoint,
             Ok(None) => return Ok(Reply::Failed("there is no checkpoint yet".to_owned())),
             Err(error) => {
-                return excuse_sink_error(&error).map(|()| Reply::Unknown(error.to_string()));
+                return excuse_sink_error(&call, &error)
+                    .map(|()| Reply::Unknown(error.to_string()));
             }
         };
         let source = &self.shared.lock().source;
@@ -185,7 +241,12 @@ impl Follower {
     }
 }
 
-async fn perform(world: World, reader: Arc<Follower>, op: Op) -> Verdict<Reply> {
+async fn perform(
+    world: World,
+    reader: Arc<Follower>,
+    patience: Duration,
+    op: Op,
+) -> Verdict<Reply> {
     let (shared, mut detail) = (&reader.shared, String::new());
     match op {
         Op::Source(change) => detail = shared.update(|state| state.source.perform(&change)),
@@ -203,7 +264,7 @@ async fn perform(world: World, reader: Arc<Follower>, op: Op) -> Verdict<Reply> 
         Op::Await => {
             let now = shared.lock().source.now;
             let reached = shared.until(|state| (state.checkpoint >= now).then_some(()));
-            return Ok(await_within(&world, Duration::from_secs(5), reached).await);
+            return Ok(await_within(&world, patience, reached).await);
         }
     }
     Ok(Reply::Acknowledged(detail))

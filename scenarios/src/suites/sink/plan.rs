@@ -1,27 +1,54 @@
 //! The scenario's settings and operations, and how they are drawn.
 
-use crashlab_core::sink::{Atomicity, DateSeparator, Protocol};
+use crashlab_core::sink::{Atomicity, BinaryEncoding, DateSeparator, Protocol};
 use proptest::prelude::*;
 
 use super::NODES;
-use crate::fixtures::patience;
+use crate::fixtures::{millis, patience, repick};
 use crate::models::{MockOp, TABLES, validate_table, within};
 use crate::prelude::*;
-use crate::suites::swarm::{self, one_of};
+use crate::suites::swarm::{self, one_in, one_of};
+
+const WORKERS: &[u8] = &[1, 2, 3];
+const FILE_SIZES: &[u32] = &[1, 1_000, 1 << 20];
+
+/// How CSV is spelled.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Dialect {
+    #[default]
+    Usual,
+    /// A long delimiter, single quotes, `NULL`, and binary values in hex.
+    Other,
+    /// No quotes, and so backslash escapes.
+    Escaped,
+}
 
 settings! {
-    canal_json: bool = false,
+    canal_json: bool = false => any::<bool>(),
+    /// The sink has its default options, and not those below. Commit timestamps are always on.
+    shipped: bool = false => swarm::shipped(),
     /// CSV's old values, or all of canal-json's old columns.
-    old_values: bool = false,
-    daily: bool = false,
-    whole_transactions: bool = false,
-    workers: u8 = 1,
-    encoders: u8 = 2,
-    flush_interval_ms: u8 = 5,
-    file_size: u32 = 1 << 20,
-    flush_queue: u8 = 64,
-    memory_limit: u32 = 1 << 24,
-    retries: u8 = 0,
+    old_values: bool = false => any::<bool>(),
+    dialect: Dialect = Dialect::Usual => one_of(&[Dialect::Usual, Dialect::Other, Dialect::Escaped]),
+    /// Records end in LF alone, and files are numbered with 20 digits instead of 6.
+    unix: bool = false => any::<bool>(),
+    daily: bool = false => any::<bool>(),
+    /// Without `daily`, 1 groups files by year and 2 by month.
+    grouping: u8 = 0 => 0..=2_u8,
+    expiration_days: u8 = 0 => one_of(&[0, 0, 1]),
+    whole_transactions: bool = false => any::<bool>(),
+    workers: u8 = 1 => one_of(WORKERS),
+    encoders: u8 = 2 => one_of(&[1, 3, 8]),
+    flush_interval_ms: u8 = 5 => one_of(&[1, 5, 20]),
+    file_size: u32 = 1 << 20 => one_of(FILE_SIZES),
+    flush_queue: u8 = 64 => one_of(&[1, 64]),
+    memory_limit: u32 = 1 << 24 => one_of(&[1, 30_000, 1 << 24]),
+    retries: u8 = 0 => one_of(&[0, 1, 4]),
+    store_deadline_s: u16 = 1 => swarm::store_deadline_s(),
+    store_latency_ms: u8 = 0 => swarm::store_latency_ms(),
+    /// Each process picks `workers` and `file_size` anew.
+    reconfigure: bool = false => one_in(4),
 }
 
 impl Settings {
@@ -29,20 +56,50 @@ impl Settings {
         let mut options =
             SinkOptions::new(if self.canal_json { Protocol::CanalJson } else { Protocol::Csv });
         (options.csv.include_commit_ts, options.canal.tidb_extension) = (true, true);
-        (options.csv.output_old_value, options.canal.only_updated_columns) =
+        if self.shipped {
+            return options;
+        }
+        let csv = &mut options.csv;
+        match self.dialect {
+            Dialect::Usual => {}
+            Dialect::Other => {
+                (csv.delimiter, csv.quote) = ("|@|".to_owned(), Some('\''));
+                (csv.null, csv.binary_encoding) = ("NULL".to_owned(), BinaryEncoding::Hex);
+            }
+            Dialect::Escaped => csv.quote = None,
+        }
+        (csv.output_old_value, options.canal.only_updated_columns) =
             (self.old_values, !self.old_values);
-        options.date_separator = if self.daily { DateSeparator::Day } else { DateSeparator::None };
+        match self.unix {
+            true => options.terminator = "\n".to_owned(),
+            false => options.file_index_digits = 6,
+        }
+        options.date_separator = match self.grouping {
+            _ if self.daily => DateSeparator::Day,
+            1 => DateSeparator::Year,
+            2 => DateSeparator::Month,
+            _ => DateSeparator::None,
+        };
+        options.file_expiration_days = self.expiration_days.into();
         options.atomicity =
             if self.whole_transactions { Atomicity::Table } else { Atomicity::None };
         (options.worker_count, options.encoder_count) = (self.workers.into(), self.encoders.into());
-        options.flush_interval = Duration::from_millis(self.flush_interval_ms.into());
+        (options.flush_interval, options.checkpoint_interval) =
+            (millis(self.flush_interval_ms), millis(5_u8));
         (options.file_size, options.memory_limit) =
             (self.file_size as usize, self.memory_limit as usize);
         options.flush_queue = self.flush_queue.into();
-        options.file_index_digits = 6;
-        options.checkpoint_interval = Duration::from_millis(5);
-        options.patience = patience(self.retries);
+        options.patience = patience(self.retries, self.store_deadline_s);
         options
+    }
+
+    /// The options of a process that has just started.
+    pub fn options_on(&self, env: &SimEnv) -> SinkOptions {
+        if !self.reconfigure {
+            return self.options();
+        }
+        Self { workers: repick(env, WORKERS), file_size: repick(env, FILE_SIZES), ..self.clone() }
+            .options()
     }
 }
 
@@ -84,33 +141,6 @@ impl fmt::Display for Op {
     }
 }
 
-prop_compose! {
-    pub fn settings()(
-        [canal_json, old_values, daily, whole_transactions] in any::<[bool; 4]>(),
-        workers in one_of(&[1, 2, 3]),
-        encoders in one_of(&[1, 3, 8]),
-        flush_interval_ms in one_of(&[1, 5, 20]),
-        retries in one_of(&[0, 1, 4]),
-        file_size in one_of(&[1, 1_000, 1 << 20]),
-        flush_queue in one_of(&[1, 64]),
-        memory_limit in one_of(&[1, 30_000, 1 << 24]),
-    ) -> Settings {
-        Settings {
-            canal_json,
-            old_values,
-            daily,
-            whole_transactions,
-            workers,
-            encoders,
-            flush_interval_ms,
-            file_size,
-            flush_queue,
-            memory_limit,
-            retries,
-        }
-    }
-}
-
 pub fn operations(_: &Settings) -> impl Strategy<Value = Vec<Op>> + use<> {
     (1..=TABLES).prop_flat_map(|tables| {
         let changes = swarm::wrapped(MockOp::kinds(tables), Op::Source);
@@ -135,6 +165,8 @@ pub fn validate(settings: &Settings, operations: &[&Op]) -> Result<(), String> {
     within("encoders", settings.encoders, 1..=u8::MAX)?;
     within("flush_queue", settings.flush_queue, 1..=u8::MAX)?;
     within("flush_interval_ms", settings.flush_interval_ms, 0..=50)?;
+    within("store_deadline_s", settings.store_deadline_s, 1..=600)?;
+    within("store_latency_ms", settings.store_latency_ms, 0..=100)?;
     let validate_node = |node: &u8| within("a node's number", *node, 1..=NODES);
     operations.iter().try_for_each(|op| match op {
         Op::Source(change) => change.validate(),

@@ -2,7 +2,7 @@
 //! drops and reopens. `wal-shared` runs the same on the object store and the broker, with two nodes
 //! that hand the regions over, and a log that is wiped.
 
-mod plan;
+pub(super) mod plan;
 mod server;
 mod supervisor;
 
@@ -10,14 +10,22 @@ use crashlab_core::wal::{OLD_WRITER_NOT_FENCED, broker, local, object};
 use crashlab_core::{region, store};
 
 use crate::checkers::*;
-use crate::fixtures::storage;
+use crate::excuses::*;
+use crate::fixtures::{FAILED_CALLS_MAX, log_faults, storage, store_faults};
 use crate::prelude::*;
 use plan::{Op, Settings};
 
 pub struct Wal;
 
-const INVARIANTS: [Invariant; 6] =
-    [ACKED_DURABLE, NO_PHANTOM, RECOVERABLE, DURABILITY_BARRIER, IDS_INCREASE, WATERMARK_MONOTONIC];
+const INVARIANTS: [Invariant; 7] = [
+    Invariant::BOUNDED,
+    ACKED_DURABLE,
+    NO_PHANTOM,
+    RECOVERABLE,
+    DURABILITY_BARRIER,
+    IDS_INCREASE,
+    WATERMARK_MONOTONIC,
+];
 
 impl Scenario for Wal {
     type Settings = Settings;
@@ -31,6 +39,10 @@ impl Scenario for Wal {
         .invariants(&INVARIANTS)
         .faults(FaultKind::NODE_AND_DISK)
         .faults(&[FaultKind::Stall])
+        .excuses(OF_FILES)
+        .excuses(&[ASKED_FOR, IN_DOUBT, TORN_TAIL])
+        .long_outages(200)
+        .failed_calls_max(FAILED_CALLS_MAX)
         .probes(local::PROBES)
         .probes(region::PROBES)
         .probes(region::DIRECTORY_PROBES)
@@ -87,8 +99,14 @@ impl Scenario for WalShared {
         .invariants(&INVARIANTS)
         .invariants(&[HISTORY_INTACT])
         .faults(SHARED_NODE_FAULTS)
-        .faults(FaultKind::OBJECT_STORE)
-        .faults(FaultKind::SHARED_LOG)
+        .faults(&store_faults())
+        .faults(&log_faults())
+        .faults(&[FaultKind::LogRetention])
+        .excuses(OF_CALLS)
+        .excuses(&[NETWORK_FAULT, ASKED_FOR, IN_DOUBT, RIVAL, WIPED_LOG, RETENTION])
+        .long_outages(40)
+        .failed_calls_max(FAILED_CALLS_MAX)
+        .timeout(Duration::from_secs(1))
         .probes(
             &[object::PROBES, broker::PROBES, region::PROBES, region::OBJECT_PROBES, store::PROBES]
                 .concat(),
@@ -111,7 +129,11 @@ impl Scenario for WalShared {
     fn targets(settings: &Settings) -> Vec<Target> {
         let probes = [settings.provider.probes(), region::PROBES].concat();
         let nodes = supervisor::NODES.map(|node| Target::new(node, SHARED_NODE_FAULTS));
-        let targets = nodes.into_iter().chain(storage::targets(settings.provider, "topic"));
+        let targets = nodes.into_iter().chain(storage::targets(
+            settings.provider,
+            "topic",
+            &[FaultKind::LogRetention],
+        ));
         targets.map(|target| target.aim(&probes)).collect()
     }
 

@@ -3,34 +3,52 @@
 use crashlab_core::region::RegionOptions;
 use proptest::prelude::*;
 
-use crate::fixtures::storage::{Backend, Tuning};
+use crate::fixtures::storage::{Backend, ServiceLimits, Tuning};
+use crate::fixtures::{millis, patience};
 use crate::models::within;
 use crate::prelude::*;
-use crate::suites::swarm::{self, one_of};
+use crate::suites::swarm::{self, one_in, one_of};
 
-/// With more, converging on the slowest disk would not fit the scenario's limit.
 const REGIONS_MAX: u8 = 16;
-const VALUE_SIZE_MAX: u32 = 1 << 20;
+/// A little more than one entry may hold.
+const VALUE_SIZE_MAX: u32 = 65 << 20;
+/// Sizes round those at which real logs change course. The last must be refused.
+const REAL_SIZES: &[u32] =
+    &[300 << 10, 1_100 << 10, 5 << 20, 11 << 20, 17 << 20, 33 << 20, 63 << 20, VALUE_SIZE_MAX];
 const SYNC_INTERVAL_MAX_MS: u32 = 10_000;
 
 settings! {
     /// Operations are drawn over regions 1 to this.
-    regions: u8 = 4,
-    /// The region with the Noop provider, or 0.
-    noop_region: u8 = 0,
-    provider: Backend = Backend::Local,
-    early_ack: bool = false,
-    sync_interval_ms: u32 = 5_000,
-    segment_size: u64 = 1 << 20,
-    size_limit: u64 = 1 << 20,
-    spare_segments: u8 = 0,
-    preallocate: u16 = 0,
-    queue_depth: u16 = 64,
-    memtable_size: u32 = 1 << 20,
-    retries: u8 = 0,
+    regions: u8 = 4 => 1..=4_u8,
+    /// The region that is to have the Noop provider, or 0.
+    noop_region: u8 = 0 => one_of(&[0, 0, 0, 0, 1, 2]),
+    provider: Backend = Backend::Local => Just(Backend::Local),
+    /// The log and the regions have their default options, and not those below.
+    shipped: bool = false => swarm::shipped(),
+    early_ack: bool = false => any::<bool>(),
+    /// The local log refuses a torn tail. The operator then opens it again without this.
+    absolute: bool = false => one_in(8),
+    sync_interval_ms: u32 = 5_000 => one_of(&[1, 10, 5_000]),
+    segment_size: u64 = 1 << 20 => one_of(&[512, 512, 2_048, 8_192, 65_536]),
+    size_limit: u64 = 1 << 20 => one_of(&[1_024, 8_192, 1 << 20]),
+    spare_segments: u8 = 0 => 0..=2_u8,
+    preallocate: u16 = 0 => one_of(&[0, 0, 1_024, 8_192]),
+    queue_depth: u16 = 64 => one_of(&[1, 2, 64]),
+    memtable_size: u32 = 1 << 20 => one_of(&[1, 1_024, 1 << 20]),
+    /// This and the rest concern only the shared providers.
+    retries: u8 = 0 => one_of(&[0, 1, 4]),
+    store_deadline_s: u16 = 1 => swarm::store_deadline_s(),
+    stall_limit_ms: u16 = 500 => one_of(&[500, 500, 2_000, 8_000]),
+    store_latency_ms: u8 = 0 => swarm::store_latency_ms(),
+    /// The most bytes that the topic takes in one produce.
+    produce_size: u32 = 1 << 20 => one_of(&[600, 2_000, 1 << 20]),
+    accept_missing_history: bool = false => one_in(3),
+    /// At this many starts of a process, a third node opens the log and the regions too.
+    rival_opens: u8 = 0 => one_of(&[0, 0, 2, 6]),
 }
 
 impl Settings {
+    /// The provider that a region is configured with. One that exists keeps its own.
     pub fn provider(&self, region: RegionId) -> Provider {
         if region.0 == u64::from(self.noop_region) {
             Provider::Noop
@@ -39,12 +57,8 @@ impl Settings {
         }
     }
 
-    pub fn is_logged(&self, region: RegionId) -> bool {
-        self.provider(region) != Provider::Noop
-    }
-
     pub fn sync_interval(&self) -> Duration {
-        Duration::from_millis(self.sync_interval_ms.into())
+        millis(self.sync_interval_ms)
     }
 
     pub fn is_shared(&self) -> bool {
@@ -53,30 +67,85 @@ impl Settings {
 
     /// Whether an acknowledged write is not yet a promise. A broker has no such mode.
     pub fn acks_early(&self) -> bool {
-        self.early_ack && self.provider != Backend::Broker
+        self.early_ack && !self.shipped && self.provider != Backend::Broker
     }
 
     pub fn tuning(&self) -> Tuning {
-        let Self { provider, early_ack, segment_size, size_limit, retries, .. } = *self;
-        let (spare_segments, queue_depth) = (self.spare_segments.into(), self.queue_depth.into());
-        let sync_interval = self.sync_interval();
         Tuning {
-            provider,
-            early_ack,
-            sync_interval,
-            segment_size,
-            size_limit,
-            spare_segments,
+            provider: self.provider,
+            shipped: self.shipped,
+            early_ack: self.early_ack,
+            absolute: self.absolute && !self.shipped && !self.is_shared(),
+            sync_interval: self.sync_interval(),
+            segment_size: self.segment_size,
+            size_limit: self.size_limit,
+            spare_segments: self.spare_segments.into(),
             preallocate: self.preallocate.into(),
-            queue_depth,
-            retries,
+            queue_depth: self.queue_depth.into(),
+            stall_limit: millis(self.stall_limit_ms),
+            patience: patience(self.retries, self.store_deadline_s),
         }
+    }
+
+    pub fn service_limits(&self) -> ServiceLimits {
+        let produce_size = if self.shipped { usize::MAX } else { self.produce_size as usize };
+        ServiceLimits { store_latency: millis(self.store_latency_ms), produce_size }
     }
 
     pub fn region_options(&self) -> RegionOptions {
         let mut options = RegionOptions::default();
-        options.memtable_size = self.memtable_size as usize;
+        if !self.shipped {
+            options.memtable_size = self.memtable_size as usize;
+            options.accept_missing_history = self.accept_missing_history && self.is_shared();
+        }
         options
+    }
+
+    pub fn changed(&self, change: &Reconfiguration) -> Self {
+        let Reconfiguration {
+            noop_region,
+            early_ack,
+            absolute,
+            segment_size,
+            spare_segments,
+            preallocate,
+        } = *change;
+        Self {
+            noop_region,
+            early_ack,
+            absolute,
+            segment_size,
+            spare_segments,
+            preallocate,
+            ..self.clone()
+        }
+    }
+}
+
+/// New values for the settings of the same names.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Reconfiguration {
+    noop_region: u8,
+    early_ack: bool,
+    absolute: bool,
+    segment_size: u64,
+    spare_segments: u8,
+    preallocate: u16,
+}
+
+impl From<Settings> for Reconfiguration {
+    fn from(settings: Settings) -> Self {
+        let Settings {
+            noop_region,
+            early_ack,
+            absolute,
+            segment_size,
+            spare_segments,
+            preallocate,
+            ..
+        } = settings;
+        Self { noop_region, early_ack, absolute, segment_size, spare_segments, preallocate }
     }
 }
 
@@ -116,6 +185,8 @@ pub enum Op {
     },
     /// Closes the log and starts the process again.
     Restart,
+    /// Changes the settings, which the process reads when it next starts.
+    Reconfigure(Reconfiguration),
     /// The other node opens every region, while this one goes on writing to each this many times.
     Handover {
         writes: u8,
@@ -142,7 +213,7 @@ impl Op {
             | Self::Scan { region, .. }
             | Self::Reopen { region }
             | Self::Drop { region } => std::slice::from_ref(region),
-            Self::FlushDue | Self::Restart | Self::Handover { .. } | Self::Wipe => &[],
+            _ => &[],
         }
     }
 }
@@ -174,6 +245,10 @@ impl fmt::Display for Op {
             Self::Reopen { region } => write!(f, "reopen region {region}")?,
             Self::Drop { region } => write!(f, "drop region {region}")?,
             Self::Restart => f.write_str("restart cleanly")?,
+            Self::Reconfigure(change) => {
+                let settings = serde_json::to_string(change).unwrap_or_default().replace('"', "");
+                write!(f, "set {settings} for the next start")?
+            }
             Self::Handover { writes } => {
                 write!(f, "the other node takes over, while this one writes {writes} more times")?
             }
@@ -188,44 +263,15 @@ impl fmt::Display for Op {
     }
 }
 
-prop_compose! {
-    pub fn settings()(
-        regions in 1..=4_u8,
-        noop_region in one_of(&[0, 0, 0, 0, 1, 2]),
-        early_ack in any::<bool>(),
-        sync_interval_ms in one_of(&[1, 10, 5_000]),
-        segment_size in one_of(&[512, 512, 2_048, 8_192, 65_536]),
-        size_limit in one_of(&[1_024, 8_192, 1 << 20]),
-        spare_segments in 0..=2_u8,
-        queue_depth in one_of(&[1, 2, 64]),
-        memtable_size in one_of(&[1, 1_024, 1 << 20]),
-        preallocate in one_of(&[0, 0, 1_024, 8_192]),
-    ) -> Settings {
-        Settings {
-            regions,
-            noop_region,
-            early_ack,
-            sync_interval_ms,
-            segment_size,
-            size_limit,
-            spare_segments,
-            queue_depth,
-            memtable_size,
-            preallocate,
-            ..Settings::default()
-        }
-    }
-}
-
 pub fn shared_settings() -> impl Strategy<Value = Settings> {
-    (settings(), one_of(&[Backend::Object, Backend::Broker]), one_of(&[0, 1, 4]))
-        .prop_map(|(settings, provider, retries)| Settings { provider, retries, ..settings })
+    (settings(), one_of(&[Backend::Object, Backend::Broker]))
+        .prop_map(|(settings, provider)| Settings { provider, ..settings })
 }
 
-/// Those of `wal`, with handovers among them. A wipe is excused, so only one run in 12 has one.
+/// Those of `wal`, with handovers among them. A wipe is excused, so only one run in 16 has one.
 pub fn shared_operations(settings: &Settings) -> impl Strategy<Value = Vec<Op>> + use<> {
     let handovers = prop::collection::vec((any::<prop::sample::Index>(), 0..8_u8), 0..4);
-    (operations(settings), handovers, 0..12, any::<prop::sample::Index>()).prop_map(
+    (operations(settings), handovers, 0..16, any::<prop::sample::Index>()).prop_map(
         |(mut ops, handovers, wipes, at)| {
             let handovers = handovers.into_iter().map(|(at, writes)| (at, Op::Handover { writes }));
             for (at, op) in handovers.chain((wipes == 0).then_some((at, Op::Wipe))) {
@@ -236,16 +282,35 @@ pub fn shared_operations(settings: &Settings) -> impl Strategy<Value = Vec<Op>> 
     )
 }
 
+/// With the default options, one run in 30 has a write of a real size among the usual ones.
 pub fn operations(settings: &Settings) -> impl Strategy<Value = Vec<Op>> + use<> {
-    let regions = settings.regions;
-    (one_of(&[1_u8, 4, 40]), one_of(&[20_u32, 700, 700, 9_000])).prop_flat_map(
-        move |(keys, size_max)| {
+    let (shipped, parts) =
+        (settings.shipped, (one_in(30), one_of(REAL_SIZES), any::<prop::sample::Index>()));
+    (usual_operations(settings.regions), parts).prop_map(move |(mut ops, (is_real, size, at))| {
+        if shipped && is_real {
+            // What comes after a large write reads it many times over, so little does.
+            ops.truncate(20);
+            let rows = vec![RowWrite { key: 0, size, delete: false }];
+            ops.insert(
+                at.index(ops.len() + 1),
+                Op::Write { regions: vec![1], rows, abandon: false },
+            );
+        }
+        ops
+    })
+}
+
+fn usual_operations(regions: u8) -> impl Strategy<Value = Vec<Op>> {
+    (one_of(&[1_u8, 4, 40]), one_of(&[20_u32, 700, 700, 9_000]), one_in(3)).prop_flat_map(
+        move |(keys, size_max, one_size)| {
             let region = move || 1..=regions;
             // The product of two draws: mostly small, sometimes empty, now and then above a segment.
-            let row =
-                (0..keys, 0..=size_max, 0..=4_u32, 0..6_u8).prop_map(|(key, size, scale, kind)| {
-                    RowWrite { key, size: size * scale / 4, delete: kind == 0 }
-                });
+            // With records of one size, what a crash leaves behind lines up with what comes next.
+            let parts = (0..keys, 0..=size_max, 0..=4_u32, 0..6_u8);
+            let row = parts.prop_map(move |(key, size, scale, kind)| match one_size {
+                true => RowWrite { key: key % 10, size: size_max, delete: false },
+                false => RowWrite { key, size: size * scale / 4, delete: kind == 0 },
+            });
             let write = |regions: RangeInclusive<usize>, rows: RangeInclusive<usize>, abandon| {
                 (prop::collection::vec(region(), regions), prop::collection::vec(row.clone(), rows))
                     .prop_map(move |(mut regions, rows)| {
@@ -269,6 +334,7 @@ pub fn operations(settings: &Settings) -> impl Strategy<Value = Vec<Op>> + use<>
                 (2, region().prop_map(|region| Op::Reopen { region }).boxed()),
                 (1, region().prop_map(|region| Op::Drop { region }).boxed()),
                 (1, Just(Op::Restart).boxed()),
+                (1, settings().prop_map(|other| Op::Reconfigure(other.into())).boxed()),
             ])
         },
     )
@@ -278,6 +344,10 @@ pub fn validate(settings: &Settings, operations: &[&Op]) -> Result<(), String> {
     within("regions", settings.regions, 1..=REGIONS_MAX)?;
     within("queue_depth", settings.queue_depth, 1..=u16::MAX)?;
     within("sync_interval_ms", settings.sync_interval_ms, 0..=SYNC_INTERVAL_MAX_MS)?;
+    within("store_deadline_s", settings.store_deadline_s, 1..=600)?;
+    within("stall_limit_ms", settings.stall_limit_ms, 500..=u16::MAX)?;
+    within("store_latency_ms", settings.store_latency_ms, 0..=100)?;
+    within("produce_size", settings.produce_size, 600..=u32::MAX)?;
     for op in operations {
         let regions = match op {
             Op::Write { rows, .. }
@@ -289,7 +359,9 @@ pub fn validate(settings: &Settings, operations: &[&Op]) -> Result<(), String> {
             Op::Handover { .. } | Op::Wipe if !settings.is_shared() => {
                 return Err("a handover or a wipe needs a shared provider".to_owned());
             }
-            Op::FlushDue | Op::Restart | Op::Handover { .. } | Op::Wipe => continue,
+            Op::FlushDue | Op::Restart | Op::Reconfigure(_) | Op::Handover { .. } | Op::Wipe => {
+                continue;
+            }
             _ => op.regions(),
         };
         let known = regions.iter().all(|region| (1..=REGIONS_MAX).contains(region));

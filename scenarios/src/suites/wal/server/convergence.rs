@@ -2,8 +2,9 @@
 
 use super::{CallResult, Server};
 use crate::checkers::converges;
-use crate::excuses::CallError;
-use crate::fixtures::file_paths;
+use crate::excuses::{CallError, RIVAL};
+use crate::fixtures::storage::Backend;
+use crate::fixtures::{file_paths, longest_backoff};
 use crate::prelude::*;
 use crate::suites::wal::plan::RowWrite;
 
@@ -12,44 +13,45 @@ const SYNC_SLACK: Duration = Duration::from_secs(2);
 
 /// A shared log keeps its newest object, and whatever has landed late since it was pruned.
 const SHARED_LENGTH_MAX: u64 = 2;
+/// At rest a process has its main task and the log's.
+const TASKS_AT_REST: usize = 2;
 
 impl Server {
     /// Every region takes a write and a flush, and then the log needs only its active segment.
     pub async fn converge(&self) -> CallResult {
         let (world, settings) = (self.env.world(), &self.context.settings);
         world.waiting_for("each region to take a write and a flush");
-        converges::check_segment_sizes(self.env.disk(), settings.tuning().segment_size)?;
+        let sizes =
+            self.context.configured.lock().iter().map(|s| s.tuning().local().segment_size).max();
+        converges::check_segment_sizes(self.env.disk(), sizes.unwrap_or_default())?;
         let (mut sound, mut ids) = (Vec::new(), self.known_regions());
-        if settings.is_shared() && ids.iter().all(|id| !settings.is_logged(*id)) {
+        if settings.is_shared() {
             // A shared log is pruned by a flush, so there must be one.
-            ids.push(RegionId(ids.last().map_or(0, |id| id.0) + 100));
+            ids.extend(
+                ids.iter()
+                    .all(|id| !self.context.is_logged(*id))
+                    .then(|| RegionId(ids.len() as u64 + 100)),
+            );
         }
         for id in ids {
             match self.write(&[id], &[RowWrite { key: 0, size: 8, delete: false }], false).await {
                 Ok(_) => sound.push(id),
-                Err(CallError::Damaged(_)) => {}
+                Err(CallError::Damaged(_)) if !settings.is_shared() => {}
                 Err(error) => return Err(error),
             }
         }
         if settings.acks_early() {
-            // The background sync is a promise too.
-            self.env.sleep(settings.sync_interval() + SYNC_SLACK).await;
-            for id in sound.iter().filter(|id| settings.is_logged(**id)) {
-                self.with_model(*id, |model| model.promise(model.last()));
-            }
-            self.context.promise();
+            self.await_background_sync(&sound).await;
         }
         for id in &sound {
             self.flush(*id, false).await?;
         }
         if settings.is_shared() {
-            self.env.sleep(SYNC_SLACK).await;
-            let length = self.context.storage.log_length();
-            if length > SHARED_LENGTH_MAX {
-                let why = format!("every region is flushed, and the log still has {length} parts");
-                return Err(CallError::Fault(why));
-            }
+            self.await_pruning().await?;
+            self.check_at_rest().await?;
             self.drop_everything().await?;
+        } else {
+            self.check_at_rest().await?;
         }
         self.close_log().await?;
         if sound == self.known_regions() {
@@ -58,16 +60,67 @@ impl Server {
         Ok(())
     }
 
+    /// The background sync is a promise too.
+    async fn await_background_sync(&self, ids: &[RegionId]) {
+        self.env.sleep(self.context.settings.sync_interval() + SYNC_SLACK).await;
+        // An upload may still hang, and a rival may have fenced the log.
+        if !self.context.settings.is_shared() {
+            for id in ids.iter().filter(|id| self.context.is_logged(**id)) {
+                self.with_model(*id, |model| model.promise(model.last()));
+            }
+            self.context.promise();
+        }
+    }
+
+    async fn await_pruning(&self) -> CallResult {
+        let (storage, tuning) = (&self.context.storage, self.context.settings.tuning());
+        let unpruned =
+            if tuning.provider == Backend::Broker { tuning.broker().prune_records - 1 } else { 0 };
+        let (most, mut before) = (SHARED_LENGTH_MAX + unpruned, u64::MAX);
+        loop {
+            self.env.sleep(SYNC_SLACK + longest_backoff(tuning.patience())).await;
+            match storage.log_length() {
+                length if length <= most => return Ok(()),
+                length if length < before => before = length,
+                length => return Err(self.leftover(format!("the log still has {length} parts"))),
+            }
+            self.step();
+        }
+    }
+
+    async fn check_at_rest(&self) -> CallResult {
+        let limits = RestLimits::default().tasks(TASKS_AT_REST).calls_per_second(0);
+        let node = self.env.world().node(&self.env.node_name());
+        self.env.sleep(self.context.settings.sync_interval() + SYNC_SLACK).await;
+        match node.check_at_rest(SYNC_SLACK, limits).await {
+            // A call that hung before faults stopped can still time out, and be tried again.
+            Err(violation) => Err(self.unless_disturbed(violation)),
+            Ok(()) => Ok(()),
+        }
+    }
+
     /// Dropped regions leave no data file in the object store.
     async fn drop_everything(&self) -> CallResult {
         for id in self.known_regions() {
             self.drop_in_turn(id, &mut *self.turn(id).await).await?;
         }
         match self.context.storage.data_files().first() {
-            Some(file) => {
-                Err(CallError::Fault(format!("every region is dropped, and {file} remains")))
-            }
+            Some(file) => Err(self.leftover(format!("{file} remains of a dropped region"))),
             None => Ok(()),
+        }
+    }
+
+    fn leftover(&self, what: String) -> CallError {
+        self.unless_disturbed(converges::not_collected(what))
+    }
+
+    /// A process that has had a rival, or a hung call, may need a restart to clean up. No other may.
+    fn unless_disturbed(&self, violation: Violation) -> CallError {
+        let call = self.begin_call().earlier(self.env.world().now() - self.log_use.started);
+        let rival = self.log_use.has_rival(&self.env).then_some(RIVAL);
+        match call.accept(rival.or_else(|| call.hung_call()), &violation) {
+            Ok(()) => CallError::Fault(violation.message),
+            Err(_) => violation.into(),
         }
     }
 }

@@ -27,7 +27,7 @@ impl Server {
     pub async fn serve_as_former(&self, turns: Turns, writes: u8, handed_over: &Notify) {
         // The workload's tasks end first, so that no result of theirs is checked after this.
         self.env.sleep(Duration::from_micros(10)).await;
-        let logged = |region: &&Handle| self.context.settings.is_logged(region.id());
+        let logged = |region: &&Handle| self.context.is_logged(region.id());
         let regions = turns.iter().filter_map(|turn| turn.as_ref()).filter(logged);
         let writers: Vec<_> =
             regions.map(|region| self.write_on(region, self.epochs(region.id()), writes)).collect();

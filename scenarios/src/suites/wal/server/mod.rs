@@ -2,23 +2,27 @@
 
 mod convergence;
 mod handover;
+mod opening;
 mod operations;
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use crashlab_core::region::{Region, Regions};
-use crashlab_core::wal::{LogStore, Wal};
+use crashlab_core::wal::LogStore;
 use tokio::sync::{Mutex as AsyncMutex, Notify, OwnedMutexGuard};
 
 use super::plan::{Op, Settings};
-use crate::checkers::{acked_durable, converges, recoverable};
-use crate::excuses::{CallError, classify_region_error, rotten_tail, watching_for_rot};
+use crate::checkers::{converges, recoverable};
+use crate::excuses::{Call, CallError, LogUse, classify_region_error};
 use crate::fixtures::storage::LogServices;
-use crate::models::{Existence, RegionModel, WalModel};
-use crate::monitors::{Opened, observe_open};
+use crate::models::{Existence, WalModel};
 use crate::prelude::*;
 
 pub enum Exit {
     Finished,
     Restart,
+    /// An excused error has kept it from starting, or from converging.
+    Failed,
     /// The log refuses to open on damage that it names.
     Damaged,
     Wipe,
@@ -30,8 +34,12 @@ pub struct Context {
     /// The node whose disk holds the log, or `None` while the durability oracle recovers an image.
     node: Option<Node>,
     storage: Arc<LogServices>,
+    /// The settings of this process, and all that the run has had. The next process takes the last.
     settings: Arc<Settings>,
+    configured: Arc<Mutex<Vec<Arc<Settings>>>>,
     model: Arc<Mutex<WalModel>>,
+    /// The most steps that any one process has taken since faults stopped.
+    furthest: Arc<AtomicU64>,
 }
 
 type CallResult<T = ()> = Result<T, CallError>;
@@ -41,6 +49,7 @@ struct Server {
     env: SimEnv,
     context: Context,
     log: Arc<dyn LogStore>,
+    log_use: LogUse,
     regions: Regions<SimEnv>,
     /// Each region's handle, once it has been checked. Other calls race freely with opens and
     /// drops, which take turns so that the model knows their order.
@@ -50,29 +59,49 @@ struct Server {
     /// Ends the workload on this node: for the operation in `reason`, or else for a restart.
     interrupt: Notify,
     reason: Mutex<Option<Op>>,
+    steps: AtomicU64,
 }
 
 impl Context {
     pub fn new(world: &World, settings: Settings) -> Self {
-        let (node, storage) =
-            (Some(world.node("node-1")), Arc::new(LogServices::new(world, "topic")));
-        Self { node, storage, settings: Arc::new(settings), model: Arc::default() }
+        let storage = Arc::new(LogServices::new(world, "topic", settings.service_limits()));
+        let (node, settings) = (Some(world.node("node-1")), Arc::new(settings));
+        let (configured, (model, furthest)) =
+            (Arc::new(vec![settings.clone()].into()), Default::default());
+        Self { node, storage, settings, configured, model, furthest }
+    }
+
+    pub fn progress(&self) -> impl Fn() -> u64 + use<> {
+        let furthest = self.furthest.clone();
+        move || furthest.load(Ordering::Relaxed)
+    }
+
+    /// The provider that a region has, or would be created with.
+    fn provider(&self, id: RegionId) -> Provider {
+        let own = self.model.lock().regions.get(&id).and_then(|region| region.provider);
+        own.unwrap_or(self.settings.provider(id))
+    }
+
+    fn is_logged(&self, id: RegionId) -> bool {
+        self.provider(id) != Provider::Noop
     }
 
     pub fn wipe(&self) {
         self.storage.wipe_log();
-        for (id, region) in &mut self.model.lock().regions {
-            let logged = self.settings.is_logged(*id);
+        for region in self.model.lock().regions.values_mut() {
+            let logged = region.provider != Some(Provider::Noop);
             region.wiped = logged && region.existence != Existence::Absent;
         }
     }
 
     pub async fn serve(
-        self,
+        mut self,
         env: SimEnv,
         workload: Workload<Op>,
         handed_over: Arc<Notify>,
     ) -> Verdict<Exit> {
+        let newest = self.configured.lock().last().cloned();
+        self.settings = newest.unwrap_or(self.settings);
         let shared = self.settings.is_shared();
         let process = async {
             let server = Arc::new(self.recover(&env).await?);
@@ -114,48 +143,9 @@ impl Context {
             Err(error) => {
                 let why = error.excused()?;
                 env.world().waiting_for(format_args!("a restart that gets past this: {why}"));
-                Ok(Exit::Restart)
+                Ok(Exit::Failed)
             }
         }
-    }
-
-    /// Opens the log, and opens and checks every region that the model or the disk knows.
-    async fn recover(self, env: &SimEnv) -> CallResult<Server> {
-        let classify = |error: RegionError| classify_region_error(env, error, None);
-        let tuning = self.settings.tuning();
-        let opening = self.storage.open_log(env, &tuning);
-        let look = || self.model.lock().note_rot(rotten_tail(env.disk()).unwrap_or_default());
-        let log = watching_for_rot(env.disk(), look, opening)
-            .await
-            .map_err(|error| classify(error.into()))?;
-        let (home, options) = (self.storage.home(env, &tuning), self.settings.region_options());
-        let regions = Regions::open(env.clone(), home, Wal::new(log.clone()), options);
-        let regions = regions.await.map_err(classify)?;
-        for region in regions.list().await.map_err(classify)? {
-            self.model.lock().region(region);
-        }
-        let (handles, generations, interrupt, reason) = Default::default();
-        let server = Server {
-            env: env.clone(),
-            context: self,
-            log,
-            regions,
-            handles,
-            generations,
-            interrupt,
-            reason,
-        };
-        let (known, settings) = (server.known_regions().into_iter(), &server.context.settings);
-        let (noop, logged): (BTreeSet<_>, _) = known.partition(|id| !settings.is_logged(*id));
-        for (ids, provider) in [(logged, settings.provider.provider()), (noop, Provider::Noop)] {
-            for (id, opened) in server.regions.open_regions(&ids, provider).await {
-                match server.settle(id, opened, &mut *server.turn(id).await).await {
-                    Ok(()) | Err(CallError::Damaged(_)) => {}
-                    Err(error) => return Err(error),
-                }
-            }
-        }
-        Ok(server)
     }
 
     /// Has the durability oracle test what the model now promises.
@@ -181,10 +171,40 @@ impl Server {
         self.context.model.lock().regions.keys().copied().collect()
     }
 
-    fn classify(&self, id: RegionId) -> impl Fn(RegionError) -> CallError {
+    fn begin_call(&self) -> Call {
+        Call::begin(&self.env, self.context.settings.tuning().patience().deadline)
+    }
+
+    fn classify(
+        &self,
+        call: &Call,
+        id: impl Into<Option<RegionId>> + Copy,
+    ) -> impl Fn(RegionError) -> CallError {
         move |error| {
-            self.with_model(id, |model| classify_region_error(&self.env, error, Some((id, model))))
+            // A log that has stopped may say only that it is closed. What counts is why it has.
+            let error = match error {
+                RegionError::Wal(WalError::Closed) => self.log.stopped().map_or(error, Into::into),
+                error => error,
+            };
+            classify_region_error(
+                (call, &self.log_use),
+                &self.context.model.lock(),
+                id.into(),
+                &error,
+            )
         }
+    }
+
+    /// Counts a step towards the end of the run.
+    fn step(&self) {
+        if self.env.world().is_healed() {
+            let steps = self.steps.fetch_add(1, Ordering::Relaxed) + 1;
+            self.context.furthest.fetch_max(steps, Ordering::Relaxed);
+        }
+    }
+
+    fn note_closing(&self, region: RegionId) {
+        self.context.model.lock().closed_at.insert(region, self.env.world().now());
     }
 
     async fn turn(&self, region: RegionId) -> OwnedMutexGuard<Option<Handle>> {
@@ -206,67 +226,8 @@ impl Server {
 
     fn forget_handle(&self, region: RegionId, slot: &mut Option<Handle>) {
         *slot = None;
+        self.note_closing(region);
         *self.generations.lock().entry(region).or_default() += 1;
-    }
-
-    /// Opens the region if it exists, and checks it.
-    async fn reopen(&self, id: RegionId, slot: &mut Option<Handle>) -> CallResult {
-        self.forget_handle(id, slot);
-        self.regions.close_region(id).await;
-        let provider = self.context.settings.provider(id);
-        self.settle(id, self.regions.open_region(id, provider).await, slot).await
-    }
-
-    /// Checks what an open has found. A region that has lost its log is dropped.
-    async fn settle(
-        &self,
-        id: RegionId,
-        opened: Result<Option<Handle>, RegionError>,
-        slot: &mut Option<Handle>,
-    ) -> CallResult {
-        match opened.map_err(self.classify(id)) {
-            Ok(Some(region)) => self.adopt(region, slot).await,
-            Ok(None) => {
-                self.next_epoch(id);
-                self.with_model(id, |model| acked_durable::check_absent(id, model))?;
-                self.with_model(id, |model| *model = RegionModel::default());
-                Ok(())
-            }
-            Err(CallError::Wiped(_)) => self.drop_in_turn(id, slot).await,
-            Err(error) => Err(error),
-        }
-    }
-
-    async fn adopt(&self, region: Handle, slot: &mut Option<Handle>) -> CallResult {
-        let id = region.id();
-        let found = region.snapshot().await.map_err(self.classify(id))?;
-        let log_end =
-            self.log.last_id(id).await.map_err(|error| self.classify(id)(error.into()))?;
-        let log_end = self.context.settings.is_logged(id).then_some(log_end);
-        let gapless = log_end.is_none() || !self.context.settings.is_shared();
-        self.next_epoch(id);
-        let opened = Opened { found, log_end, gapless };
-        self.with_model(id, |model| observe_open(self.env.world(), id, model, opened))?;
-        *slot = Some(region);
-        self.promised(id);
-        Ok(())
-    }
-
-    /// A usable handle, opening or creating the region if need be.
-    async fn region(&self, id: RegionId) -> CallResult<Handle> {
-        let mut slot = self.turn(id).await;
-        let absent = || self.with_model(id, |model| model.existence == Existence::Absent);
-        if !absent() && slot.as_ref().is_none_or(|region| !region.is_usable()) {
-            self.reopen(id, &mut slot).await?;
-        }
-        if let Some(region) = &*slot {
-            return Ok(region.clone());
-        }
-        self.context.model.lock().region(id).existence = Existence::Either;
-        let provider = self.context.settings.provider(id);
-        let region = self.regions.open_or_create(id, provider).await.map_err(self.classify(id))?;
-        self.adopt(region.clone(), &mut slot).await?;
-        Ok(region)
     }
 
     /// To be called when the model of `id` promises more than it did.
@@ -282,8 +243,9 @@ impl Server {
     async fn close_log(&self) -> CallResult {
         let state = |id| (id, self.generation(id), self.last(id));
         let before: Vec<_> = self.known_regions().into_iter().map(state).collect();
-        let closed = self.log.close().await;
-        closed.map_err(|error| classify_region_error(&self.env, error.into(), None))?;
+        let call = self.begin_call();
+        self.context.model.lock().log_closed_at = Some(call.since);
+        self.log.close().await.map_err(|error| self.classify(&call, None)(error.into()))?;
         for (id, generation, last) in before {
             self.promise_logged(id, generation, last);
         }

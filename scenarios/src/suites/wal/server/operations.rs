@@ -1,12 +1,12 @@
 //! Performs each operation on the core, and tells the model and the checkers what came of it.
 
 use crashlab_core::region::Mutation;
-use crashlab_core::wal::ScanFrom;
+use crashlab_core::wal::{ENTRY_SIZE_MAX, ScanFrom};
 use futures_util::TryStreamExt;
 
 use super::{CallResult, Handle, Server};
 use crate::checkers::{acked_durable, ids_increase, no_phantom, watermark_monotonic};
-use crate::excuses::CallError;
+use crate::excuses::{ASKED_FOR, Call, CallError};
 use crate::models::{Existence, RegionModel, Write, WriteId};
 use crate::prelude::*;
 use crate::suites::wal::plan::{Op, RowWrite};
@@ -45,6 +45,10 @@ impl Server {
                 done(self.drop_in_turn(id(region), &mut *turn(region).await).await)
             }
             Op::Restart => done(self.close_log().await),
+            Op::Reconfigure(change) => {
+                self.context.configured.lock().push(self.context.settings.changed(&change).into());
+                Ok(String::new())
+            }
             Op::Handover { .. } | Op::Wipe => {
                 *self.reason.lock() = Some(op);
                 self.interrupt.notify_one();
@@ -65,20 +69,35 @@ impl Server {
         look(self.context.model.lock().region(id))
     }
 
-    /// Runs `call`, and with `abandon` cancels it after a short random time.
-    async fn call_or_abandon<T>(
+    /// Runs a write or a flush, and with `abandon` cancels it after a short random time.
+    async fn change<T>(
         &self,
+        (call, ids): (&Call, &[RegionId]),
         abandon: bool,
-        call: impl Future<Output = T> + Send,
-    ) -> Result<T, CallError> {
-        if !abandon {
-            return Ok(call.await);
+        change: impl Future<Output = Result<T, RegionError>> + Send,
+    ) -> CallResult<T> {
+        let count = |id: &RegionId, by| {
+            let calls = &mut self.context.model.lock().unsettled_calls;
+            let calls = calls.entry(*id).or_default();
+            *calls = calls.saturating_add_signed(by);
+        };
+        let generations = Vec::from_iter(ids.iter().map(|id| self.generation(*id)));
+        ids.iter().for_each(|id| count(id, 1));
+        let result = match abandon {
+            false => change.await,
+            true => {
+                let patience = Duration::from_micros(1 << (self.env.random() % 13));
+                let result = self.env.timeout(patience, change).await;
+                result.map_err(|timeout| CallError::Fault(timeout.to_string()))?
+            }
+        };
+        let result = result.map_err(self.classify(call, ids[0]));
+        if matches!(result, Ok(_) | Err(CallError::Refused(_))) {
+            let same_handle = |(id, then): &(&RegionId, u64)| self.generation(**id) == *then;
+            ids.iter().zip(generations).filter(same_handle).for_each(|(id, _)| count(id, -1));
         }
-        let patience = Duration::from_micros(1 << (self.env.random() % 13));
-        self.env
-            .timeout(patience, call)
-            .await
-            .map_err(|timeout| CallError::Fault(timeout.to_string()))
+        self.step();
+        result
     }
 
     /// Records a write, whose outcome is unknown until it is answered.
@@ -102,14 +121,27 @@ impl Server {
         rows: &[RowWrite],
         abandon: bool,
     ) -> CallResult<String> {
-        let mut regions = Vec::new();
+        let (call, mut regions) = (self.begin_call(), Vec::new());
         for id in ids {
             regions.push(self.region(*id).await?);
         }
         let (write_id, write) = self.begin_write(ids, rows);
         let batch = regions.iter().map(|region| (&**region, write.to_vec())).collect();
-        let result = self.call_or_abandon(abandon, self.regions.write_batch(batch)).await?;
-        let result = result.map_err(self.classify(ids[0]));
+        let is_too_large = rows.iter().any(|row| !row.delete && row.size as usize > ENTRY_SIZE_MAX);
+        let written = async {
+            match self.regions.write_batch(batch).await {
+                Err(error @ RegionError::Wal(WalError::TooLarge { .. })) if is_too_large => {
+                    Ok(Err(error))
+                }
+                result => result.map(Ok),
+            }
+        };
+        let result = self.change((&call, ids), abandon, written).await.and_then(|written| {
+            written.or_else(|error| {
+                call.accept(Some(ASKED_FOR), &error)?;
+                Err(CallError::Refused(error.to_string()))
+            })
+        });
         if matches!(result, Ok(_) | Err(CallError::Refused(_))) {
             ids.iter()
                 .for_each(|id| _ = self.with_model(*id, |model| model.unknown.remove(&write_id)));
@@ -129,7 +161,7 @@ impl Server {
 
     /// Records that the log has promised `entry`, unless the region has been reopened since.
     pub fn promise_logged(&self, id: RegionId, generation: u64, entry: EntryId) {
-        let logged = self.context.settings.is_logged(id);
+        let logged = self.context.is_logged(id);
         if logged
             && generation == self.generation(id)
             && self.with_model(id, |model| model.promised < entry)
@@ -140,10 +172,9 @@ impl Server {
     }
 
     pub async fn flush(&self, id: RegionId, abandon: bool) -> CallResult<String> {
-        let region = self.region(id).await?;
+        let (call, region) = (self.begin_call(), self.region(id).await?);
         let (generation, acknowledged) = (self.generation(id), self.last(id));
-        let watermark =
-            self.call_or_abandon(abandon, region.flush()).await?.map_err(self.classify(id))?;
+        let watermark = self.change((&call, &[id]), abandon, region.flush()).await?;
         watermark_monotonic::check_region(id, acknowledged, watermark)?;
         if generation == self.generation(id) {
             self.with_model(id, |model| model.flushed(watermark));
@@ -162,18 +193,18 @@ impl Server {
     }
 
     async fn wait_durable(&self, id: RegionId) -> CallResult<String> {
-        let region = self.region(id).await?;
+        let (call, region) = (self.begin_call(), self.region(id).await?);
         let (generation, last) = (self.generation(id), self.last(id));
-        region.wait_durable(last).await.map_err(self.classify(id))?;
+        region.wait_durable(last).await.map_err(self.classify(&call, id))?;
         self.promise_logged(id, generation, last);
         Ok(format!("through entry {last}"))
     }
 
     async fn read(&self, id: RegionId, key: Bytes) -> CallResult<String> {
-        let region = self.region(id).await?;
+        let (call, region) = (self.begin_call(), self.region(id).await?);
         let (generation, since) = (self.generation(id), self.last(id));
-        let found = region.snapshot().await.map_err(self.classify(id))?;
-        let value = region.get(&key).await.map_err(self.classify(id))?;
+        let found = region.snapshot().await.map_err(self.classify(&call, id))?;
+        let value = region.get(&key).await.map_err(self.classify(&call, id))?;
         if generation == self.generation(id) {
             acked_durable::check_read_end(id, since, found.entry)?;
             self.with_model(id, |model| {
@@ -188,7 +219,7 @@ impl Server {
     }
 
     async fn scan(&self, id: RegionId, back: u8) -> CallResult<String> {
-        let region = self.region(id).await?;
+        let (call, region) = (self.begin_call(), self.region(id).await?);
         let (generation, tail) = (self.generation(id), self.last(id));
         let before =
             self.with_model(id, |model| model.entries.keys().nth_back(back.into()).copied());
@@ -200,27 +231,32 @@ impl Server {
             Err(RegionError::Wal(WalError::Trimmed { wanted, .. }))
                 if wanted <= region.watermark() =>
             {
-                return Err(CallError::Refused(format!("entry {wanted} is flushed and trimmed")));
+                let why = format!("entry {wanted} is flushed and trimmed");
+                call.accept(Some(ASKED_FOR), &why)?;
+                return Err(CallError::Refused(why));
             }
-            found => found.map_err(self.classify(id))?,
+            found => found.map_err(self.classify(&call, id))?,
         };
+        let is_logged = self.context.is_logged(id);
         let (settings, mut model) = (&self.context.settings, self.context.model.lock());
         let next =
             no_phantom::check_scan(id, model.region(id), from, !settings.is_shared(), &found)?;
-        if settings.is_logged(id) && model.region(id).entries.contains_key(&tail) {
+        if is_logged && model.region(id).entries.contains_key(&tail) {
             acked_durable::check_read_end(id, tail, EntryId(next.0 - 1))?;
         }
         Ok(format!("{} entries", found.len()))
     }
 
     pub async fn drop_in_turn(&self, id: RegionId, slot: &mut Option<Handle>) -> CallResult {
+        let call = self.begin_call();
         self.forget_handle(id, slot);
         self.with_model(id, |model| {
             if model.existence == Existence::Present {
                 model.existence = Existence::Either;
             }
         });
-        self.regions.drop_region(id).await.map_err(self.classify(id))?;
+        self.regions.drop_region(id).await.map_err(self.classify(&call, id))?;
+        self.step();
         self.with_model(id, |model| *model = RegionModel::default());
         self.next_epoch(id);
         self.context.promise();
