@@ -25,6 +25,8 @@ pub struct FeedOutput {
     /// The checkpoint in the meta store, and that in the sink's metadata.
     pub published: Ts,
     pub stored: Option<Ts>,
+    /// When the published checkpoint last covered every commit.
+    pub caught_up_at: Duration,
     /// The highest redo meta so far.
     pub meta: Option<Meta>,
     pub in_sink: BTreeSet<KeyChange>,

@@ -82,6 +82,9 @@ impl PipelineMonitor {
         let sink = place_of(info["config"]["sink"].as_str().unwrap_or_default());
         let output = self.outputs.entry(sink.to_owned()).or_default();
         output.published = job.checkpoint;
+        if model.facts(job.checkpoint, Ts::MAX).next().is_none() {
+            output.caught_up_at = world.now();
+        }
         observe_coverage(model, output).map_err(in_feed(output))
     }
 

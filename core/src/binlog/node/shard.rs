@@ -23,6 +23,8 @@ use crate::{EntryId, RegionId, TableId, Ts};
 
 /// A fetch takes no further transaction once it has this many bytes.
 const FETCH_SIZE: Limit = Limit::new("node-fetch-size", 4 << 20, 64);
+/// Nor does it once it has taken this part of the deadline.
+const FETCH_TIME_DIVISOR: u32 = 4;
 
 pub(super) struct Shard<E> {
     /// `None` until it has been opened, and while the outcome of a commit is unknown.
@@ -183,6 +185,9 @@ impl<E: Env> Node<E> {
         fetch: Fetch,
     ) -> Result<Reply, SourceError> {
         let Fetch { after, through, records_max, before_images, columns } = fetch;
+        // A reply that comes after the client's deadline is lost, and the same fetch is then repeated.
+        let (env, deadline) = (self.source.env(), self.source.0.keys.deadline);
+        let due = env.now() + deadline / FETCH_TIME_DIVISOR;
         let mut records = Vec::new();
         let joined = table.joined(self.id).filter(|joined| *joined < through);
         let Some(joined) = joined else { return Ok(Reply::Records(records, through)) };
@@ -203,12 +208,13 @@ impl<E: Env> Node<E> {
             return Ok(Reply::Records(records, through));
         };
 
-        let size_max = self.source.env().limit(FETCH_SIZE);
+        let size_max = env.limit(FETCH_SIZE);
         let read = async {
             let (mut entries, mut bytes) = (region.transactions(ScanFrom::Id(*first)).await?, 0);
             for (ts, id) in &wanted {
-                if records.len() >= records_max.max(1) as usize || bytes >= size_max {
-                    self.source.env().probe(FETCH_CUT);
+                let is_full = records.len() >= records_max.max(1) as usize || bytes >= size_max;
+                if is_full || (!records.is_empty() && env.now() >= due) {
+                    env.probe(FETCH_CUT);
                     return Ok(ts.previous());
                 }
                 let entry = entries.try_next().await?.filter(|(found, _)| found == id);

@@ -167,9 +167,10 @@ impl SegmentId {
 
     /// Every intact frame that starts after `damage`, in the whole segment `file`.
     pub(super) fn frames_behind(self, file: &Bytes, damage: u64) -> impl Iterator<Item = Frame> {
-        let starts = file.windows(4).enumerate().skip(damage as usize + 1);
-        let starts = starts.filter(move |(_, word)| **word == self.salt.to_le_bytes());
-        starts.filter_map(move |(at, _)| self.frame(file.slice(at..), at as u64, false))
+        let (salt, from) = (self.salt.to_le_bytes(), file.len().min(damage as usize + 1));
+        let starts = memchr::memchr_iter(salt[0], &file[from..]).map(move |at| from + at);
+        let starts = starts.filter(move |at| file[*at..].starts_with(&salt));
+        starts.filter_map(move |at| self.frame(file.slice(at..), at as u64, false))
     }
 }
 

@@ -14,8 +14,9 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use crashlab_env::{Env, Limit, ObjectStore, Probe, Task};
-use futures_util::{StreamExt, TryStreamExt, stream};
-use tokio::sync::watch;
+use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
+use parking_lot::Mutex;
+use tokio::sync::{OnceCell, watch};
 
 use super::local::BATCH_SIZE_MAX;
 use super::{Entries, Entry, History, LogStore, Provider, ScanFrom, WalError};
@@ -89,9 +90,12 @@ struct Shared<E> {
     owner: Owner,
     options: ObjectOptions,
     state: watch::Sender<State>,
-    /// The object read last. Scans take turns at it, so regions that open together share fetches.
-    fetched: tokio::sync::Mutex<Option<(u64, Vec<Entry>)>>,
+    /// The object that was asked for last, so that regions which open together share fetches.
+    fetched: Mutex<(u64, Arc<Fetch>)>,
 }
+
+/// An object's entries once they have been fetched, or `None` if it is not there.
+type Fetch = OnceCell<Option<Vec<Entry>>>;
 
 /// A log in an object store. It assigns the ids, and a batch is atomic. Dropping it abandons what is
 /// not yet durable.
@@ -123,7 +127,7 @@ impl<E: Env> ObjectLog<E> {
         let bucket = Bucket { env: env.clone(), store, prefix: prefix.to_owned() };
         let owner = bucket.claim().await?;
         let state = watch::Sender::new(recovery::recover(&bucket, owner).await?);
-        let shared = Arc::new(Shared { bucket, owner, options, state, fetched: None.into() });
+        let shared = Arc::new(Shared { bucket, owner, options, state, fetched: Mutex::default() });
         let log = Self { _task: env.spawn(shared.clone().run()), shared };
         // An empty object settles the chain: no former writer's late upload can join it after that.
         log.shared.record(|_| ()).await?;
@@ -202,12 +206,16 @@ impl<E: Env> Shared<E> {
         };
         let mut found = self.state.borrow().pending.get(&sequence).map(select);
         if found.is_none() {
-            let mut fetched = self.fetched.lock().await;
-            if fetched.as_ref().is_none_or(|(held, _)| *held != sequence) {
-                *fetched =
-                    self.bucket.read(sequence).await?.map(|(_, entries)| (sequence, entries));
-            }
-            found = fetched.as_ref().map(|(_, entries)| select(entries));
+            let fetch = {
+                let mut fetched = self.fetched.lock();
+                if fetched.0 != sequence {
+                    *fetched = (sequence, Arc::default());
+                }
+                fetched.1.clone()
+            };
+            let read =
+                || self.bucket.read(sequence).map_ok(|found| found.map(|(_, entries)| entries));
+            found = fetch.get_or_try_init(read).await?.as_ref().map(select);
         }
         let mark = self.state.borrow().streams.get(&region).map_or(last, |stream| stream.mark);
         match found {

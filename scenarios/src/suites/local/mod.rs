@@ -40,8 +40,8 @@ const FAULTS: &[FaultKind] = &[
 
 /// Without changefeeds the process has eight tasks, and one for each connection that is still open.
 const IDLE_TASKS: usize = 8 + 40;
-/// The data node takes a timestamp and raises the floor five times a second.
-const IDLE_CALLS: u32 = 50;
+/// The data node takes a timestamp and raises the floor five times a second, and the meta store logs that.
+const IDLE_CALLS: u32 = 150;
 /// Each of its two logs holds a megabyte of zeros.
 const IDLE_MEMORY: u64 = 3 << 20;
 

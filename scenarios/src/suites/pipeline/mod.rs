@@ -17,7 +17,9 @@ use crate::fixtures::cluster::plan::FEEDS;
 use crate::fixtures::cluster::{Cluster, FORMER_WRITER, NODES, feed_name, node_name};
 use crate::fixtures::replication::Replication;
 use crate::fixtures::source::{self, RealSource};
-use crate::fixtures::{check_at_rest, log_faults, meta_faults, millis, store_faults};
+use crate::fixtures::{
+    STANDSTILL, WORKLOAD_TIME_MAX, check_at_rest, log_faults, meta_faults, millis, store_faults,
+};
 use crate::monitors::{
     ADVANCED_AFTER_FAULT, ADVANCED_UNDER_FAULTS, PipelineMonitor, watch_meta, watch_objects,
 };
@@ -80,6 +82,7 @@ impl Scenario for Pipeline {
             .tick(Duration::from_millis(100))
             .timeout(Duration::from_secs(2))
             .long_outages(300)
+            .time_limits(WORKLOAD_TIME_MAX, STANDSTILL)
             .test_seeds(100)
     }
 

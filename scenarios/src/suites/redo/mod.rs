@@ -8,7 +8,9 @@ use crashlab_core::{redo, store};
 
 use crate::checkers::*;
 use crate::excuses::*;
-use crate::fixtures::{FAILED_CALLS_MAX, RESTART_DELAY_MAX, STANDSTILL, longest_backoff, millis};
+use crate::fixtures::{
+    FAILED_CALLS_MAX, RESTART_DELAY_MAX, STANDSTILL, WORKLOAD_TIME_MAX, longest_backoff, millis,
+};
 use crate::models::{MockOp, RedoModel, START, at};
 use crate::monitors::{Recovery, observe_redo_store, watch_objects};
 use crate::prelude::*;
@@ -51,6 +53,7 @@ impl Scenario for Redo {
         .excuses(OF_FILES)
         .excuses(&[STAGED_COPY])
         .long_outages(100)
+        .time_limits(WORKLOAD_TIME_MAX, STANDSTILL)
         .failed_calls_max(FAILED_CALLS_MAX)
         .probes(redo::PROBES)
         .probes(store::PROBES)

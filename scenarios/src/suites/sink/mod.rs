@@ -13,7 +13,8 @@ use crate::checkers::*;
 use crate::excuses::{Call, EXPIRED_FILES, OF_CALLS, excuse_sink_error};
 use crate::fixtures::cluster::node_name;
 use crate::fixtures::{
-    FAILED_CALLS_MAX, RESTART_DELAY_MAX, STANDSTILL, longest_backoff, millis, store_faults,
+    FAILED_CALLS_MAX, RESTART_DELAY_MAX, STANDSTILL, WORKLOAD_TIME_MAX, longest_backoff, millis,
+    store_faults,
 };
 use crate::models::{MockSource, START, at, tables};
 use crate::monitors::{SinkMonitor, watch_objects};
@@ -22,6 +23,8 @@ use capture::SinkProcess;
 use plan::{Op, Settings};
 
 const NODES: u8 = 2;
+/// Enough for two consumers to list and read one object on the slowest store.
+const READ_TIME_MAX: Duration = Duration::from_secs(1);
 /// At rest a sink makes no calls, but for one that has hung and is tried again.
 const CALLS_AT_REST: u32 = 5;
 /// The sink keeps nothing on a disk.
@@ -127,6 +130,7 @@ impl Scenario for Sink {
         .excuses(OF_CALLS)
         .excuses(&[EXPIRED_FILES])
         .long_outages(200)
+        .time_limits(WORKLOAD_TIME_MAX, STANDSTILL)
         .failed_calls_max(FAILED_CALLS_MAX)
         .probes(sink::PROBES)
         .probes(store::PROBES)
@@ -177,6 +181,9 @@ impl Scenario for Sink {
         world.heal().await;
         let waits = |state: &State| state.unsettled().map(|what| world.waiting_for(what));
         shared.until(|state| waits(state).is_none().then_some(())).await;
+        world.waiting_for("the consumers to catch up");
+        let reading = READ_TIME_MAX * store.objects().0.len() as u32;
+        world.track_progress(STANDSTILL + 4 * lag_max + reading, || ());
         // One consumer has followed all along, and the other starts now.
         for reader in [reader, new_reader()?] {
             if let Reply::Unknown(why) = reader.consume().await? {

@@ -11,7 +11,9 @@ use crashlab_core::{region, store};
 
 use crate::checkers::*;
 use crate::excuses::*;
-use crate::fixtures::{FAILED_CALLS_MAX, log_faults, storage, store_faults};
+use crate::fixtures::{
+    FAILED_CALLS_MAX, STANDSTILL, WORKLOAD_TIME_MAX, log_faults, storage, store_faults,
+};
 use crate::prelude::*;
 use plan::{Op, Settings};
 
@@ -105,6 +107,7 @@ impl Scenario for WalShared {
         .excuses(OF_CALLS)
         .excuses(&[NETWORK_FAULT, ASKED_FOR, IN_DOUBT, RIVAL, WIPED_LOG, RETENTION])
         .long_outages(40)
+        .time_limits(WORKLOAD_TIME_MAX, STANDSTILL)
         .failed_calls_max(FAILED_CALLS_MAX)
         .timeout(Duration::from_secs(1))
         .probes(
