@@ -97,6 +97,36 @@ fn the_example_goes_through_and_a_bad_line_says_what_is_committed() {
 }
 
 #[test]
+fn a_dead_sink_is_shown_as_failing_and_stops_no_other_changefeed() {
+    let scratch = tempfile::tempdir().unwrap();
+    let (dir, _server) = (scratch.path(), start(scratch.path(), ""));
+    succeed(dir, "changefeed create dead --dir data --sink local://dead", "");
+    // A file where the table's folder belongs makes the store refuse every data file.
+    let obstacle = dir.join("data/out/dead/a");
+    std::fs::write(&obstacle, "").unwrap();
+    succeed(dir, "write --dir data", creation("a.b") + r#"{"table":"a.b","put":{"id":1,"v":"x"}}"#);
+    let failing = || {
+        let status: Value =
+            serde_json::from_str(&succeed(dir, "status --dir data --json", "").out).unwrap();
+        let feeds = status["changefeeds"].as_array().unwrap().iter();
+        Vec::from_iter(
+            feeds.filter(|feed| feed["failing"] == true).map(|feed| feed["name"].clone()),
+        )
+    };
+    eventually("the failure to be shown", || (failing() == ["dead"]).then_some(()));
+    let status = succeed(dir, "status --dir data", "").out;
+    assert!(
+        status.contains("changefeed dead: failing") && status.contains("error on capture"),
+        "{status}"
+    );
+    assert_eq!(rows(&succeed(dir, "consume --dir data", "")).len(), 1);
+
+    std::fs::remove_file(obstacle).unwrap();
+    eventually("the failure to pass", || failing().is_empty().then_some(()));
+    assert_eq!(rows(&succeed(dir, "consume --dir data --sink local://dead", "")).len(), 1);
+}
+
+#[test]
 fn strangers_and_mistakes_are_refused() {
     let scratch = tempfile::tempdir().unwrap();
     let (dir, mut server) = (scratch.path(), start(scratch.path(), "--metrics 127.0.0.1:0"));

@@ -5,7 +5,7 @@ use std::sync::mpsc;
 use crashlab_env::Bug;
 
 use crate::disk::Profile;
-use crate::plan::WorldSettings;
+use crate::plan::{Fault, WorldSettings};
 use crate::world::{RunOptions, Setup, run};
 use crate::{About, Invariant, Violation, World};
 
@@ -32,13 +32,15 @@ use crate::{About, Invariant, Violation, World};
 pub struct Script {
     world: WorldSettings,
     bug: Option<Bug>,
+    /// Only the tests of the faults plan any.
+    faults: Vec<Fault>,
 }
 
 impl Script {
     /// A run whose task order and latencies come from `seed`, on the `posix` profile.
     pub fn new(seed: u32) -> Self {
         let world = WorldSettings { schedule: seed, oracle_budget: u16::MAX, ..Default::default() };
-        Self { world, bug: None }
+        Self { world, bug: None, faults: Vec::new() }
     }
 
     /// Gives the disks this profile.
@@ -66,7 +68,7 @@ impl Script {
         let label = format!("a script with seed {}", self.world.schedule);
         let setup = Setup {
             world: self.world,
-            faults: Vec::new(),
+            faults: self.faults,
             targets: Vec::new(),
             bug: self.bug.map(Bug::name),
             time_limit,
@@ -88,3 +90,6 @@ impl Script {
         }
     }
 }
+
+#[cfg(test)]
+mod fault_tests;

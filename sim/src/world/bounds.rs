@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use super::record::Lane;
-use super::{Node, World};
+use super::{Node, State, World};
 use crate::random::hash_of;
 use crate::words::{count, time};
 use crate::{Invariant, Violation};
@@ -15,6 +15,8 @@ use crate::{Invariant, Violation};
 const FAILURE_WINDOW_S: u32 = 2;
 /// Lag and progress are looked at this many times within their limit.
 pub(super) const LOOKS: u32 = 4;
+/// Work that has waited for this many times the bound on lag is taken to be stuck.
+const LIMITS_UNTIL_STUCK: u32 = 5;
 /// The most files that a message lists.
 const FILES_SHOWN: usize = 8;
 
@@ -82,6 +84,9 @@ impl World {
     /// Bounds lag for the rest of the run. `waiting` names the work that is next in each queue, such as
     /// the oldest row that each sink lacks. The same name may stay there for `limit`, counted from
     /// the end of the last fault, and without the time that healthy devices took to answer.
+    ///
+    /// Work that is late breaks [`BOUNDED`](Invariant::BOUNDED) once it has been done. Work that is
+    /// still there after five times the limit is stuck, which breaks [`CONVERGES`](Invariant::CONVERGES).
     #[track_caller]
     pub fn bound_lag(&self, limit: Duration, waiting: impl Fn() -> Vec<String> + Send + 'static) {
         let world = self.clone();
@@ -95,15 +100,9 @@ impl World {
                     (name, since.unwrap_or(now))
                 };
                 known = names.into_iter().map(first_seen).collect();
-                for (name, since) in &known {
-                    let waited = world.0.state.lock().evidence.undisturbed(*since, now);
-                    if waited >= limit {
-                        let (waited, limit) = (time(waited), time(limit));
-                        return world.fail(Invariant::BOUNDED.broken(format!(
-                            "work lags although no fault is in force; {name} has waited for \
-                             {waited}, and the bound is {limit}"
-                        )));
-                    }
+                let verdict = world.0.state.lock().judge_lag(&known, now, limit);
+                if let Err(violation) = verdict {
+                    return world.fail(violation);
                 }
             }
         };
@@ -130,6 +129,36 @@ impl World {
                  and the bound is {most} a second"
             )));
         }
+    }
+}
+
+impl State {
+    /// `waiting` has each piece of work, with the time at which it was first seen.
+    fn judge_lag(
+        &mut self,
+        waiting: &[(String, Duration)],
+        now: Duration,
+        limit: Duration,
+    ) -> Result<(), Violation> {
+        let waits =
+            waiting.iter().map(|(name, since)| (self.evidence.undisturbed(*since, now), name));
+        let Some((waited, name)) = waits.max() else {
+            return self.late_work.take().map_or(Ok(()), Err);
+        };
+        if waited >= limit * LIMITS_UNTIL_STUCK {
+            let (waited, awaited) = (time(waited), self.describe_waiting());
+            let message = format!(
+                "work is stuck although no fault is in force; {name} has waited for {waited}{awaited}"
+            );
+            self.is_stuck = true;
+            return Err(Invariant::CONVERGES.broken(message));
+        } else if waited >= limit {
+            let (waited, limit) = (time(waited), time(limit));
+            self.late_work = Some(Invariant::BOUNDED.broken(format!(
+                "work lagged although no fault was in force; {name} waited for {waited}, and the bound is {limit}"
+            )));
+        }
+        Ok(())
     }
 }
 

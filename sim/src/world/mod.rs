@@ -103,6 +103,10 @@ struct State {
     long_outage_end: Duration,
     evidence: evidence::Evidence,
     progress: Option<bounds::Progress>,
+    /// Work has lagged beyond its bound. That is reported once it is known not to be stuck.
+    late_work: Option<Violation>,
+    /// The run has ended because work was stuck.
+    is_stuck: bool,
     excused: bool,
     waiting_for: String,
     violation: Option<Violation>,

@@ -1,6 +1,7 @@
 //! The simulated world and the harness, through their public API.
 #![allow(clippy::unwrap_used)]
 
+mod bounds;
 mod crashes;
 mod determinism;
 mod net;

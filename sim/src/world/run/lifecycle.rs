@@ -82,6 +82,7 @@ where
     let main = world.spawn(async move {
         let verdict = async {
             scenario(inner.clone()).await?;
+            inner.0.state.lock().late_work.take().map_or(Ok(()), Err)?;
             inner.stop_nodes(1);
             inner.consult_oracle().await
         };
@@ -90,7 +91,7 @@ where
             Err(violation) => inner.fail(violation),
         }
     });
-    let ran_out_of_time = world.supervise().await;
+    let ran_out_of_time = world.supervise().await || world.0.state.lock().is_stuck;
     let simulated = world.now();
     world.describe_services();
     if ran_out_of_time && setup.options.follow_polls {
