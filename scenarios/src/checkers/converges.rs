@@ -4,7 +4,7 @@
 use serde_json::Value;
 
 use super::require;
-use crate::models::{captures, feeds, json_at, overflow, tables_in, ts_field};
+use crate::models::{RegionModel, captures, feeds, json_at, overflow, tables_in, ts_field};
 use crate::prelude::*;
 
 pub fn call_failed(why: &str) -> Violation {
@@ -20,6 +20,18 @@ pub fn check_collected(files: &[String], ending: &str, limit: usize) -> Verdict 
     let left: Vec<_> = files.iter().filter(|path| path.ends_with(ending)).collect();
     let message = format_args!("files were never collected; {limit} may remain, and {left:?} do");
     require(left.len() <= limit, Invariant::CONVERGES, message)
+}
+
+/// A region that has taken `limit` bytes must ask for a flush, and one that has taken none must not.
+pub fn check_due(region: RegionId, model: &RegionModel, limit: usize, is_due: bool) -> Verdict {
+    let unflushed = model.entries.range(model.watermark.next()..);
+    let values =
+        unflushed.clone().flat_map(|(_, write)| write.iter()).filter_map(|row| row.value.as_ref());
+    let bytes = values.map(Bytes::len).sum::<usize>();
+    let holds = if is_due { unflushed.count() > 0 } else { bytes < limit };
+    let asks = if is_due { "asks" } else { "does not ask" };
+    let rest = format_args!("{asks} for a flush; it has taken {bytes} B, and its limit is {limit}");
+    super::require_of(region, holds, Invariant::CONVERGES, rest)
 }
 
 /// A log that does not rotate can never be collected.

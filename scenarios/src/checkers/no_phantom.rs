@@ -1,7 +1,12 @@
 //! Checks that whatever is read or stored was written, whole and in its proper form. It does not
 //! check that anything is there, or in what order.
 
+use std::time::UNIX_EPOCH;
+
+use crashlab_core::capture::Status;
 use crashlab_core::region::Transaction;
+use crashlab_core::scheduler::FeedState;
+use crashlab_core::sink::{DateSeparator, Protocol};
 
 use super::{NO_PHANTOM, describe, require_of};
 use crate::models::*;
@@ -106,6 +111,58 @@ pub fn malformed(change: ObjectChange<'_>, expected: impl Display) -> Violation 
 pub fn uncommitted(place: impl Display, ts: ShownTs) -> Violation {
     NO_PHANTOM
         .broken(format!("a change is out of place or was never committed; at {ts} in {place}"))
+}
+
+/// After its table's version, a file's path must have its partition, its rows' date and its number.
+pub fn check_path(options: &SinkOptions, table: TableId, file: &DataFile) -> Verdict {
+    let date_length = match options.date_separator {
+        DateSeparator::None => 0,
+        DateSeparator::Year => 4,
+        DateSeparator::Month => 7,
+        DateSeparator::Day => 10,
+    };
+    let extension = if options.protocol == Protocol::Csv { "csv" } else { "json" };
+    let found = file.key.as_str().splitn(4, '/').last().unwrap_or_default();
+    let number =
+        found.rsplit_once("CDC").and_then(|(_, name)| name.split('.').next()?.parse::<u64>().ok());
+    let name =
+        format!("CDC{:01$}.{extension}", number.unwrap_or_default(), options.file_index_digits);
+    for row in &file.rows {
+        let time =
+            humantime::format_rfc3339(UNIX_EPOCH + Duration::from_millis(row.commit_ts.millis()));
+        let partition = if is_partition(table) { table.to_string() } else { String::new() };
+        let mut segments =
+            vec![partition, time.to_string()[..date_length].to_owned(), name.clone()];
+        segments.retain(|segment| !segment.is_empty());
+        let expected = segments.join("/");
+        let message =
+            format_args!("a data file is in the wrong place; {file} should end in {expected}");
+        super::require(found == expected, NO_PHANTOM, message)?;
+    }
+    Ok(())
+}
+
+/// A call that the workload made wrongly on purpose has succeeded.
+pub fn accepted(what: impl Display) -> Violation {
+    NO_PHANTOM.broken(format!("something that must be refused was accepted; it is {what}"))
+}
+
+/// `status` must show the captures, the owner and the phases that the meta store holds.
+pub fn check_status(meta: &MetaState, status: &Status) -> Verdict {
+    let mut stored = captures(meta);
+    let owner = stored.first().map(|(id, _)| CaptureId(*id));
+    stored.sort();
+    let phases =
+        Vec::from_iter(feeds(meta).into_iter().map(|(name, info)| (name, info["phase"].clone())));
+    let shown = Vec::from_iter(status.captures.iter().map(|(id, address)| (id.0, address.clone())));
+    let phase = |feed: &FeedState| serde_json::json!(feed.info.as_ref().map(|info| info.phase));
+    let shown_phases =
+        Vec::from_iter(status.feeds.iter().map(|(name, feed)| (name.to_string(), phase(feed))));
+    let (expected, found) = ((owner, stored, phases), (status.owner, shown, shown_phases));
+    let message = format_args!(
+        "the status is not what is stored; that is {expected:?}, and it shows {found:?}"
+    );
+    super::require(expected == found, NO_PHANTOM, message)
 }
 
 /// A file must have all of each transaction that it has a row of.

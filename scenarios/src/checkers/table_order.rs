@@ -53,7 +53,8 @@ pub fn read_through<'a>(
         // A duplicate is checked too, against its own commit.
         let own = source.commits(table, row.commit_ts.previous(), row.commit_ts).next();
         let text = own.and_then(|own| own.touched.get(&row.key)).ok_or_else(phantom)?;
-        if row.table != table || text.as_deref() != row.text.as_deref() {
+        let is_update = text.is_some() && own.is_some_and(|own| own.existed.contains(&row.key));
+        if (row.table, row.text.as_deref(), row.is_update) != (table, text.as_deref(), is_update) {
             return Err(phantom());
         }
         if current == row.commit_ts && lacking.remove(&row.key) && lacking.is_empty() {

@@ -4,9 +4,10 @@
 use std::ops::Bound;
 
 use crashlab_core::change::{
-    Column, ColumnType, Ddl, DdlKind, Double, Replica, Row, RowChange, TableSchema, TableTxn, Value,
+    Column, ColumnType, Ddl, DdlKind, Replica, Row, RowChange, TableSchema, TableTxn, Value,
 };
 
+use super::mock_values::{ADDED_TYPES, value_of};
 use super::{MockDdl, MockEdit, MockOp, ShownTs, row_difference, within};
 use crate::prelude::*;
 
@@ -18,6 +19,10 @@ const ADDED_COLUMNS_MAX: usize = 3;
 
 pub fn tables() -> impl Iterator<Item = TableId> {
     (1..=TABLES).map(|table| TableId(table.into()))
+}
+
+pub fn is_partition(table: TableId) -> bool {
+    table.0 >= 3
 }
 
 pub fn validate_table(table: u8) -> Result<(), String> {
@@ -58,6 +63,8 @@ pub struct Committed {
     pub touched: BTreeMap<i64, Option<Arc<str>>>,
     /// The keys whose row it changed.
     pub changed: BTreeSet<i64>,
+    /// The keys that had a row before it.
+    pub existed: BTreeSet<i64>,
 }
 
 #[derive(Debug)]
@@ -83,7 +90,7 @@ impl Default for MockSource {
                 .into_iter()
                 .chain(others.map(|(n, kind)| Column::new(n, kind)));
             let mut schema = TableSchema::new(name_of(id), Ts(START.0 - 1), columns.collect());
-            schema.partitioned = id.0 >= 3;
+            schema.partitioned = is_partition(id);
             (name_of(id), MockTable { schema: schema.into(), rows: Arc::default() })
         };
         let history = [(Ts(0), tables().map(table).collect())].into();
@@ -161,23 +168,13 @@ impl MockSource {
         self.state(self.now).find(|(name, _)| **name == name_of(id)).map(|(_, table)| table.clone())
     }
 
-    fn new_row(&mut self, id: i64, size: u16, columns: usize) -> Row {
+    fn new_row(&mut self, id: i64, size: u16, columns: &[Column]) -> Row {
         self.serial += 1;
         let serial = self.serial;
         let text: String =
             format!("{serial}\",\\N\r\n<").chars().cycle().take(size.into()).collect();
-        let binary = serial.wrapping_mul(0x9e37_79b9_7f4a_7c15).to_le_bytes()
-            [..serial as usize % 8]
-            .to_vec();
-        let double = if serial.is_multiple_of(3) {
-            Value::Null
-        } else {
-            Value::Double(Double(1e7 / serial as f64))
-        };
-        let mut row =
-            vec![Value::Int(id), Value::Text(text.into()), Value::Binary(binary.into()), double];
-        row.resize(columns, Value::Int(serial as i64));
-        row
+        let others = columns[2..].iter().map(|column| value_of(column.kind, serial));
+        [Value::Int(id), Value::Text(text.into())].into_iter().chain(others).collect()
     }
 
     fn commit(&mut self, id: TableId, edits: &[MockEdit]) {
@@ -188,7 +185,7 @@ impl MockSource {
         for MockEdit { key, size, delete, shift } in edits {
             let (from, to) = (key_of(*key, 0), key_of(*key, *shift));
             let to = if rows.contains_key(&to) { from } else { to };
-            let new = (!delete).then(|| self.new_row(to, *size, schema.columns.len()));
+            let new = (!delete).then(|| self.new_row(to, *size, &schema.columns));
             changes.extend(match (rows.remove(&from), new.clone()) {
                 (Some(old), Some(new)) => Some(RowChange::Update(old, new)),
                 (old, new) => old.map(RowChange::Delete).or(new.map(RowChange::Insert)),
@@ -201,11 +198,12 @@ impl MockSource {
             _ => None,
         };
         let touched = keys.iter().map(|key| (*key, text(key))).collect();
+        let existed = keys.iter().copied().filter(|key| before.contains_key(key)).collect();
         keys.retain(|key| before.get(key) != rows.get(key));
         let (start_ts, commit_ts) = (self.now, self.tick(1));
         let txn =
             TableTxn { table: id, schema: schema.clone(), start_ts, commit_ts, rows: changes };
-        self.commits.insert((id, commit_ts), Committed { txn, touched, changed: keys });
+        self.commits.insert((id, commit_ts), Committed { txn, touched, changed: keys, existed });
         self.record(name_of(id), Some(MockTable { schema, rows: rows.into() }));
     }
 
@@ -218,9 +216,11 @@ impl MockSource {
                 let add = added == 0
                     || (matches!(statement, MockDdl::AddColumn) && added < ADDED_COLUMNS_MAX);
                 self.serial += 1;
-                let mut column = Column::new(format!("c{}", self.serial), ColumnType::Int);
-                column.default =
-                    if self.serial.is_multiple_of(2) { Value::Null } else { Value::Int(7) };
+                let kind = ADDED_TYPES[self.serial as usize % ADDED_TYPES.len()];
+                let mut column = Column::new(format!("c{}", self.serial), kind);
+                if self.serial % 2 == 1 {
+                    column.default = value_of(kind, self.serial);
+                }
                 for row in Arc::make_mut(&mut rows).values_mut() {
                     if add { row.push(column.default.clone()) } else { _ = row.remove(4) }
                 }
@@ -233,6 +233,15 @@ impl MockSource {
                 }
             }
             MockDdl::Truncate => DdlKind::TruncateTable,
+            // This table is alone in its database, so that can go and come instead.
+            MockDdl::DropAndCreate if id == TableId(2) && self.serial.is_multiple_of(2) => {
+                let database =
+                    TableSchema::new(TableName::new(&*schema.name.schema, ""), Ts(0), Vec::new());
+                self.log_ddl(DdlKind::DropDatabase, database.clone());
+                self.record(name_of(id), None);
+                self.log_ddl(DdlKind::CreateDatabase, database);
+                DdlKind::CreateTable
+            }
             MockDdl::DropAndCreate => {
                 self.log_ddl(DdlKind::DropTable, schema.clone());
                 self.record(name_of(id), None);

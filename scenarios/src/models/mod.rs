@@ -4,6 +4,7 @@ mod downstream;
 mod formats;
 mod mock_op;
 mod mock_source;
+mod mock_values;
 mod output;
 mod redo;
 mod region;

@@ -8,6 +8,7 @@ pub struct FileRow {
     pub key: i64,
     /// The text column, or `None` for a delete.
     pub text: Option<String>,
+    pub is_update: bool,
 }
 
 pub struct DataFile {

@@ -50,7 +50,7 @@ pub fn observe_sink(
     }
     let malformed = || no_phantom::malformed(change, "rows of a table that existed at their ts");
     let rows = parse_rows(options, data).ok_or_else(malformed)?;
-    for ParsedRow { name, commit_ts: ts, key, text } in rows {
+    for ParsedRow { name, commit_ts: ts, key, text, .. } in rows {
         let row = KeyChange { ts, table: model.named(&name, ts).ok_or_else(malformed)?, key };
         super::source::observe_change(model, row, text.as_deref(), None)?;
         redo_covers_watermark::check_sink(model, output, row)?;

@@ -112,6 +112,7 @@ impl SinkMonitor {
             let schema = format!("{schema}/{name}/meta/schema_{version}_");
             table_order::check_schema_first(objects, key, &schema)?;
             table_order::check_file(&file)?;
+            no_phantom::check_path(&self.options, table, &file)?;
             if self.options.atomicity == Atomicity::Table {
                 no_phantom::check_whole(source, table, &file)?;
             }
@@ -124,8 +125,8 @@ impl SinkMonitor {
     }
 
     fn parse(&self, file: &[u8]) -> Option<Vec<FileRow>> {
-        let row = |ParsedRow { name, commit_ts, key, text }| {
-            Some(FileRow { table: table_of(&name, key)?, commit_ts, key, text })
+        let row = |ParsedRow { name, commit_ts, key, text, is_update }| {
+            Some(FileRow { table: table_of(&name, key)?, commit_ts, key, text, is_update })
         };
         parse_rows(&self.options, file)?.into_iter().map(row).collect()
     }

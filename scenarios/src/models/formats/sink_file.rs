@@ -1,5 +1,5 @@
 //! Reads a sink's files with the `csv` and `serde_json` crates. A table must begin with the columns
-//! `id` and `v`, and only those are read.
+//! `id` and `v`, and only the values of those are given.
 
 use std::borrow::Cow;
 
@@ -15,6 +15,7 @@ pub struct ParsedRow {
     pub key: i64,
     /// `None` for a delete.
     pub text: Option<String>,
+    pub is_update: bool,
 }
 
 /// What a sink's `metadata` says.
@@ -22,14 +23,46 @@ pub fn parse_checkpoint(metadata: &[u8]) -> Option<Ts> {
     serde_json::from_slice::<Value>(metadata).ok()?["checkpoint-ts"].as_u64().map(Ts)
 }
 
-/// Whether a canal-json message says of itself, and of `id` and `v`, what its readers rely on.
-fn is_described(message: &Value, commit_ts: Ts) -> bool {
-    let types = |group: &str| json!([message[group]["id"], message[group]["v"]]);
-    message["es"] == commit_ts.millis()
-        && message["isDdl"] == false
-        && message["old"].is_null() != (message["type"] == "UPDATE")
-        && types("sqlType") == json!([-5, 12])
-        && types("mysqlType") == json!(["bigint", "varchar"])
+/// The JDBC type that canal-json gives a value. An unsigned one beyond the signed range takes the next
+/// wider type.
+fn sql_type(mysql_type: &str, value: &Value) -> Option<i64> {
+    let is_above = |limit| value.as_str().and_then(|text| text.parse::<u64>().ok()) > Some(limit);
+    Some(match mysql_type {
+        "int unsigned" if is_above(u64::from(u32::MAX >> 1)) => -5,
+        "bigint unsigned" if is_above(u64::MAX >> 1) => 3,
+        "int" | "int unsigned" => 4,
+        "bigint" | "bigint unsigned" => -5,
+        "double" => 8,
+        "decimal" => 3,
+        "varchar" | "json" => 12,
+        "varbinary" => 2004,
+        "datetime" => 93,
+        _ => return None,
+    })
+}
+
+/// Whether a canal-json message says of itself, and of its columns, what its readers rely on.
+fn is_described(options: &SinkOptions, message: &Value, commit_ts: Ts) -> Option<bool> {
+    let (row, old) = (message["data"][0].as_object()?, &message["old"][0]);
+    let fits = |(name, value): (&String, &Value)| {
+        let has_type = message["sqlType"][name].as_i64()?
+            == sql_type(message["mysqlType"][name].as_str()?, value)?;
+        let has_old_value = match old.get(name) {
+            _ if message["type"] != "UPDATE" => old.is_null(),
+            before if options.canal.only_updated_columns => before != Some(value),
+            before => before.is_some(),
+        };
+        Some(has_type && has_old_value)
+    };
+    Some(
+        message["es"] == commit_ts.millis()
+            && message["isDdl"] == false
+            && message["pkNames"] == json!(["id"])
+            && old.is_null() != (message["type"] == "UPDATE")
+            && (&message["mysqlType"]["id"], &message["mysqlType"]["v"])
+                == (&json!("bigint"), &json!("varchar"))
+            && row.iter().all(|column| fits(column) == Some(true)),
+    )
 }
 
 /// The `csv` crate takes neither a long delimiter nor the escapes of a file without quotes.
@@ -73,9 +106,9 @@ fn unescaped(mut line: &str, delimiter: &str) -> StringRecord {
 }
 
 pub fn parse_rows(options: &SinkOptions, file: &[u8]) -> Option<Vec<ParsedRow>> {
-    let record = |name: TableName, commit_ts: u64, key: &str, text: Option<&str>| {
+    let record = |name: TableName, commit_ts: u64, key: &str, text: Option<&str>, is_update| {
         let (commit_ts, key, text) = (Ts(commit_ts), key.parse().ok()?, text.map(str::to_owned));
-        Some(ParsedRow { name, commit_ts, key, text })
+        Some(ParsedRow { name, commit_ts, key, text, is_update })
     };
     file.ends_with(options.terminator.as_bytes()).then_some(())?;
     if options.protocol == Protocol::CanalJson {
@@ -85,8 +118,8 @@ pub fn parse_rows(options: &SinkOptions, file: &[u8]) -> Option<Vec<ParsedRow>> 
             let row = &message["data"][0];
             let text = Some(row["v"].as_str()?).filter(|_| message["type"] != "DELETE");
             let commit_ts = message["_tidb"]["commitTs"].as_u64()?;
-            is_described(&message, Ts(commit_ts)).then_some(())?;
-            record(name, commit_ts, row["id"].as_str()?, text)
+            is_described(options, &message, Ts(commit_ts))?.then_some(())?;
+            record(name, commit_ts, row["id"].as_str()?, text, message["type"] == "UPDATE")
         };
         return messages.map(|message| parse_rows(message.ok()?)).collect();
     }
@@ -98,7 +131,14 @@ pub fn parse_rows(options: &SinkOptions, file: &[u8]) -> Option<Vec<ParsedRow>> 
         if !(deletes && is_half_an_update) {
             let name = TableName::new(fields.get(2)?, fields.get(1)?);
             let text = fields.get(first + 1).filter(|_| !deletes);
-            records.push(record(name, fields.get(3)?.parse().ok()?, fields.get(first)?, text)?);
+            let is_update = is_half_an_update || fields.get(0)? == "U";
+            records.push(record(
+                name,
+                fields.get(3)?.parse().ok()?,
+                fields.get(first)?,
+                text,
+                is_update,
+            )?);
         }
     }
     Some(records)

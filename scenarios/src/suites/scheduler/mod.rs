@@ -12,7 +12,7 @@ use crate::checkers::*;
 use crate::excuses::{ASKED_FOR, LEASE_LOST, SERVICE_FAULT};
 use crate::fixtures::cluster::{Cluster, FORMER_WRITER, failover_max, feed_name, node_name};
 use crate::fixtures::{FAILED_CALLS_MAX, STANDSTILL, check_at_rest, meta_faults};
-use crate::models::{FIRST_TS, SchedulerModel, feeds, json_at, ts_field};
+use crate::models::{FIRST_TS, SchedulerModel, captures, feeds, json_at, tables_in, ts_field};
 use crate::monitors::{ScheduleMonitor, watch_meta};
 use crate::prelude::*;
 use plan::{Op, Settings};
@@ -125,9 +125,40 @@ impl Scenario for Scheduler {
             };
             world.wait_until(LOOK_EVERY, look).await;
         }
+        move_a_table(&world, &cluster, &meta, tables.first().copied()).await?;
+        // A capture can still lose its lease to a call that has hung.
+        let before = meta.inspect(MetaState::revision);
+        let status = cluster.operator.admin.status().await.map_err(unexplained)?;
+        meta.inspect(|meta| {
+            if meta.revision() == before { no_phantom::check_status(meta, &status) } else { Ok(()) }
+        })?;
         let limits = RestLimits::default().tasks(TASKS_AT_REST).calls_per_second(CALLS_AT_REST);
         check_at_rest(world.node(&node_name(1)), limits, &world).await
     }
+}
+
+/// Once the cluster is at rest, a table must go where it is asked to: to the capture that joined last.
+async fn move_a_table(
+    world: &World,
+    cluster: &Cluster,
+    meta: &SimMeta,
+    table: Option<TableId>,
+) -> Verdict {
+    let (feed, Some(table)) = (feed_name(1)?, table) else { return Ok(()) };
+    let look = || {
+        let (phase, last) = meta.inspect(|meta| {
+            (json_at(meta, "changefeed/info/feed-1")["phase"].clone(), captures(meta).pop())
+        });
+        let Some((id, node)) = last.filter(|_| phase == "running") else { return Ok(()) };
+        let status = meta.inspect(|meta| json_at(meta, &format!("task/status/{id}/feed-1")));
+        if tables_in(&status, "tables").contains(&table) {
+            return Ok(());
+        }
+        cluster.ask_owner(Request::Move(feed.clone(), table, CaptureId(id)));
+        Err(format!("table {table} to move to {node}"))
+    };
+    world.wait_until(LOOK_EVERY, look).await;
+    Ok(())
 }
 
 /// Bounds how long a changefeed may stand still behind the source, during the run and after it.

@@ -56,7 +56,7 @@ impl State {
     }
 
     /// What a run that has not ended is still doing, as clauses to add to a message.
-    pub(super) fn describe_waiting(&self) -> String {
+    pub(in crate::world) fn describe_waiting(&self) -> String {
         let mut text = String::new();
         if !self.waiting_for.is_empty() {
             text += &format!("; it waits for {}", self.waiting_for);

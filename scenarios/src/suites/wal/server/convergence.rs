@@ -43,8 +43,12 @@ impl Server {
         if settings.acks_early() {
             self.await_background_sync(&sound).await;
         }
+        self.check_due(&sound)?;
         for id in &sound {
             self.flush(*id, false).await?;
+        }
+        if sound == self.known_regions() {
+            self.check_due(&sound)?;
         }
         if settings.is_shared() {
             self.await_pruning().await?;
@@ -58,6 +62,16 @@ impl Server {
             converges::check_collected(&file_paths(self.env.disk()), ".log", 1)?;
         }
         Ok(())
+    }
+
+    fn check_due(&self, ids: &[RegionId]) -> Verdict {
+        let due =
+            BTreeSet::from_iter(self.regions.due_for_flush().iter().map(|region| region.id()));
+        let limit = self.context.settings.region_options().memtable_size;
+        let check = |id: &RegionId| {
+            self.with_model(*id, |model| converges::check_due(*id, model, limit, due.contains(id)))
+        };
+        ids.iter().try_for_each(check)
     }
 
     /// The background sync is a promise too.
