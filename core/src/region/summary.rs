@@ -31,8 +31,10 @@ pub(super) struct Summary {
 /// The word and the mask of each bit that stands for `key`.
 fn bits(key: &[u8], words: usize) -> impl Iterator<Item = (usize, u64)> + use<> {
     let hash = xxh3_128(key);
+    // With an odd step the masks all differ. A key with a single bit would pass most small filters.
+    let step = (hash >> 64) as u64 | 1;
     (0..FILTER_PROBES).map(move |probe| {
-        let bit = (hash as u64).wrapping_add(probe.wrapping_mul((hash >> 64) as u64));
+        let bit = (hash as u64).wrapping_add(probe.wrapping_mul(step));
         (((u128::from(bit) * words as u128) >> 64) as usize, 1 << (bit % 64))
     })
 }
@@ -97,6 +99,12 @@ mod tests {
 
     proptest! {
         #![proptest_config(crate::seeded_cases())]
+
+        #[test]
+        fn every_key_has_a_bit_for_each_probe_even_in_a_filter_of_one_word(key: Vec<u8>) {
+            let word = bits(&key, 1).fold(0, |word, (_, mask)| word | mask);
+            prop_assert_eq!(u64::from(word.count_ones()), FILTER_PROBES);
+        }
 
         #[test]
         fn a_summary_finds_what_the_table_does(

@@ -71,7 +71,11 @@ impl Server {
         let check = |id: &RegionId| {
             self.with_model(*id, |model| converges::check_due(*id, model, limit, due.contains(id)))
         };
-        ids.iter().try_for_each(check)
+        // After a call of unknown outcome, the model does not know what has been flushed.
+        let unsettled = self.context.model.lock().unsettled_calls.clone();
+        ids.iter()
+            .filter(|id| unsettled.get(id).is_none_or(|calls| *calls == 0))
+            .try_for_each(check)
     }
 
     /// The background sync is a promise too.
