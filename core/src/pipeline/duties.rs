@@ -29,6 +29,9 @@ const POLLS_PER_SLOT_CHECK: u32 = 10;
 /// So are the redo logs that have landed after the checkpoint passed them.
 const POLLS_PER_COLLECTION: u32 = 50;
 
+const SINK: &str = "sink";
+const REDO: &str = "redo";
+
 /// What the tick asks for.
 #[derive(Clone, Copy, PartialEq)]
 struct Wanted {
@@ -125,7 +128,8 @@ impl<E: Env> Duties for Owner<E> {
         self.want(|wanted| wanted.erase = true).erased
     }
 
-    /// A failure counts until the writing has got further than it was then.
+    /// A failure counts until the writing has got further than it was then. One of the redo log also
+    /// ends once that has nothing left to write, since a failing sink can hold its checkpoint back.
     fn error(&self) -> Option<String> {
         let state = self.work.state.borrow();
         let mut failures = state.failures.values();
@@ -155,8 +159,8 @@ impl<E: Env> Work<E> {
             biased;
             () = self.until(|state| (!may_run(state)).then_some(())) => {}
             never = self.follow_catalog() => match never {},
-            never = self.persist("sink", of_sink, || self.write_sink()) => match never {},
-            never = self.persist("redo", of_redo, || self.write_redo()) => match never {},
+            never = self.persist(SINK, of_sink, || self.write_sink()) => match never {},
+            never = self.persist(REDO, of_redo, || self.write_redo()) => match never {},
             never = self.commit_slot() => match never {},
         }
         self.state.send_modify(|state| state.failures.clear());
@@ -297,10 +301,12 @@ impl<E: Env> Work<E> {
             if collected
                 .is_none_or(|(up_to, at)| up_to < checkpoint || job.env().now() - at >= idle)
             {
-                metas.collect().await?;
+                // Logs that are left for now cost only space, so they must not hold up the next meta.
+                metas.collect().await.unwrap_or_else(|error| _ = job.report(error.into()));
                 collected = Some((checkpoint, job.env().now()));
             }
             let Ok((next, catalog)) = job.env().timeout(idle, self.next_meta()).await else {
+                self.state.send_if_modified(|state| state.failures.remove(REDO).is_some());
                 continue;
             };
             let ddls = catalog.ddls(logged).take_while(|ddl| ddl.commit_ts() <= next.resolved);
@@ -311,7 +317,10 @@ impl<E: Env> Work<E> {
             }
             stream.durable_past(logged.previous()).await?;
             metas.publish(Meta { checkpoint: next.checkpoint, resolved: next.resolved }).await?;
-            self.state.send_modify(|state| state.secured = next);
+            self.state.send_modify(|state| {
+                state.secured = next;
+                state.failures.remove(REDO);
+            });
         }
     }
 }

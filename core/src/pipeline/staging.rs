@@ -85,10 +85,10 @@ impl Staging {
         }
     }
 
-    /// Says whether every folder that is not in use has gone.
+    /// Says whether every folder that is not in use has gone. One that fails holds up no other.
     async fn sweep(&self, fs: &impl Fs) -> Result<bool, FileError> {
         let names = unless(ErrorKind::NotFound, names_in(fs, &self.dir).await)?;
-        let mut all_gone = true;
+        let (mut all_gone, mut failure) = (true, None);
         for name in names.unwrap_or_default() {
             let _turn = self.turn.lock().await;
             let slot = name.strip_suffix("-row").or(name.strip_suffix("-ddl"));
@@ -96,10 +96,13 @@ impl Staging {
                 slot.starts_with("feed-") && self.users.lock().iter().all(|user| user.0 != slot)
             };
             if slot.is_some_and(is_unused) {
-                all_gone &= remove_folder(fs, &self.dir.join(name)).await?;
+                match remove_folder(fs, &self.dir.join(name)).await {
+                    Ok(is_gone) => all_gone &= is_gone,
+                    Err(error) => failure = Some(error),
+                }
             }
         }
-        Ok(all_gone)
+        failure.map_or(Ok(all_gone), Err)
     }
 }
 

@@ -2,6 +2,7 @@
 //! and what it found. Failures are grouped by the words before the first `;`.
 
 pub mod acked_durable;
+pub mod bounded;
 pub mod checkpoint_covered;
 pub mod converges;
 pub mod durability_barrier;

@@ -1,5 +1,7 @@
 //! Looks in the record for what has struck one call.
 
+use std::cell::Cell;
+
 use crashlab_sim::Disruption;
 
 use super::{DISK_FAULT, HELD_UP, NETWORK_FAULT, SERVICE_FAULT, SLOW_DEVICE};
@@ -60,13 +62,16 @@ impl Call {
 
     /// A call that one of the core's own tasks has made, and whose failure has just been reported.
     pub fn reported(env: &SimEnv, deadline: Duration) -> Self {
-        let mut call =
-            Self { is_reported: true, ..Self::begin(env, deadline).earlier(REPORT_DELAY) };
-        if call.struck(|fault| HOLD_UPS.contains(&fault.kind)) {
-            // The report may have been held up for any time.
-            call.since = Duration::ZERO;
+        let call = Self { is_reported: true, ..Self::begin(env, deadline).earlier(REPORT_DELAY) };
+        // The report may have been held up for as long as the node was.
+        let held_up = Cell::new(Duration::ZERO);
+        for kind in HOLD_UPS {
+            call.struck(|fault| {
+                let is_it = fault.kind == kind;
+                is_it.then(|| held_up.update(|time| time.saturating_add(fault.total))).is_some()
+            });
         }
-        call
+        call.earlier(held_up.get())
     }
 
     /// For a node whose meta store and object stores are files on its own disk.

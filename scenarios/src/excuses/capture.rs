@@ -35,10 +35,10 @@ pub fn admin_reply(
 }
 
 /// A capture on `node` has lost its lease, or given it up. `told_at` is the last time that the
-/// workload told it to leave or to fail.
+/// workload told it to leave or to fail. `hosts_meta` says whether the meta store is on its own disk.
 pub fn excuse_lost_lease(
     world: &World,
-    node: &str,
+    (node, hosts_meta): (&str, bool),
     lease: Duration,
     told_at: Option<Duration>,
 ) -> Verdict {
@@ -47,7 +47,7 @@ pub fn excuse_lost_lease(
         use FaultKind::*;
         let of_node =
             matches!(fault.kind, Kill | PowerLoss | DiskLoss | Pause | Stall | Partition | Clog);
-        of_node || fault.target == "meta"
+        of_node || fault.target == "meta" || hosts_meta && fault.kind == SlowDisk
     };
     let what = format_args!("the capture on {node} has lost its lease");
     if told_at < Some(since) && !struck(world, node, since, can_end_a_lease) {

@@ -80,9 +80,13 @@ pub fn excuse_data_node_error(
 ) -> Verdict<Outlook> {
     use {RegionError as Region, WalError as Wal};
     let has_failed = || {
-        let failed_at = model.nodes.get(&node).and_then(|node| node.failed_at);
+        let failed_at = model.nodes.get(&node).and_then(|node| node.storage_failed_at);
+        let reaches_storage = |fault: crashlab_sim::Disruption<'_>| {
+            use FaultKind::*;
+            fault.target != "meta" && !matches!(fault.kind, Kill | PowerLoss | ClockJump)
+        };
         // The failure that has put a region in doubt may still be on its way here.
-        failed_at >= Some(log.started) || call.whole().struck(|_| true)
+        failed_at >= Some(log.started) || call.whole().struck(reaches_storage)
     };
     let was_dropped = |id: &RegionId| {
         let dropped = model.tables.get(&TableId(id.0)).and_then(|table| table.dropped);
@@ -98,7 +102,9 @@ pub fn excuse_data_node_error(
         }
         SourceError::Region(cause) => log.explain(call, cause),
         // It has lost a race to register with a former process's late call.
-        SourceError::Unavailable { .. } => call.env.had_rival("meta", log.started).then_some(RIVAL),
+        SourceError::Unavailable { .. } => {
+            call.env.had_late_write("meta", log.started).then_some(RIVAL)
+        }
         SourceError::Meta(MetaError::Unavailable(_)) => {
             Call { deadline: source_deadline, ..call.clone() }.timeout_of(Service::Meta)
         }

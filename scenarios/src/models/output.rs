@@ -43,6 +43,13 @@ impl FeedOutput {
             .find(|c| !self.in_sink.contains(c))
     }
 
+    /// How many of its redo logs hold each change.
+    pub fn copies(&self) -> BTreeMap<KeyChange, usize> {
+        let mut copies = BTreeMap::new();
+        self.logs.values().flatten().for_each(|change| *copies.entry(*change).or_default() += 1);
+        copies
+    }
+
     /// Whether the store refuses its sink, and its redo log.
     pub fn refusals(&self, store: &SimStore) -> [bool; 2] {
         [Some(&self.sink), self.redo.as_ref()]

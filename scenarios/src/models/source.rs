@@ -74,6 +74,8 @@ pub struct DataNodeStatus {
     pub first_served: Option<Duration>,
     /// When it last met an excused error.
     pub failed_at: Option<Duration>,
+    /// When a region or its log last did.
+    pub storage_failed_at: Option<Duration>,
     /// It refuses to read a damaged file.
     pub damaged: bool,
     /// Its process trims its log as far as it can.

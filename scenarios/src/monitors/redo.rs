@@ -6,7 +6,8 @@ use crashlab_core::redo::{Changefeed, Event, LogKind, Reader, apply_with_budget,
 use crate::checkers::*;
 use crate::excuses::{DAMAGED_FILE, ROTTEN_TAIL, explain_redo_file_error, rot_took_commit};
 use crate::models::{
-    REDO_DIR, RedoModel, StrictDownstream, at, changefeed, highest, redo_files, stored_meta,
+    LogName, REDO_DIR, RedoModel, StrictDownstream, at, changefeed, highest, redo_files,
+    stored_meta,
 };
 use crate::prelude::*;
 
@@ -37,15 +38,22 @@ pub fn observe_redo_store(state: &mut RedoModel, change: ObjectChange<'_>) -> Ve
 
 /// Checks a local log as a power loss would leave it.
 pub fn observe_redo_disk(world: &World, state: &RedoModel, disk: &Disk, how: Recovery) -> Verdict {
-    let mut objects = Objects::default();
+    let (mut objects, mut unreadable) = (Objects::default(), Vec::new());
     for key in redo_files(disk) {
         match disk.mount().read(format!("{REDO_DIR}/{key}")) {
             Ok(bytes) => _ = objects.0.insert(key, bytes.into()),
-            Err(error) => {
-                world.accept(DAMAGED_FILE, format_args!("{key}: {error}"));
-                return Ok(());
-            }
+            Err(error) => unreadable.push((key, error)),
         }
+    }
+    // Recovery does not read a sealed log that lies below the checkpoint.
+    let checkpoint = stored_meta(&objects).unwrap_or_default().checkpoint;
+    let checkpoint = how.claimed.map_or(checkpoint, |meta| meta.checkpoint.min(checkpoint));
+    let is_needed = |key: &ObjectKey| {
+        LogName::parse(key.as_str()).is_none_or(|name| !name.sealed || name.ts >= checkpoint)
+    };
+    if let Some((key, error)) = unreadable.iter().find(|(key, _)| is_needed(key)) {
+        world.accept(DAMAGED_FILE, format_args!("{key}: {error}"));
+        return Ok(());
     }
     observe_redo_objects(world, state, &objects, Some(disk), how).map(drop)
 }

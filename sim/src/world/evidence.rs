@@ -24,6 +24,8 @@ pub struct Disruption<'a> {
     pub target: &'a str,
     /// If it struck a call to a service, the node that made the call.
     pub caller: Option<&'a str>,
+    /// How long faults like it have been in force there, in the whole run.
+    pub total: Duration,
 }
 
 /// A kind of fault, its target, and the caller whose calls it struck.
@@ -32,8 +34,18 @@ pub(super) type Struck = (FaultKind, Lane, Option<Lane>);
 #[derive(Default)]
 struct InForce {
     until: Duration,
+    total: Duration,
     /// The calls that it has struck, and that their callers are still waiting for.
     calls: u32,
+}
+
+/// A write that has reached a service.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Arrival {
+    pub(super) service: Lane,
+    pub(super) writer: Lane,
+    /// Its caller had given up, or died.
+    pub(super) is_late: bool,
 }
 
 #[derive(Default)]
@@ -41,15 +53,15 @@ pub(super) struct Evidence {
     faults: BTreeMap<Struck, InForce>,
     /// For each node, the spans in which a slow but healthy call was in progress, in order.
     slow_calls: BTreeMap<Lane, Vec<Range<Duration>>>,
-    /// For each service and writer, when its latest write arrived. A write whose caller had stopped
-    /// waiting has no writer.
-    writes: BTreeMap<(Lane, Option<Lane>), Duration>,
+    /// When the latest write of each kind arrived.
+    writes: BTreeMap<Arrival, Duration>,
     pub(super) excuses: BTreeMap<&'static str, u64>,
 }
 
 impl Evidence {
-    pub(super) fn note_fault(&mut self, struck: Struck, until: Duration) {
+    pub(super) fn note_fault(&mut self, struck: Struck, now: Duration, until: Duration) {
         let fault = self.faults.entry(struck).or_default();
+        fault.total = fault.total.saturating_add(until.saturating_sub(fault.until.max(now)));
         fault.until = fault.until.max(until);
     }
 
@@ -63,8 +75,8 @@ impl Evidence {
         }
     }
 
-    pub(super) fn note_write(&mut self, service: Lane, writer: Option<Lane>, now: Duration) {
-        self.writes.insert((service, writer), now);
+    pub(super) fn note_write(&mut self, write: Arrival, now: Duration) {
+        self.writes.insert(write, now);
     }
 
     fn slow_time(&self, lane: Lane, since: Duration, now: Duration) -> Duration {
@@ -115,10 +127,11 @@ impl World {
         let state = self.0.state.lock();
         let name = |lane: &Lane| state.record.name(*lane);
         let recent = state.evidence.faults.iter().filter(|(_, f)| f.calls > 0 || f.until >= since);
-        let mut found = recent.map(|((kind, target, caller), _)| Disruption {
+        let mut found = recent.map(|((kind, target, caller), fault)| Disruption {
             kind: *kind,
             target: name(target),
             caller: caller.as_ref().map(name),
+            total: fault.total,
         });
         found.find(|fault| explains(*fault)).map(|fault| fault.kind)
     }
@@ -149,9 +162,26 @@ impl SimEnv {
     /// later. That is a write by another node, or one that arrived after its caller had given up
     /// or died.
     pub fn had_rival(&self, service: &str, since: Duration) -> bool {
-        let (state, own) = (self.world().0.state.lock(), Some(self.process().lane));
-        state.evidence.writes.iter().any(|((at, writer), time)| {
-            *writer != own && *time >= since && state.record.name(*at) == service
+        let own = self.process().lane;
+        self.has_arrived(service, since, |write| write.writer != own || write.is_late)
+    }
+
+    /// Whether a write of this node has reached the service of this name after its caller had given
+    /// up or died, at the time `since` or later.
+    pub fn had_late_write(&self, service: &str, since: Duration) -> bool {
+        let own = self.process().lane;
+        self.has_arrived(service, since, |write| write.writer == own && write.is_late)
+    }
+
+    fn has_arrived(
+        &self,
+        service: &str,
+        since: Duration,
+        counts: impl Fn(&Arrival) -> bool,
+    ) -> bool {
+        let state = self.world().0.state.lock();
+        state.evidence.writes.iter().any(|(write, time)| {
+            counts(write) && *time >= since && state.record.name(write.service) == service
         })
     }
 }

@@ -256,7 +256,7 @@ impl World {
                 }
                 _ => self.now().max(state.nodes[lane.0].down_until),
             };
-            state.evidence.note_fault((kind, lane, None), until);
+            state.evidence.note_fault((kind, lane, None), self.now(), until);
         }
         if !self.is_over() {
             state

@@ -113,7 +113,27 @@ fn only_another_nodes_write_is_a_rival() {
             let after_own = env.had_rival("store", Duration::ZERO);
             world.node("other").run(put).await.unwrap().unwrap();
             world.sleep(SECOND).await;
-            [after_own, env.had_rival("store", Duration::ZERO), env.had_rival("store", SECOND)]
+            let rival = |since| env.had_rival("store", since);
+            [
+                after_own,
+                rival(Duration::ZERO),
+                rival(SECOND),
+                env.had_late_write("store", Duration::ZERO),
+            ]
         });
-    assert_eq!(rivals, Ok([false, true, false]));
+    assert_eq!(rivals, Ok([false, true, false, false]));
+}
+
+#[test]
+fn a_write_that_lands_after_its_caller_gave_up_is_late_and_a_rival() {
+    let found = Script::new(0).run(|world| async move {
+        let (store, env) = (SimStore::new(&world, "store").with_latency(SECOND), world.env());
+        let (client, key) = (store.client(&env), ObjectKey::new("k").unwrap());
+        env.timeout(SECOND / 10, client.put(&key, "v".into(), Condition::Always))
+            .await
+            .unwrap_err();
+        world.sleep(5 * SECOND).await;
+        [env.had_late_write("store", Duration::ZERO), env.had_rival("store", Duration::ZERO)]
+    });
+    assert_eq!(found, Ok([true, true]));
 }

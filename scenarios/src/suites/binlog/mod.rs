@@ -5,6 +5,7 @@ mod consumer;
 pub(super) mod plan;
 
 use crashlab_core::binlog;
+use futures_util::future::try_join;
 
 use crate::checkers::{CHECKPOINT_COVERED, SLOT_SAFE, TABLE_ORDER, acked_durable};
 use crate::fixtures::source::{self, RealSource};
@@ -174,7 +175,8 @@ impl Scenario for Binlog {
             let (reads, last) = source.read_all().await?;
             source.settle(last, || shared.lock().unsettled(&source.model.lock(), last)).await;
             let limits = RestLimits::default().tasks(TASKS_AT_REST).calls_per_second(CALLS_AT_REST);
-            check_at_rest(world.node(&consumer_name(1)), limits, &world).await?;
+            let of_consumer = check_at_rest(world.node(&consumer_name(1)), limits, &world);
+            try_join(of_consumer, source.check_at_rest(CONSUMERS.into())).await?;
             let (model, state) = (source.model.lock(), shared.lock());
             reads.iter().try_for_each(|(change, found)| {
                 let following = state

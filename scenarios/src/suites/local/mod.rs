@@ -5,8 +5,7 @@ mod plan;
 
 use crashlab_core::capture::{CaptureOptions, FeedName, Request};
 use crashlab_core::pipeline::FeedSpec;
-use crashlab_core::server::{LOCAL_REDO, Remote, redo_options, sink_options};
-use crashlab_core::sink::Protocol;
+use crashlab_core::server::{LOCAL_REDO, Remote, redo_options};
 use crashlab_core::{binlog, capture, pipeline};
 
 use super::await_within;
@@ -83,6 +82,7 @@ impl Scenario for Local {
                 PEER_DOWN,
                 IN_DOUBT,
                 ASKED_FOR,
+                LEASE_LOST,
                 SLOT_PASSED,
             ])
             .share(ADVANCED_UNDER_FAULTS, "the checkpoint passed a row during the fault phase")
@@ -136,11 +136,8 @@ impl Run {
         let source = RealSource::new(world, remote.clone(), settings.topology());
         let mut operator = Operator::new(world.env(), remote.clone(), &options);
         operator.source = Some(source.model.clone());
-        let options_of = |uri: &str| {
-            sink_options(uri).map_or(SinkOptions::new(Protocol::Csv), |(options, _)| options)
-        };
         let (monitor, patience) =
-            (Arc::new(Mutex::new(PipelineMonitor::new(options_of))), redo_options().patience);
+            (Arc::new(Mutex::new(PipelineMonitor::new(plan::format_of))), redo_options().patience);
         let lag_max = source.topology.source().deadline
             + failover_max(&options) / 4
             + 2 * longest_backoff(patience);
@@ -152,9 +149,15 @@ impl Run {
             lag_max,
             deadline: patience.deadline,
         };
-        let (meta, objects) = Default::default();
-        let process =
-            LocalProcess { feeds, operator, restarts: SharedState::new(0), meta, objects };
+        let (departures, meta, objects) = Default::default();
+        let process = LocalProcess {
+            feeds,
+            operator,
+            departures,
+            restarts: SharedState::new(0),
+            meta,
+            objects,
+        };
         process.host();
         Self { process, remote }
     }

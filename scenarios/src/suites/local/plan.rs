@@ -1,6 +1,7 @@
 //! The scenario's settings and operations, and how they are drawn. The core's options are those that
 //! the program sets.
 
+use crashlab_core::sink::Protocol;
 use proptest::prelude::*;
 
 use crate::fixtures::source::Topology;
@@ -16,6 +17,15 @@ pub const PARAMETERS: &[&str] = &[
     "?Protocol=Canal-JSON&only-output-updated-columns=true&enable-tidb-extension=true&file-size=1",
     "?protocol=csv&flush-interval=1s&worker-count=2&transaction-atomicity=none",
 ];
+
+/// The format that the manual promises for a sink with one of those URIs.
+pub fn format_of(uri: &str) -> SinkOptions {
+    let is_csv = uri.contains("protocol=csv");
+    let mut options = SinkOptions::new(if is_csv { Protocol::Csv } else { Protocol::CanalJson });
+    (options.csv.include_commit_ts, options.canal.tidb_extension) = (true, true);
+    options.canal.only_updated_columns = uri.contains("only-output-updated-columns=true");
+    options
+}
 
 settings! {
     tables: u8 = 1 => 1..=3_u8,

@@ -7,7 +7,7 @@ pub(super) mod plan;
 use crashlab_core::capture;
 use crashlab_core::pipeline::{self, FeedSpec};
 use crashlab_sim::disk::Survival;
-use futures_util::future::try_join_all;
+use futures_util::future::{try_join, try_join_all};
 
 use super::await_within;
 use super::faulty_files::FAULTY_FILES;
@@ -59,7 +59,7 @@ impl Scenario for Pipeline {
 
     fn about() -> About {
         let summary =
-            "Everything real, from a client's write to the consumer's table, under every fault";
+            "Everything real, from a client's write to the consumer's table, on a cluster";
         let invariants = [
             CHECKPOINT_COVERED,
             REDO_COVERS_WATERMARK,
@@ -142,6 +142,7 @@ impl Scenario for Pipeline {
             workload.drive(&world.env(), |op| run.clone().perform(op)).await;
             if !run.settings.disaster {
                 run.feeds.converge(|goal| run.cluster.unsettled(goal)).await?;
+                run.feeds.check_blocked_at_rest(run.settings.retry_max()).await?;
                 return run.check_at_rest().await;
             }
             world.note("disaster: the source and every capture are gone");
@@ -225,6 +226,7 @@ impl Run {
         let (world, members) = (&self.feeds.world, self.cluster.members());
         let mut limits =
             RestLimits::default().tasks(IDLE_TASKS).calls_per_second(IDLE_CALLS).files(0);
+        let mut readers = 0;
         if self.settings.teardown {
             self.feeds.remove_all(&self.cluster.operator).await?;
         } else {
@@ -236,8 +238,10 @@ impl Run {
             limits = RestLimits::default()
                 .tasks(IDLE_TASKS + usize::from(FEEDS) * of_feed)
                 .calls_per_second(calls);
+            readers = usize::from(FEEDS) * tables;
         }
-        try_join_all(members.iter().map(|node| check_at_rest(node.clone(), limits, world))).await?;
+        let of_captures = members.iter().map(|node| check_at_rest(node.clone(), limits, world));
+        try_join(try_join_all(of_captures), self.feeds.source.check_at_rest(readers)).await?;
         if self.settings.teardown {
             let limits = RestLimits::default().memory(IDLE_MEMORY);
             try_join_all(members.iter().map(|node| node.check_at_rest(millis(4_u8), limits)))

@@ -128,13 +128,18 @@ impl Settings {
         options
     }
 
-    /// The longest that a change may take to reach a sink, once a fault has passed. A table or a duty
-    /// that has failed waits for up to 16 polls.
-    pub fn lag_max(&self) -> Duration {
+    /// The longest from one try of a table or a duty to the next. After a failure it waits for up to
+    /// 16 polls.
+    pub fn retry_max(&self) -> Duration {
         let (sink, poll) = (self.sink(), self.pipeline().poll_interval);
         let writing =
             self.redo().flush_interval + sink.flush_interval + longest_backoff(sink.patience);
-        self.topology().lag_max() + failover_max(&self.capture()) + 2 * (writing + 16 * poll)
+        writing + 16 * poll
+    }
+
+    /// The longest that a change may take to reach a sink, once a fault has passed.
+    pub fn lag_max(&self) -> Duration {
+        self.topology().lag_max() + failover_max(&self.capture()) + 2 * self.retry_max()
     }
 }
 

@@ -18,7 +18,7 @@ pub use meta_store::{MetaChange, SimMeta};
 pub use object_store::{ObjectChange, Objects, SimStore};
 pub use shared_log::SimLog;
 
-use super::evidence::StruckCall;
+use super::evidence::{Arrival, StruckCall};
 use super::record::{Effect, Lane, Origin, Payload, Request};
 use super::{SimEnv, World};
 use crate::plan::{Fault, FaultKind};
@@ -195,7 +195,7 @@ impl Service {
             _ if fault.kind == FaultKind::WatchLag => end,
             _ => now,
         };
-        state.evidence.note_fault((fault.kind, self.lane, caller), until);
+        state.evidence.note_fault((fault.kind, self.lane, caller), now, until);
         Some((fault, end))
     }
 
@@ -270,11 +270,14 @@ impl Service {
             let (service, delay) = (self.clone(), delay + world.held_back(caller, self.lane));
             let arrival = async move {
                 service.world.travel(caller, service.lane, delay).await;
-                let is_awaited = reply.send(service.serve(caller, &call, effect)).is_ok();
+                let is_late = reply.send(service.serve(caller, &call, effect)).is_err();
                 if writes {
                     let (evidence, now) =
                         (&mut service.world.0.state.lock().evidence, service.world.now());
-                    evidence.note_write(service.lane, is_awaited.then_some(caller), now);
+                    evidence.note_write(
+                        Arrival { service: service.lane, writer: caller, is_late },
+                        now,
+                    );
                 }
             };
             world.spawn(arrival).detach();
