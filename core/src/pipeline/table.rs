@@ -205,7 +205,9 @@ impl<E: Env> Table<E> {
                 transactions.push(TableTxn { table, schema, start_ts, commit_ts, rows });
             }
             if let Some(redo) = redo {
-                for txn in &transactions {
+                // A table that starts again reads from its checkpoint, and much of that is logged.
+                let logged = self.state.borrow().reached.resolved;
+                for txn in transactions.iter().filter(|txn| txn.commit_ts > logged) {
                     redo.append(txn).await?;
                     self.job.env().probe(LOGGED);
                 }

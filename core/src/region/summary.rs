@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 use crashlab_env::Limit;
-use xxhash_rust::xxh3::xxh3_128;
+use xxhash_rust::xxh3::xxh3_128_with_seed;
 
 use super::rows::{Mutation, Table};
 use crate::RegionId;
@@ -25,12 +25,15 @@ pub(super) struct Block {
 pub(super) struct Summary {
     /// A Bloom filter.
     filter: Vec<u64>,
+    /// The file's number seeds the filter's hash. Otherwise an absent key that passed one filter
+    /// would pass that of every file with the same keys.
+    number: u64,
     blocks: Vec<Block>,
 }
 
 /// The word and the mask of each bit that stands for `key`.
-fn bits(key: &[u8], words: usize) -> impl Iterator<Item = (usize, u64)> + use<> {
-    let hash = xxh3_128(key);
+fn bits(key: &[u8], seed: u64, words: usize) -> impl Iterator<Item = (usize, u64)> + use<> {
+    let hash = xxh3_128_with_seed(key, seed);
     // With an odd step the masks all differ. A key with a single bit would pass most small filters.
     let step = (hash >> 64) as u64 | 1;
     (0..FILTER_PROBES).map(move |probe| {
@@ -59,14 +62,14 @@ impl Summary {
         }
         let mut filter = vec![0; (keys.len() * FILTER_BITS_PER_KEY).div_ceil(64).max(1)];
         for key in &keys {
-            bits(key, filter.len()).for_each(|(word, mask)| filter[word] |= mask);
+            bits(key, number, filter.len()).for_each(|(word, mask)| filter[word] |= mask);
         }
-        Ok(Self { filter, blocks })
+        Ok(Self { filter, number, blocks })
     }
 
     /// The only block that may have `key`.
     pub(super) fn block_of(&self, key: &[u8]) -> Option<&Block> {
-        bits(key, self.filter.len())
+        bits(key, self.number, self.filter.len())
             .all(|(word, mask)| self.filter[word] & mask != 0)
             .then_some(())?;
         self.blocks[..self.blocks.partition_point(|block| *block.first_key <= *key)].last()
@@ -97,12 +100,28 @@ mod tests {
     use super::*;
     use crate::region::Transaction;
 
+    #[test]
+    fn files_with_the_same_keys_do_not_share_their_false_positives() {
+        let mutation = |n| Mutation { key: format!("k{n}").into(), value: None };
+        let mut table = Table::default();
+        table.apply(Transaction { first_sequence: 1, mutations: (0..4).map(mutation).collect() });
+        let summary = |number| {
+            let file = table.encode(RegionId(1), number);
+            Summary::of(&file, RegionId(1), number, BLOCK_SIZE.usual()).unwrap()
+        };
+        let summaries = Vec::from_iter((1..=9).map(summary));
+        let reads =
+            |key: String| summaries.iter().filter_map(|it| it.block_of(key.as_bytes())).count();
+        assert_eq!(reads("k2".into()), 9);
+        assert!((4..10_000).all(|n| reads(format!("k{n}")) <= 3));
+    }
+
     proptest! {
         #![proptest_config(crate::seeded_cases())]
 
         #[test]
-        fn every_key_has_a_bit_for_each_probe_even_in_a_filter_of_one_word(key: Vec<u8>) {
-            let word = bits(&key, 1).fold(0, |word, (_, mask)| word | mask);
+        fn every_key_has_a_bit_for_each_probe_even_in_a_filter_of_one_word(key: Vec<u8>, seed: u64) {
+            let word = bits(&key, seed, 1).fold(0, |word, (_, mask)| word | mask);
             prop_assert_eq!(u64::from(word.count_ones()), FILTER_PROBES);
         }
 

@@ -61,8 +61,10 @@ pub const ROTTEN_TAIL: Excuse = Excuse::for_loss(
     "rotten-tail",
     "Rot touched a log behind the last sync that the log itself records",
 );
-pub const WIPED_LOG: Excuse =
-    Excuse::for_loss("wiped-log", "The workload wiped the log after the region was created");
+pub const WIPED_LOG: Excuse = Excuse::for_loss(
+    "wiped-log",
+    "The workload wiped the log after the region was created, or another writer's object landed in the wiped log",
+);
 pub const RETENTION: Excuse =
     Excuse::for_loss("retention", "Retention has deleted records from the topic");
 pub const REFUSED_DESTINATION: Excuse = Excuse::for_loss(

@@ -116,6 +116,11 @@ pub fn classify_region_error(
         Region::Wal(Wal::OtherStore { .. }) if is_so(|model| model.wiped) => {
             (Some(WIPED_LOG), CallError::Wiped)
         }
+        Region::Wal(Wal::Incomplete(_))
+            if model.wiped_at.is_some_and(|at| call.env.had_rival(&log.services[0], at)) =>
+        {
+            (Some(WIPED_LOG), CallError::Damaged)
+        }
         Region::Wal(Wal::WrongProvider { wanted, found, .. }) => {
             let is_right = |model: &RegionModel| model.provider == Some(*wanted) && wanted != found;
             (

@@ -48,6 +48,8 @@ pub struct WalModel {
     /// When the workload last began to close each region, and the log.
     pub closed_at: BTreeMap<RegionId, Duration>,
     pub log_closed_at: Option<Duration>,
+    /// When the workload last wiped the log.
+    pub wiped_at: Option<Duration>,
     /// How many writes and flushes on each region's handle have begun, and have neither succeeded
     /// nor been refused.
     pub unsettled_calls: BTreeMap<RegionId, u32>,

@@ -11,7 +11,7 @@ use crate::models::{
 };
 use crate::prelude::*;
 
-const FRUGAL_BUDGET: usize = 4_000;
+const FRUGAL_BUDGET_MIN: usize = 4_000;
 const AMPLE_BUDGET: usize = 1 << 28;
 
 /// How to recover a snapshot.
@@ -119,13 +119,18 @@ pub fn apply_strictly(
     (stored, replica): (Meta, Replica),
     frugal: bool,
 ) -> Verdict<Result<Replica, RedoError>> {
-    let budget = if frugal { FRUGAL_BUDGET } else { AMPLE_BUDGET };
+    let budget = if frugal { frugal_budget(objects) } else { AMPLE_BUDGET };
     let mut downstream = StrictDownstream::new(replica);
     match recoverable::at_once(apply_with_budget(objects, changefeed, &mut downstream, budget))? {
         Ok(used) => redo_covers_watermark::check_meta_used(stored, used, downstream.flushed)?,
         Err(error) => return Ok(Err(error)),
     }
     Ok(Ok(downstream.replica))
+}
+
+/// Every pass reads the logs again, so a fixed budget would take quadratic time on a large log.
+fn frugal_budget(objects: &Objects) -> usize {
+    FRUGAL_BUDGET_MIN.max(objects.0.values().map(|bytes| bytes.len()).sum::<usize>() / 4)
 }
 
 async fn read_events(
@@ -137,7 +142,7 @@ async fn read_events(
     let (Meta { checkpoint, resolved }, mut logged) = (meta, Vec::new());
     for (kind, first) in [(LogKind::Row, Ts(checkpoint.0 + 1)), (LogKind::Ddl, checkpoint)] {
         let reader = Reader::open(objects, changefeed, kind, first..=resolved).await?;
-        let mut reader = if frugal { reader.with_budget(FRUGAL_BUDGET) } else { reader };
+        let mut reader = if frugal { reader.with_budget(frugal_budget(objects)) } else { reader };
         while let Some(event) = reader.next().await? {
             logged.push(event);
         }

@@ -53,7 +53,7 @@ pub async fn run(world: World, settings: Settings, workload: Workload<Op>) -> Ve
             Some(Exit::Wipe) => {
                 drop(rival.take());
                 world.sleep(SETTLE).await;
-                context.wipe();
+                context.wipe(world.now());
             }
         }
     }

@@ -86,9 +86,11 @@ impl Context {
         self.provider(id) != Provider::Noop
     }
 
-    pub fn wipe(&self) {
+    pub fn wipe(&self, now: Duration) {
         self.storage.wipe_log();
-        for region in self.model.lock().regions.values_mut() {
+        let mut model = self.model.lock();
+        model.wiped_at = Some(now);
+        for region in model.regions.values_mut() {
             let logged = region.provider != Some(Provider::Noop);
             region.wiped = logged && region.existence != Existence::Absent;
         }
