@@ -13,7 +13,7 @@ use super::{Backoff, Job, PipelineError};
 use crate::binlog::{Reader, SourceError, Start};
 use crate::capture::{DriverError, TablePipeline, Tables};
 use crate::change::{RowChange, TableTxn, row_size};
-use crate::redo::RedoStream;
+use crate::redo::{RedoError, RedoStream};
 use crate::scheduler::Watermarks;
 use crate::sink::{TableControl, TableWriter};
 use crate::{TableId, Ts};
@@ -29,6 +29,7 @@ impl<E: Env> Tables for Arc<Opener<E>> {
             buffer: VecDeque::new(),
             buffered: 0,
             received: start,
+            appended: start,
             limit: start,
             stopping: false,
             outlets: None,
@@ -53,6 +54,8 @@ struct State<E> {
     buffered: usize,
     /// Every transaction up to here has entered the buffer.
     received: Ts,
+    /// Every transaction up to here is in the redo log or in its queue.
+    appended: Ts,
     limit: Ts,
     stopping: bool,
     outlets: Option<(TableControl<E>, Option<RedoStream>)>,
@@ -155,12 +158,27 @@ impl<E: Env> Table<E> {
         };
         let failure = self.unless_stopping(replicate).await;
         let checkpoint = control.stop().await;
+        if let Some(stream) = &stream {
+            // If the log has failed as well, the next attempt logs these transactions again.
+            _ = self.unless_stopping(self.finish_logging(stream)).await;
+        }
         self.state.send_modify(|state| {
             state.reached = Watermarks { checkpoint, ..state.watermarks() };
-            (state.outlets, state.received) = (None, checkpoint);
+            (state.outlets, state.received, state.appended) = (None, checkpoint, checkpoint);
             (state.buffer, state.buffered) = Default::default();
         });
         failure
+    }
+
+    /// Waits until what has been appended is durable. Without this, a sink that always dies before
+    /// the log's next flush would have every attempt log the same transactions.
+    async fn finish_logging(&self, redo: &RedoStream) -> Result<(), RedoError> {
+        let appended = self.state.borrow().appended;
+        if appended > redo.durable() {
+            redo.resolve(appended).await?;
+            redo.durable_past(appended.previous()).await?;
+        }
+        Ok(())
     }
 
     /// A data node that is down stalls only the tables that it has a part of.
@@ -209,6 +227,7 @@ impl<E: Env> Table<E> {
                 let logged = self.state.borrow().reached.resolved;
                 for txn in transactions.iter().filter(|txn| txn.commit_ts > logged) {
                     redo.append(txn).await?;
+                    self.state.send_modify(|state| state.appended = txn.commit_ts);
                     self.job.env().probe(LOGGED);
                 }
                 redo.resolve(received).await?;

@@ -56,6 +56,8 @@ pub struct LogUse {
     /// The names of the object store and the topic that it would use.
     pub services: [String; 2],
     pub stall_limit: Duration,
+    /// The longest wait between two tries of an upload.
+    pub backoff_max: Duration,
 }
 
 impl LogUse {
@@ -73,8 +75,10 @@ impl LogUse {
             Region::Object(ObjectError { source, .. })
             | Region::Wal(Wal::Object(ObjectError { source, .. })) => call.store_error(source),
             Region::Wal(Wal::Stalled) => {
-                Call { deadline: self.stall_limit, ..call.earlier(self.stall_limit) }
-                    .timeout_of(Service::Store)
+                let stall = Call { deadline: self.stall_limit, ..call.earlier(self.stall_limit) };
+                // The uploader may still be backing off from the store's last failure.
+                let backing_off = || call.earlier(self.backoff_max).failure_of(Service::Store);
+                stall.timeout_of(Service::Store).or_else(backing_off)
             }
             Region::Wal(Wal::Topic(LogError::Unavailable(_))) => call.timeout_of(Service::Log),
             Region::Replaced(_) | Region::Wal(Wal::Replaced | Wal::Fenced(_)) => {
