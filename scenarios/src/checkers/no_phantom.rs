@@ -7,6 +7,7 @@ use crashlab_core::capture::Status;
 use crashlab_core::region::Transaction;
 use crashlab_core::scheduler::FeedState;
 use crashlab_core::sink::{DateSeparator, Protocol};
+use serde_json::Value;
 
 use super::{NO_PHANTOM, describe, require_of};
 use crate::models::*;
@@ -147,6 +148,29 @@ pub fn accepted(what: impl Display) -> Violation {
     NO_PHANTOM.broken(format!("something that must be refused was accepted; it is {what}"))
 }
 
+/// What a user has `given` must be taken as `expected`, or refused if that is `None`.
+pub fn check_taken<T: fmt::Debug + PartialEq>(
+    given: impl Display,
+    found: Result<T, impl Display>,
+    expected: Option<T>,
+) -> Verdict {
+    let found = match (found, expected) {
+        (Err(_), None) => return Ok(()),
+        (Ok(_), None) => return Err(accepted(given)),
+        (Ok(found), Some(expected)) if found == expected => return Ok(()),
+        (Ok(found), Some(expected)) => format!("{found:?}, and not {expected:?}"),
+        (Err(error), Some(_)) => format!("the error: {error}"),
+    };
+    Err(NO_PHANTOM.broken(format!("a setting is not taken as it was given; {given} gives {found}")))
+}
+
+/// A region may count as opened without its history only where the process allows that.
+pub fn check_histories_missed(count: u64, is_allowed: bool) -> Verdict {
+    let message =
+        format_args!("regions are counted as opened without their history; there are {count}");
+    super::require(count == 0 || is_allowed, NO_PHANTOM, message)
+}
+
 /// `status` must show the captures, the owner and the phases that the meta store holds.
 pub fn check_status(meta: &MetaState, status: &Status) -> Verdict {
     let mut stored = captures(meta);
@@ -178,6 +202,38 @@ pub fn check_whole(source: &MockSource, table: TableId, file: &DataFile) -> Verd
         }
     }
     Ok(())
+}
+
+/// Each row of a file must spell out what the source held after its commit, or for a delete before it.
+pub fn check_fields(options: &SinkOptions, source: &MockSource, file: &DataFile) -> Verdict {
+    for row in &file.rows {
+        let ts = if row.text.is_some() { row.commit_ts } else { row.commit_ts.previous() };
+        // A row that the source never held is reported when the files are read in order.
+        let Some(values) = source.row_at(row.table, row.key, ts) else { continue };
+        let expected = Vec::from_iter(values.iter().map(|value| field_of(options, value)));
+        if row.fields != expected {
+            let (key, at, found) = (row.key, at(row.commit_ts), Value::from(&row.fields[..]));
+            let detail =
+                format!("{file} has {found} for k{key} at {at}, not {}", Value::from(expected));
+            return Err(
+                NO_PHANTOM.broken(format!("a file has other values than the source; {detail}"))
+            );
+        }
+    }
+    Ok(())
+}
+
+/// A consumer that runs a schema file's statement must get the columns that the file lists.
+pub fn check_statement(change: ObjectChange<'_>) -> Verdict {
+    let file =
+        change.after.and_then(|data| serde_json::from_slice(data).ok()).unwrap_or(Value::Null);
+    match statement_of(&file) {
+        Some(statement) if file["Query"] == statement => Ok(()),
+        Some(statement) => Err(malformed(change, format_args!("the statement {statement:?}"))),
+        None => {
+            Err(malformed(change, "a table's schema, and a statement that the source can make"))
+        }
+    }
 }
 
 pub fn phantom(model: &SourceModel, change: KeyChange, why: &str) -> Violation {

@@ -1,5 +1,5 @@
 //! Checks that a slot passes only what is downstream, and that the source keeps what a slot needs.
-//! It does not check that anything is ever dropped.
+//! That anything is ever dropped is left to `converges`.
 
 use super::{SLOT_SAFE, require};
 use crate::models::{KeyChange, SourceModel};

@@ -4,7 +4,7 @@ use crashlab_core::binlog::{Mode, ReaderOptions};
 use crashlab_env::meta_store::MetaError;
 
 use super::*;
-use crate::checkers::slot_safe;
+use crate::checkers::{recoverable, slot_safe};
 use crate::models::{DataNodeStatus, SourceModel};
 use crate::prelude::*;
 
@@ -62,6 +62,7 @@ pub fn source_reply(
     asked_for: bool,
     error: &SourceError,
 ) -> Verdict<Reply> {
+    recoverable::check_outage(error, is_outage(error))?;
     if matches!(error, SourceError::Refused(_) | SourceError::Moved(_)) {
         call.accept(asked_for.then_some(ASKED_FOR), error)?;
         return Ok(Reply::Failed(error.to_string()));

@@ -124,6 +124,10 @@ impl MockSource {
         self.history.range(..=ts).next_back().into_iter().flat_map(|(_, tables)| tables)
     }
 
+    pub fn row_at(&self, table: TableId, key: i64, ts: Ts) -> Option<&Row> {
+        self.history.range(..=ts).next_back()?.1.get(&name_of(table))?.rows.get(&key)
+    }
+
     /// A downstream that equals the source at `ts`.
     pub fn replica_at(&self, ts: Ts) -> Replica {
         let mut replica = Replica::default();

@@ -33,9 +33,9 @@ pub fn value_of(kind: ColumnType, serial: u64) -> Value {
             let bytes = serial.wrapping_mul(0x9e37_79b9_7f4a_7c15).to_le_bytes();
             Value::Binary(bytes[..(serial % u64::from(length)) as usize].to_vec().into())
         }
-        ColumnType::Double if !serial.is_multiple_of(3) => {
-            Value::Double(Double(1e7 / serial as f64))
-        }
+        ColumnType::Double if !serial.is_multiple_of(3) => Value::Double(Double(
+            if serial.is_multiple_of(2) { 1e7 } else { -1e-3 } / serial as f64,
+        )),
         _ => Value::Null,
     }
 }

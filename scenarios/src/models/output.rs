@@ -13,6 +13,8 @@ pub struct FeedOutput {
     pub phase: String,
     /// Whether `status` would say that a capture cannot write for it.
     pub is_failing: bool,
+    /// How many errors of its sink have been reported.
+    pub sink_errors: u64,
     /// Where its sink and its redo log are: each is the first segment of its objects' keys.
     pub sink: String,
     pub redo: Option<String>,

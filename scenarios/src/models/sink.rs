@@ -9,6 +9,7 @@ pub struct FileRow {
     /// The text column, or `None` for a delete.
     pub text: Option<String>,
     pub is_update: bool,
+    pub fields: Vec<serde_json::Value>,
 }
 
 pub struct DataFile {

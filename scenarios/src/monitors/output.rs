@@ -46,7 +46,7 @@ pub fn observe_sink(
     }
     files_immutable::check(change)?;
     if name.starts_with("schema_") {
-        return Ok(());
+        return no_phantom::check_statement(change);
     }
     let malformed = || no_phantom::malformed(change, "rows of a table that existed at their ts");
     let rows = parse_rows(options, data).ok_or_else(malformed)?;

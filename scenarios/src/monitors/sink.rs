@@ -1,5 +1,5 @@
-//! Follows the store of the `sink` scenario. Of each data file it reads the keys, their order and
-//! one column; the consumer's tables are compared in full elsewhere.
+//! Follows the store of the `sink` scenario. It reads each data file with parsers of its own; the
+//! tables that the core's consumer makes of them are compared elsewhere.
 
 use std::time::UNIX_EPOCH;
 
@@ -113,6 +113,7 @@ impl SinkMonitor {
             table_order::check_schema_first(objects, key, &schema)?;
             table_order::check_file(&file)?;
             no_phantom::check_path(&self.options, table, &file)?;
+            no_phantom::check_fields(&self.options, source, &file)?;
             if self.options.atomicity == Atomicity::Table {
                 no_phantom::check_whole(source, table, &file)?;
             }
@@ -125,8 +126,8 @@ impl SinkMonitor {
     }
 
     fn parse(&self, file: &[u8]) -> Option<Vec<FileRow>> {
-        let row = |ParsedRow { name, commit_ts, key, text, is_update }| {
-            Some(FileRow { table: table_of(&name, key)?, commit_ts, key, text, is_update })
+        let row = |ParsedRow { name, commit_ts, key, text, is_update, fields }| {
+            Some(FileRow { table: table_of(&name, key)?, commit_ts, key, text, is_update, fields })
         };
         parse_rows(&self.options, file)?.into_iter().map(row).collect()
     }

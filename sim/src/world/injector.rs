@@ -38,6 +38,8 @@ struct Countdown {
     probes_seen: Vec<Probe>,
 }
 
+type CallsAndRequests = (u32, u32);
+
 #[derive(Default)]
 pub(super) struct Injector {
     /// Faults whose anchor has not come.
@@ -45,7 +47,7 @@ pub(super) struct Injector {
     counting: Vec<Countdown>,
     stopped: bool,
     /// The latest operation to start, when it did, and each lane's calls and requests by then.
-    latest: Option<(StepId, Duration, Vec<(u32, u32)>)>,
+    latest: Option<(StepId, Duration, Vec<CallsAndRequests>)>,
     pub(super) firings: Vec<Firing>,
     /// The latest fault of each kind to fire on each lane.
     fired: BTreeMap<(Lane, FaultKind), StepId>,

@@ -1,9 +1,11 @@
 //! Reads a sink's files with the `csv` and `serde_json` crates. A table must begin with the columns
-//! `id` and `v`, and only the values of those are given.
+//! `id` and `v`.
 
 use std::borrow::Cow;
 
-use crashlab_core::sink::Protocol;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use crashlab_core::change::{self, Double};
+use crashlab_core::sink::{BinaryEncoding, Protocol};
 use csv::StringRecord;
 use serde_json::{Value, json};
 
@@ -16,11 +18,70 @@ pub struct ParsedRow {
     /// `None` for a delete.
     pub text: Option<String>,
     pub is_update: bool,
+    /// Every column's value as it is written: a string, or in canal-json perhaps null.
+    pub fields: Vec<Value>,
+}
+
+/// The field that the manual promises for a value.
+pub fn field_of(options: &SinkOptions, value: &change::Value) -> Value {
+    use change::Value::{Binary, Int, Null, Text, Unsigned};
+    let (is_csv, csv) = (options.protocol == Protocol::Csv, &options.csv);
+    Value::String(match value {
+        Null if !is_csv => return Value::Null,
+        Null if csv.quote.is_none() => unescaped(&csv.null, &csv.delimiter).as_slice().to_owned(),
+        Null => csv.null.clone(),
+        Int(number) => number.to_string(),
+        Unsigned(number) => number.to_string(),
+        change::Value::Double(Double(x))
+            if is_csv && *x != 0.0 && !(1e-4..1e6).contains(&x.abs()) =>
+        {
+            let plain = format!("{x:e}");
+            let (digits, exponent) = plain.split_once('e').unwrap_or_default();
+            let sign = if x.abs() < 1.0 { '-' } else { '+' };
+            format!("{digits}e{sign}{:0>2}", exponent.trim_start_matches('-'))
+        }
+        change::Value::Double(Double(x)) => x.to_string(),
+        Text(text) => text.to_string(),
+        Binary(bytes) if !is_csv => bytes.iter().copied().map(char::from).collect(),
+        Binary(bytes) if csv.binary_encoding == BinaryEncoding::Hex => {
+            bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+        }
+        Binary(bytes) => BASE64_STANDARD.encode(bytes),
+        other => format!("{other:?}, of a kind that this model does not know"),
+    })
 }
 
 /// What a sink's `metadata` says.
 pub fn parse_checkpoint(metadata: &[u8]) -> Option<Ts> {
     serde_json::from_slice::<Value>(metadata).ok()?["checkpoint-ts"].as_u64().map(Ts)
+}
+
+/// The statement that a schema file should hold, going by its own `Type` and columns. It knows only
+/// the statements of the real source, and only numbers as defaults.
+pub fn statement_of(file: &Value) -> Option<String> {
+    let name = format!("`{}`.`{}`", file["Schema"].as_str()?, file["Table"].as_str()?);
+    let columns = file["TableColumns"].as_array().map_or(&[][..], Vec::as_slice);
+    let quoted = |column: &Value| Some(format!("`{}`", column["ColumnName"].as_str()?));
+    let definition = |column: &Value| {
+        let kind = column["ColumnType"].as_str()?;
+        let size = column["ColumnPrecision"].as_str().filter(|_| kind == "VARCHAR");
+        let size = size.map(|size| format!("({size})")).unwrap_or_default();
+        let null = if column["ColumnNullable"] == "false" { " NOT NULL" } else { "" };
+        let default = column.get("ColumnDefault").map(|number| format!(" DEFAULT {number}"));
+        Some(format!("{} {kind}{size}{null}{}", quoted(column)?, default.unwrap_or_default()))
+    };
+    Some(match file["Type"].as_u64()? {
+        0 => String::new(),
+        3 => {
+            let all: Option<Vec<_>> = columns.iter().map(definition).collect();
+            let keys = columns.iter().filter(|column| column["ColumnIsPk"] == "true");
+            let keys: Option<Vec<_>> = keys.map(quoted).collect();
+            format!("CREATE TABLE {name} ({}, PRIMARY KEY ({}))", all?.join(", "), keys?.join(", "))
+        }
+        4 => format!("DROP TABLE {name}"),
+        5 => format!("ALTER TABLE {name} ADD COLUMN {}", definition(columns.last()?)?),
+        _ => return None,
+    })
 }
 
 /// The JDBC type that canal-json gives a value. An unsigned one beyond the signed range takes the next
@@ -106,20 +167,22 @@ fn unescaped(mut line: &str, delimiter: &str) -> StringRecord {
 }
 
 pub fn parse_rows(options: &SinkOptions, file: &[u8]) -> Option<Vec<ParsedRow>> {
-    let record = |name: TableName, commit_ts: u64, key: &str, text: Option<&str>, is_update| {
-        let (commit_ts, key, text) = (Ts(commit_ts), key.parse().ok()?, text.map(str::to_owned));
-        Some(ParsedRow { name, commit_ts, key, text, is_update })
+    let record = |name: TableName, commit_ts: u64, fields: Vec<Value>, deletes: bool, is_update| {
+        let (key, text) = (fields.first()?.as_str()?.parse().ok()?, fields.get(1)?.as_str()?);
+        let text = (!deletes).then(|| text.to_owned());
+        Some(ParsedRow { name, commit_ts: Ts(commit_ts), key, text, is_update, fields })
     };
     file.ends_with(options.terminator.as_bytes()).then_some(())?;
     if options.protocol == Protocol::CanalJson {
         let messages = serde_json::Deserializer::from_slice(file).into_iter::<Value>();
         let parse_rows = |message: Value| {
             let name = TableName::new(message["database"].as_str()?, message["table"].as_str()?);
-            let row = &message["data"][0];
-            let text = Some(row["v"].as_str()?).filter(|_| message["type"] != "DELETE");
+            let row = message["data"][0].as_object()?;
+            row.keys().take(2).eq(["id", "v"]).then_some(())?;
             let commit_ts = message["_tidb"]["commitTs"].as_u64()?;
             is_described(options, &message, Ts(commit_ts))?.then_some(())?;
-            record(name, commit_ts, row["id"].as_str()?, text, message["type"] == "UPDATE")
+            let (fields, kind) = (row.values().cloned().collect(), &message["type"]);
+            record(name, commit_ts, fields, kind == "DELETE", kind == "UPDATE")
         };
         return messages.map(|message| parse_rows(message.ok()?)).collect();
     }
@@ -130,15 +193,9 @@ pub fn parse_rows(options: &SinkOptions, file: &[u8]) -> Option<Vec<ParsedRow>> 
             (fields.get(0)? == "D", first == 5 && fields.get(4)? == "true");
         if !(deletes && is_half_an_update) {
             let name = TableName::new(fields.get(2)?, fields.get(1)?);
-            let text = fields.get(first + 1).filter(|_| !deletes);
+            let values = fields.iter().skip(first).map(Value::from).collect();
             let is_update = is_half_an_update || fields.get(0)? == "U";
-            records.push(record(
-                name,
-                fields.get(3)?.parse().ok()?,
-                fields.get(first)?,
-                text,
-                is_update,
-            )?);
+            records.push(record(name, fields.get(3)?.parse().ok()?, values, deletes, is_update)?);
         }
     }
     Some(records)

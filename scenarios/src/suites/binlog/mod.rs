@@ -177,8 +177,8 @@ impl Scenario for Binlog {
             let limits = RestLimits::default().tasks(TASKS_AT_REST).calls_per_second(CALLS_AT_REST);
             let of_consumer = check_at_rest(world.node(&consumer_name(1)), limits, &world);
             try_join(of_consumer, source.check_at_rest(CONSUMERS.into())).await?;
-            let (model, state) = (source.model.lock(), shared.lock());
             reads.iter().try_for_each(|(change, found)| {
+                let (model, state) = (source.model.lock(), shared.lock());
                 let following = state
                     .sound(&model)
                     .map(|(_, wanted)| wanted)
@@ -192,7 +192,8 @@ impl Scenario for Binlog {
                     found.as_deref(),
                     since.unwrap_or(Ts::MAX),
                 )
-            })
+            })?;
+            if settings.abandons_slot { source.abandon_slot().await } else { Ok(()) }
         };
         source.unless_tail_lost(driver, || Ok(())).await
     }

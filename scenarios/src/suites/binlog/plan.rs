@@ -24,6 +24,8 @@ settings! {
     /// Each process of a data node picks the two above anew.
     reconfigure: bool = false => one_in(4),
     slot_ttl_s: u16 = 3_600 => one_of(&[3, 3_600, 3_600]),
+    /// At the end a slot that nobody reads is registered, and must go.
+    abandons_slot: bool = false => one_in(6),
     /// Of each call to the meta store or a data node.
     deadline_s: u16 = 1 => one_of(&[1, 1, 1, 10]),
     parallel: bool = false => any::<bool>(),

@@ -15,7 +15,9 @@ use crate::fixtures::cluster::{Operator, failover_max};
 use crate::fixtures::local::{ADDRESS, LocalProcess, NODE};
 use crate::fixtures::replication::Replication;
 use crate::fixtures::source::RealSource;
-use crate::fixtures::{FAILED_CALLS_MAX, check_at_rest, file_paths, longest_backoff, millis};
+use crate::fixtures::{
+    FAILED_CALLS_MAX, check_at_rest, file_paths, longest_backoff, millis, settings_limits,
+};
 use crate::models::captures;
 use crate::monitors::{ADVANCED_AFTER_FAULT, ADVANCED_UNDER_FAULTS, PipelineMonitor};
 use crate::prelude::*;
@@ -115,6 +117,7 @@ impl Scenario for Local {
             return Ok(());
         }
         feeds.remove_all(operator).await?;
+        feeds.source.abandon_slot().await?;
         let node = world.node(NODE);
         let staged =
             || file_paths(&node.disk()).into_iter().find(|path| path.starts_with("staging/"));
@@ -182,6 +185,7 @@ impl Run {
                 .await);
             }
             Op::Consume => self.recover()?,
+            Op::TryLimits => settings_limits::try_all()?,
             Op::Restart => restarts.update(|restarts| *restarts += 1),
             Op::Create { parameters, redo, target } => {
                 let (serial, parameters) =

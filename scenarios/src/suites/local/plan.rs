@@ -76,6 +76,8 @@ pub enum Op {
     Request {
         table: u8,
     },
+    /// Tries names and settings on both sides of their limits.
+    TryLimits,
 }
 
 pub fn feed(other: bool) -> &'static str {
@@ -88,6 +90,7 @@ impl fmt::Display for Op {
             Self::Source(op) => write!(f, "{op}"),
             Self::Await => f.write_str("wait for the checkpoint"),
             Self::Consume => f.write_str("recover the tables from the sink and the redo log"),
+            Self::TryLimits => f.write_str("try names and settings at their limits"),
             Self::Restart => f.write_str("restart cleanly"),
             Self::Create { target: 0, .. } => f.write_str("create the changefeed other"),
             Self::Create { target, .. } => {
@@ -115,6 +118,7 @@ pub fn operations(settings: &Settings) -> impl Strategy<Value = Vec<Op>> + use<>
         (3, Just(Op::Await).boxed()),
         (2, Just(Op::Consume).boxed()),
         (1, Just(Op::Restart).boxed()),
+        (1, Just(Op::TryLimits).boxed()),
         (
             2,
             creations
@@ -149,6 +153,6 @@ pub fn subjects(op: &Op) -> Vec<String> {
         Op::Pause { other } | Op::Resume { other } | Op::Remove { other } => {
             vec![feed(*other).to_owned()]
         }
-        Op::Await | Op::Consume | Op::Restart | Op::Request { .. } => Vec::new(),
+        Op::Await | Op::Consume | Op::Restart | Op::Request { .. } | Op::TryLimits => Vec::new(),
     }
 }

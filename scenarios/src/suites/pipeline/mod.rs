@@ -142,7 +142,9 @@ impl Scenario for Pipeline {
             workload.drive(&world.env(), |op| run.clone().perform(op)).await;
             if !run.settings.disaster {
                 run.feeds.converge(|goal| run.cluster.unsettled(goal)).await?;
-                run.feeds.check_blocked_at_rest(run.settings.retry_max()).await?;
+                run.feeds
+                    .check_blocked_at_rest(run.settings.retry_max(), run.settings.backoff_max())
+                    .await?;
                 return run.check_at_rest().await;
             }
             world.note("disaster: the source and every capture are gone");

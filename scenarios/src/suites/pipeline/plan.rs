@@ -131,10 +131,15 @@ impl Settings {
     /// The longest from one try of a table or a duty to the next. After a failure it waits for up to
     /// 16 polls.
     pub fn retry_max(&self) -> Duration {
-        let (sink, poll) = (self.sink(), self.pipeline().poll_interval);
+        let sink = self.sink();
         let writing =
             self.redo().flush_interval + sink.flush_interval + longest_backoff(sink.patience);
-        writing + 16 * poll
+        writing + self.backoff_max()
+    }
+
+    /// The longest wait between two tries of a changefeed that keeps failing.
+    pub fn backoff_max(&self) -> Duration {
+        16 * self.pipeline().poll_interval
     }
 
     /// The longest that a change may take to reach a sink, once a fault has passed.

@@ -4,6 +4,8 @@
 pub(super) mod plan;
 mod tables;
 
+use std::sync::atomic::{AtomicU8, Ordering};
+
 use crashlab_core::capture::{self, Request};
 use crashlab_core::scheduler::{self, FeedInfo};
 
@@ -27,6 +29,8 @@ const NODE_FAULTS: &[FaultKind] = &[
     FaultKind::ClockJump,
     FaultKind::ClockDrift,
 ];
+/// A table that has been moved must be found in its place this many more times.
+const LOOKS_IN_PLACE: u8 = 3;
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 /// At rest a capture has its main task and its session, which only renews its lease and its watch.
 const TASKS_AT_REST: usize = 2;
@@ -137,7 +141,8 @@ impl Scenario for Scheduler {
     }
 }
 
-/// Once the cluster is at rest, a table must go where it is asked to: to the capture that joined last.
+/// Once the cluster is at rest, a table must go where it is asked to, and stay there. It is asked to go
+/// to the capture that joined last.
 async fn move_a_table(
     world: &World,
     cluster: &Cluster,
@@ -145,6 +150,7 @@ async fn move_a_table(
     table: Option<TableId>,
 ) -> Verdict {
     let (feed, Some(table)) = (feed_name(1)?, table) else { return Ok(()) };
+    let looks_in_place = AtomicU8::new(0);
     let look = || {
         let (phase, last) = meta.inspect(|meta| {
             (json_at(meta, "changefeed/info/feed-1")["phase"].clone(), captures(meta).pop())
@@ -152,8 +158,15 @@ async fn move_a_table(
         let Some((id, node)) = last.filter(|_| phase == "running") else { return Ok(()) };
         let status = meta.inspect(|meta| json_at(meta, &format!("task/status/{id}/feed-1")));
         if tables_in(&status, "tables").contains(&table) {
-            return Ok(());
+            let has_stayed = looks_in_place.fetch_add(1, Ordering::Relaxed) == LOOKS_IN_PLACE;
+            return if has_stayed {
+                Ok(())
+            } else {
+                Err(format!("table {table} to stay on {node}"))
+            };
         }
+        // A rebalance that was asked for earlier may still take it back once.
+        looks_in_place.store(0, Ordering::Relaxed);
         cluster.ask_owner(Request::Move(feed.clone(), table, CaptureId(id)));
         Err(format!("table {table} to move to {node}"))
     };

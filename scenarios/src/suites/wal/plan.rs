@@ -35,6 +35,8 @@ settings! {
     preallocate: u16 = 0 => one_of(&[0, 0, 1_024, 8_192]),
     queue_depth: u16 = 64 => one_of(&[1, 2, 64]),
     memtable_size: u32 = 1 << 20 => one_of(&[1, 1_024, 1 << 20]),
+    /// At the end, regions that have nothing to flush get no write. They must not hold the log back.
+    leaves_idle: bool = false => any::<bool>(),
     /// This and the rest concern only the shared providers.
     retries: u8 = 0 => one_of(&[0, 1, 4]),
     store_deadline_s: u16 = 1 => swarm::store_deadline_s(),

@@ -1,7 +1,7 @@
 //! The end of a run, once faults have stopped.
 
 use super::{CallResult, Server};
-use crate::checkers::converges;
+use crate::checkers::{converges, no_phantom, recoverable};
 use crate::excuses::{CallError, RIVAL};
 use crate::fixtures::storage::Backend;
 use crate::fixtures::{file_paths, longest_backoff};
@@ -17,7 +17,8 @@ const SHARED_LENGTH_MAX: u64 = 2;
 const TASKS_AT_REST: usize = 2;
 
 impl Server {
-    /// Every region takes a write and a flush, and then the log needs only its active segment.
+    /// Every region that is not left idle takes a write and a flush, and then the log needs only its
+    /// active segment.
     pub async fn converge(&self) -> CallResult {
         let (world, settings) = (self.env.world(), &self.context.settings);
         world.waiting_for("each region to take a write and a flush");
@@ -33,9 +34,21 @@ impl Server {
                     .then(|| RegionId(ids.len() as u64 + 100)),
             );
         }
+        // The last region that has a log is always written, so that the log moves on.
+        let (mut idle, busy) =
+            (Vec::new(), ids.iter().copied().rfind(|id| self.context.is_logged(*id)));
         for id in ids {
-            match self.write(&[id], &[RowWrite { key: 0, size: 8, delete: false }], false).await {
-                Ok(_) => sound.push(id),
+            let visit = async {
+                if settings.leaves_idle && Some(id) < busy && self.is_flushed(id).await? {
+                    idle.push(id);
+                    return Ok(());
+                }
+                self.write(&[id], &[RowWrite { key: 0, size: 8, delete: false }], false)
+                    .await
+                    .map(drop)
+            };
+            match visit.await {
+                Ok(()) => sound.push(id),
                 Err(CallError::Damaged(_)) if !settings.is_shared() => {}
                 Err(error) => return Err(error),
             }
@@ -44,7 +57,7 @@ impl Server {
             self.await_background_sync(&sound).await;
         }
         self.check_due(&sound)?;
-        for id in &sound {
+        for id in sound.iter().filter(|id| !idle.contains(id)) {
             self.flush(*id, false).await?;
         }
         if sound == self.known_regions() {
@@ -57,11 +70,28 @@ impl Server {
         } else {
             self.check_at_rest().await?;
         }
+        let may_miss = settings.region_options().accept_missing_history;
+        no_phantom::check_histories_missed(self.regions.histories_missed(), may_miss)?;
         self.close_log().await?;
+        // A broker's client holds nothing, so it never stops.
+        if settings.tuning().provider != Backend::Broker {
+            recoverable::check_stopped(self.log.stopped())?;
+        }
         if sound == self.known_regions() {
             converges::check_collected(&file_paths(self.env.disk()), ".log", 1)?;
         }
         Ok(())
+    }
+
+    /// Opens a region, and says whether it certainly has nothing to flush.
+    async fn is_flushed(&self, id: RegionId) -> CallResult<bool> {
+        self.region(id).await?;
+        let is_settled =
+            self.context.model.lock().unsettled_calls.get(&id).is_none_or(|calls| *calls == 0);
+        Ok(is_settled
+            && self.with_model(id, |model| {
+                model.unknown.is_empty() && model.last() <= model.watermark
+            }))
     }
 
     fn check_due(&self, ids: &[RegionId]) -> Verdict {
