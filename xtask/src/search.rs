@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::builder::PossibleValuesParser;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -179,14 +179,20 @@ impl Measurement<'_> {
     fn long_run(&mut self, &Target { scenario, passing_seeds, .. }: &Target) -> Result<()> {
         let words = ["run", scenario, "--seeds", &passing_seeds.to_string(), "--out", self.out];
         let (run, memory) = run_sampling_memory(command(&self.args.release, &words))?;
-        let peak = |samples| memory.iter().take(samples).copied().reduce(f64::max);
-        let (early, late) = peak(memory.len() / 10 + 1)
-            .zip(peak(memory.len()))
-            .context("the run ended before its memory was read")?;
+        // A few seeds are far larger than the rest, so a leak shows in the least memory, not the most.
+        // The first samples and the last are taken while the workers start and stop.
+        let tenths = Vec::from_iter(memory.chunks(memory.len() / 10 + 1));
+        let [_, early, .., late, _] = tenths[..] else {
+            bail!("the run ended before its memory was read")
+        };
+        let least = |samples: &[f64]| samples.iter().copied().fold(f64::MAX, f64::min);
+        let (early, late) = (least(early), least(late));
+        let peak = memory.iter().copied().fold(0.0, f64::max);
         let seeds = run.seeds as f64;
         println!(
             "{scenario}: {} seeds, {} failed, {:.1}% excused, {:.0} seeds/CPU-second, {:.0} operations \
-             and {:.1} simulated seconds a seed, {early:.1} MB after a tenth and {late:.1} MB after all",
+             and {:.1} simulated seconds a seed, at least {early:.0} MB early and {late:.0} MB late, \
+             and at most {peak:.0} MB",
             run.seeds,
             run.failed,
             100.0 * run.excused as f64 / seeds,

@@ -30,6 +30,7 @@ const CALLS_AFTER_OPERATION: u64 = 8;
 const CALLS_AFTER_CRASH: u64 = 40;
 const CALLS_AFTER_FAULT: u64 = 12;
 const CALLS_BEFORE_STALL: u64 = 4;
+const CALLS_BEFORE_REFUSAL: u64 = 6;
 
 /// A time that is usually about one tick of the scenario, and sometimes far less or far more.
 pub(super) fn some_ticks(rng: &mut Rng, about: &About) -> Micros {
@@ -162,11 +163,15 @@ impl<'a> FaultGenerator<'a> {
             .collect()
     }
 
-    /// A fault that follows no other. One crash in ten comes at the end of the workload.
+    /// A fault that follows no other. One crash in ten comes at the end of the workload. Three
+    /// refusals in ten meet the first calls, as when credentials were wrong from the start.
     pub(super) fn independent(&mut self, kinds: &Kinds<'_>) -> Option<Fault> {
         let (kind, target) = self.choose(kinds)?;
         let trigger = match self.rng.below(20) {
             0 | 1 if kind.is_crash() => (Anchor::End, When::AT_ONCE),
+            0..6 if kind == FaultKind::StoreRefusal => {
+                (Anchor::Start, When::Call(1 + self.rng.below(CALLS_BEFORE_REFUSAL) as u32))
+            }
             3.. if self.operations > 0 => {
                 (self.any_operation(), self.when(kind, target, CALLS_AFTER_OPERATION))
             }

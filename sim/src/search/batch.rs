@@ -12,11 +12,14 @@ use crate::Error;
 use crate::plan::DrawOptions;
 use crate::trial::{ScenarioTrial, SeedId, Suite, divergence};
 use crate::world::RunOptions;
+use crate::world::heap::release_free_memory;
 use crate::world::run::has_hung;
 
 /// One seed in this many is run twice, so that a leak of nondeterminism cannot go unseen for long.
 /// It is a prime, so that shards share that work.
 const RERUN_EVERY: u64 = 251;
+/// A seed that takes more CPU time than this may have used far more memory than the next will.
+const LARGE_SEED: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Batch {
@@ -90,7 +93,11 @@ impl Batch {
                 let options = RunOptions { record: twice, ..RunOptions::default() };
                 trial.scenario.run_seed(&trial, attempt.draw(&self.options), options)
             };
+            let seed_began = cpu_time();
             let (mut outcome, steps) = run()?;
+            if cpu_time().saturating_sub(seed_began) > LARGE_SEED {
+                release_free_memory();
+            }
             if twice && !has_hung() {
                 outcome.violation = divergence(&outcome, &run()?.0).or(outcome.violation);
             }

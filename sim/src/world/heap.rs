@@ -44,6 +44,15 @@ unsafe impl GlobalAlloc for CountingAllocator {
     }
 }
 
+/// Gives freed memory back to the system. glibc would keep as much as the largest run has used.
+pub(crate) fn release_free_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: it has no preconditions, and touches no block that is in use.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 /// Runs `work`, and says how many more bytes it has freed than allocated.
 pub(super) fn freed_by<T>(work: impl FnOnce() -> T) -> (T, u64) {
     let (before, output) = (LIVE.get(), work());

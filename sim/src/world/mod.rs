@@ -9,7 +9,7 @@ pub(crate) mod engine;
 mod env;
 mod evidence;
 mod fs;
-mod heap;
+pub(crate) mod heap;
 mod host;
 mod injector;
 mod links;

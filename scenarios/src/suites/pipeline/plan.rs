@@ -23,7 +23,7 @@ settings! {
     /// The nodes that start with a capture, and that faults strike.
     captures: u8 = 1 => 1..=NODES,
     /// The changefeeds that exist from the start.
-    feeds: u8 = 1 => one_of(&[1, 1, FEEDS]),
+    feeds: u8 = 1 => one_of(&[1, FEEDS, FEEDS]),
     redo: bool = true => one_of(&[true, true, true, false]),
     /// The changefeeds keep their redo logs in one place.
     shared_redo: bool = false => one_in(3),
