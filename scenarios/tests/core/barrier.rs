@@ -37,8 +37,9 @@ async fn story(world: World) -> Vec<Bytes> {
 }
 
 #[test]
-fn durable_writes_vanish_without_the_barrier_and_survive_with_it() {
-    assert_eq!(Script::new(0).plant(BARRIER_SKIPPED).run(story).unwrap(), ["a", "b", "c"]);
+fn an_id_is_issued_again_without_the_barrier_and_all_writes_survive_with_it() {
+    let violation = Script::new(0).plant(BARRIER_SKIPPED).run(story).unwrap_err().to_string();
+    assert!(violation.contains("entry 1 follows entry 3"), "{violation}");
     assert_eq!(Script::new(0).run(story).unwrap(), ["a", "b", "c", "d", "e"]);
 }
 

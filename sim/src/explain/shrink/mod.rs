@@ -22,7 +22,7 @@ use values::{replaced, simpler};
 /// The budget, as [`Outcome::work`] counts.
 const WORK_MAX: u64 = 30_000_000;
 const WORK_PER_CHECK: u64 = 1_000;
-/// Plans up to this size are worth many tries for each deletion.
+/// This many steps of a plan are simplified one by one.
 const SMALL: usize = 40;
 /// Enough for the oracle to test every promise of a plan that is being shrunk, so that a deletion
 /// cannot move its sample away from the broken one.
@@ -65,7 +65,7 @@ impl Shrinker<'_> {
             self.delete_chunks(|plan| plan.faults.iter().map(|fault| fault.id).collect());
             self.delete_chunks(|plan| plan.operations.iter().map(|step| step.id).collect());
             self.simplify_faults();
-            if self.best.steps() == before && before <= SMALL && self.trial.is_scheduled() {
+            if self.best.steps() == before && self.trial.is_scheduled() {
                 self.delete_with_retries();
             }
             // Tidying narrows the windows that races need, so it waits until no step will go.
@@ -110,6 +110,7 @@ impl Shrinker<'_> {
     /// A deletion shifts the timing, so the failure may need another schedule or another crash point.
     fn attempt_varied(&mut self, candidate: Plan, rounds: u64) -> bool {
         candidate.steps() < self.best.steps()
+            && self.work < WORK_MAX
             && (self.attempt(candidate.clone())
                 || match self.trial.is_scheduled() {
                     true => (0..rounds).any(|round| self.attempt(perturbed(&candidate, round))),
@@ -208,7 +209,8 @@ impl Shrinker<'_> {
         }
     }
 
-    /// Deletes single steps and pairs, trying many variations of what is left.
+    /// Deletes single steps and pairs, trying many variations of what is left. A long plan gets this
+    /// too, as far as the budget goes: the narrower its race, the sooner plain deletions stop working.
     fn delete_with_retries(&mut self) {
         let ids: Vec<StepId> = self.best.ids().collect();
         let singles = ids.chunks(1).map(|one| (one, TRIES_FOR_STEP));
