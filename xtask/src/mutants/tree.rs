@@ -21,7 +21,8 @@ const LATE_LINTS: &str = "#![allow(arithmetic_overflow, unconditional_panic)] ";
 /// The limit on a run's address space, which stops a mutant that allocates without end.
 const MEMORY_KB_MAX: u64 = 6 << 20;
 /// A mutant that hangs costs this long, and one that keeps a run busy costs 12 times as much.
-const WATCHDOG: &str = "2s";
+/// With less, a healthy run on a busy machine can look hung, which would count as a kill.
+const WATCHDOG: &str = "6s";
 
 pub(super) struct Tree {
     copy: WorkspaceCopy,
