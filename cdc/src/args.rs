@@ -25,6 +25,8 @@ pub(crate) enum Command {
         /// Where it keeps everything
         dir: PathBuf,
         #[command(flatten)]
+        loss: NodeLoss,
+        #[command(flatten)]
         serving: Serving,
     },
     /// Run a data node of a cluster
@@ -35,6 +37,8 @@ pub(crate) enum Command {
         /// Where it keeps its log and its rows
         #[arg(long, value_name = "DIR")]
         data: PathBuf,
+        #[command(flatten)]
+        loss: NodeLoss,
         #[command(flatten)]
         member: Member,
     },
@@ -123,7 +127,13 @@ pub(crate) enum FeedCommand {
     /// Stop its tables, and keep its checkpoint
     Pause(Feed),
     /// Go on from its checkpoint
-    Resume(Feed),
+    Resume {
+        #[command(flatten)]
+        feed: Feed,
+        /// Go on although its sink or redo log is not as it left them. What they have lost stays lost
+        #[arg(long)]
+        accept_loss: bool,
+    },
     /// Forget it and delete its redo log. Its sink stays
     Remove(Feed),
 }
@@ -149,6 +159,14 @@ pub(crate) struct Feed {
     pub(crate) name: String,
     #[command(flatten)]
     pub(crate) target: Target,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct NodeLoss {
+    /// Start from what is left if the tables, their log and the meta store do not belong together.
+    /// It can delete tables, so copy the directory first
+    #[arg(long)]
+    pub(crate) accept_loss: bool,
 }
 
 /// Whom a command talks to.

@@ -50,7 +50,9 @@ impl Client {
     }
 
     pub(crate) async fn of_local(env: RealEnv, dir: PathBuf) -> Result<Self, Error> {
-        let (env, address) = local::find(env, &dir, local::STARTUP).await?;
+        let (env, address) = local::find(env, &dir, local::STARTUP).await?.ok_or_else(|| {
+            Error::Failed(format!("`crashlab-cdc local` is not running in {}", dir.display()))
+        })?;
         Ok(Self::new(env.clone(), Arc::new(Remote::new(env, address)), local::CLUSTER, Some(dir)))
     }
 

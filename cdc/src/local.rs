@@ -13,9 +13,9 @@ use crashlab_env::meta_store::MetaStore;
 use crashlab_real::RealEnv;
 use serde::{Deserialize, Serialize};
 
-use crate::args::Serving;
+use crate::args::{NodeLoss, Serving};
 use crate::client::Client;
-use crate::serve::{occupy, report, told_to_stop};
+use crate::serve::{node_options, occupy, report, told_to_stop};
 use crate::stores::Stores;
 use crate::{Error, metrics};
 
@@ -44,34 +44,48 @@ impl Endpoint {
     }
 }
 
-/// The way to the `local` that is running in `dir` now.
-async fn running(env: RealEnv, dir: &Path) -> Option<(RealEnv, String)> {
+/// The endpoint of the `local` that is running in `dir` now.
+fn published(dir: &Path) -> Option<Endpoint> {
     let file = std::fs::File::open(dir.join(ENDPOINT)).ok()?;
     // One that a killed process has left is not locked, and its port may be anyone's by now.
     file.try_lock_shared().err()?;
-    let Endpoint { address, token } = serde_json::from_reader(file).ok()?;
-    let env = env.with_token(&token).ok()?;
-    Remote::new(env.clone(), address.clone()).list("local/").await.ok()?;
-    Some((env, address))
+    serde_json::from_reader(file).ok()
 }
 
-/// The same, with time for it to start.
+/// The way to the `local` in `dir`, with time for it to start. `None` if it is not running, and an
+/// error if it is running and does not answer.
 pub(crate) async fn find(
     env: RealEnv,
     dir: &Path,
     patience: Duration,
-) -> Result<(RealEnv, String), Error> {
+) -> Result<Option<(RealEnv, String)>, Error> {
     let deadline = env.now() + patience;
-    while env.now() < deadline {
-        match running(env.clone(), dir).await {
-            Some(found) => return Ok(found),
-            None => env.sleep(Duration::from_millis(20)).await,
+    loop {
+        let mut failure = None;
+        if let Some(Endpoint { address, token }) = published(dir) {
+            let env = env.clone().with_token(&token).map_err(Error::cannot("use the token"))?;
+            match Remote::new(env.clone(), address.clone()).list("local/").await {
+                Ok(_) => return Ok(Some((env, address))),
+                Err(error) => failure = Some(error),
+            }
         }
+        if env.now() >= deadline {
+            let Some(error) = failure.filter(|_| published(dir).is_some()) else { return Ok(None) };
+            return Err(Error::Failed(format!(
+                "`crashlab-cdc local` is running in {}, and does not answer: {error}",
+                dir.display()
+            )));
+        }
+        env.sleep(Duration::from_millis(20)).await;
     }
-    Err(Error::Failed(format!("`crashlab-cdc local` is not running in {}", dir.display())))
 }
 
-pub(crate) async fn run(env: RealEnv, dir: &Path, serving: &Serving) -> Result<(), Error> {
+pub(crate) async fn run(
+    env: RealEnv,
+    dir: &Path,
+    loss: &NodeLoss,
+    serving: &Serving,
+) -> Result<(), Error> {
     let (stop, _lock) = (told_to_stop()?, occupy(&env, dir).await?);
     let token = format!("{:016x}{:016x}", env.random(), env.random());
     let private = env.clone().with_token(&token).map_err(Error::cannot("make a token"))?;
@@ -81,7 +95,9 @@ pub(crate) async fn run(env: RealEnv, dir: &Path, serving: &Serving) -> Result<(
     let (_node_lock, _out_lock) =
         (occupy(&env, &dir.join("node")).await?, occupy(&env, &dir.join("out")).await?);
     let host = Arc::new(Stores { env: private.clone(), dir: Some(dir.to_owned()) });
-    let local = Local::start(private, dir, "127.0.0.1:0", meta.clone(), host, report).await?;
+    let local =
+        Local::start(private, dir, ("127.0.0.1:0", node_options(loss)), meta.clone(), host, report)
+            .await?;
     let endpoint = Endpoint { address: local.address().to_owned(), token };
     let _endpoint = endpoint.publish(dir).map_err(Error::cannot("publish the address"))?;
     tracing::info!("ready in {}", dir.display());

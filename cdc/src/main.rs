@@ -82,8 +82,10 @@ async fn run(command: Command) -> Result<(), Error> {
     }
     let connect = async |target| Client::connect(env.clone(), &target).await;
     match command {
-        Command::Local { dir, serving } => local::run(env, &dir, &serving).await,
-        Command::Source { id, data, member } => serve::source(env, id, &data, &member).await,
+        Command::Local { dir, loss, serving } => local::run(env, &dir, &loss, &serving).await,
+        Command::Source { id, data, loss, member } => {
+            serve::source(env, id, &data, &loss, &member).await
+        }
         Command::Capture { staging, lease, member } => {
             serve::capture(env, staging, lease, &member).await
         }
@@ -119,5 +121,10 @@ fn main() -> ExitCode {
         });
     let Err(error) = result else { return ExitCode::SUCCESS };
     remark(format_args!("error: {error}"));
+    if matches!(&error, Error::Source(cause) if cause.is_mismatch()) {
+        remark(
+            "Restore the part that is wrong, or all parts from one backup. To go on from what is left, copy the directory and start once with --accept-loss.",
+        );
+    }
     ExitCode::from(if error.is_refusal() { 2 } else { 1 })
 }

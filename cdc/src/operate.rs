@@ -3,7 +3,7 @@
 use std::time::{Duration, UNIX_EPOCH};
 
 use crashlab_core::capture::{FeedName, Request, Status};
-use crashlab_core::pipeline::{FeedSpec, create_feed};
+use crashlab_core::pipeline::{self, FeedSpec, create_feed};
 use crashlab_core::scheduler::{FeedState, Phase};
 use crashlab_core::server::{Remote, sink_options};
 use crashlab_core::{CaptureId, Ts};
@@ -18,13 +18,18 @@ use crate::{Error, say};
 
 pub(crate) async fn changefeed(env: RealEnv, command: FeedCommand) -> Result<(), Error> {
     use FeedCommand::{Create, Pause, Remove, Resume};
-    let (Create { feed, .. } | Pause(feed) | Resume(feed) | Remove(feed)) = &command;
+    let (Create { feed, .. } | Pause(feed) | Resume { feed, .. } | Remove(feed)) = &command;
     let Feed { name, target } = feed;
     let (name, client) = (FeedName::new(name.trim())?, Client::connect(env, target).await?);
     match command {
         Create { sink, redo, .. } => create(&client, &name, sink, redo).await,
         Pause(_) => Ok(client.admin.pause(&name).await?),
-        Resume(_) => Ok(client.admin.resume(&name).await?),
+        Resume { accept_loss, .. } => {
+            if accept_loss {
+                pipeline::accept_loss(&client.admin, &name).await?;
+            }
+            Ok(client.admin.resume(&name).await?)
+        }
         Remove(_) => Ok(client.admin.remove(&name).await?),
     }
 }

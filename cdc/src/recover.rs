@@ -28,10 +28,10 @@ pub(crate) async fn consume(
     until: Option<u64>,
     timeout: Duration,
 ) -> Result<(), Error> {
-    let mut until = until.map(Ts);
+    let (mut until, mut client) = (until.map(Ts), None);
     if let (None, Some(dir)) = (until, &output.dir) {
-        if local::find(env.clone(), dir, GRACE).await.is_ok() {
-            let client = Client::of_local(env.clone(), dir.clone()).await?;
+        if local::find(env.clone(), dir, GRACE).await?.is_some() {
+            let client = client.insert(Client::of_local(env.clone(), dir.clone()).await?);
             until = Some(client.source.timestamp().await?);
         } else {
             remark("`local` is not running there, so the sink may lack its latest commits");
@@ -49,14 +49,31 @@ pub(crate) async fn consume(
             (reached, Some(until)) if env.now() >= deadline => {
                 let (reached, waited) =
                     (reached.unwrap_or_default(), humantime::format_duration(timeout));
-                return Err(Error::Failed(format!(
-                    "the checkpoint has stood at {reached} for {waited}, short of {until}"
-                )));
+                let mut message =
+                    format!("the checkpoint has stood at {reached} for {waited}, short of {until}");
+                if let Some(client) = &client {
+                    message += &failures(client, &location).await?;
+                }
+                return Err(Error::Failed(message));
             }
             _ => env.sleep(POLL).await,
         }
     };
     print(consumer.replica(), checkpoint)
+}
+
+/// A line for each error of the changefeed whose sink is at `location`.
+async fn failures(client: &Client, location: &str) -> Result<String, Error> {
+    let mut lines = String::new();
+    for (name, feed) in client.admin.status().await?.feeds {
+        let sink = feed.info.as_ref().and_then(|info| info.config.get("sink"));
+        if sink.is_some_and(|sink| sink.split('?').next() == Some(location)) {
+            lines.extend(
+                feed.errors.values().map(|e| format!("\nchangefeed {name} is failing: {e}")),
+            );
+        }
+    }
+    Ok(lines)
 }
 
 pub(crate) async fn apply(

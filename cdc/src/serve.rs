@@ -12,7 +12,7 @@ use crashlab_env::{Env, Fs, Listener, Net};
 use crashlab_real::{RealEnv, RealListener, RealLock};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::args::Member;
+use crate::args::{Member, NodeLoss};
 use crate::client::Client;
 use crate::stores::Stores;
 use crate::{Error, metrics};
@@ -40,6 +40,8 @@ pub(crate) async fn occupy(env: &RealEnv, dir: &Path) -> Result<RealLock, Error>
             match env.fs().sync_dir(parent).await {
                 // One that we cannot even open is not one that we made.
                 Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => break,
+                // Some file systems, such as a read-only root, cannot sync a directory.
+                Err(error) if error.kind() == std::io::ErrorKind::InvalidInput => {}
                 synced => synced?,
             }
         }
@@ -59,6 +61,12 @@ pub(crate) fn report(error: &SourceError) {
     tracing::warn!(%error);
 }
 
+pub(crate) fn node_options(loss: &NodeLoss) -> NodeOptions {
+    let mut options = NodeOptions::default();
+    options.accept_loss = loss.accept_loss;
+    options
+}
+
 async fn listen(env: &RealEnv, address: &str) -> Result<RealListener, Error> {
     env.net()
         .listen(address)
@@ -70,12 +78,13 @@ pub(crate) async fn source(
     env: RealEnv,
     id: u64,
     dir: &Path,
+    loss: &NodeLoss,
     member: &Member,
 ) -> Result<(), Error> {
     let (stop, client) = (told_to_stop()?, Client::of_cluster(env.clone(), &member.cluster).await?);
     let (_lock, _metrics) =
         (occupy(&env, dir).await?, metrics::serve(&env, &member.serving, None).await?);
-    let mut options = NodeOptions::default();
+    let mut options = node_options(loss);
     (options.address, options.advertised) = (member.listen.clone(), member.advertise.clone());
     let (node, log) = open_node(client.source, NodeId(id), dir, options, report).await?;
     tracing::info!("ready: {node:?}");

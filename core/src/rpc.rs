@@ -3,16 +3,20 @@
 
 use std::convert::Infallible;
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use crashlab_env::{Connection, Env, Instant, Listener, Net};
+use crashlab_env::{Connection, Env, Instant, Limit, Listener, Net};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
+use tokio::sync::{Notify, Semaphore};
 
 /// A client keeps an idle connection for this many deadlines, and a server for twice as long.
 const IDLE_DEADLINES: u32 = 5;
+/// A client's further calls to one server wait, so that a thousand tables need no thousand sockets.
+const CALLS_MAX: Limit = Limit::new("rpc-calls", 64, 8);
 const ACCEPT_RETRY: Duration = Duration::from_secs(1);
 
 pub(crate) type ListenerOf<E> = <<E as Env>::Net as Net>::Listener;
@@ -24,11 +28,12 @@ pub(crate) struct Peer<E: Env> {
     deadline: Duration,
     /// The connections that are not in use, and since when.
     idle: Mutex<Vec<(ConnectionOf<E>, Instant)>>,
+    turns: Semaphore,
 }
 
 impl<E: Env> Peer<E> {
     pub(crate) fn new(env: E, deadline: Duration) -> Self {
-        Self { env, deadline, idle: Mutex::default() }
+        Self { turns: Semaphore::new(env.limit(CALLS_MAX)), env, deadline, idle: Mutex::default() }
     }
 
     /// Sends one request, and waits for the reply until the deadline. `address` is awaited only if a
@@ -45,6 +50,7 @@ impl<E: Env> Peer<E> {
             unavailable(reason)
         };
         let attempt = async {
+            let _turn = self.turns.acquire().await;
             let connection = match self.take_idle() {
                 Some(connection) => connection,
                 None => {
@@ -72,7 +78,8 @@ async fn exchange(connection: &impl Connection, request: Bytes) -> io::Result<By
     connection.receive().await?.ok_or_else(|| io::Error::other("it closed the connection"))
 }
 
-/// Answers requests for ever. Connections beyond `connections_max` wait to be accepted.
+/// Answers requests for ever. At `connections_max` it closes the connection that has been idle the
+/// longest, and new ones wait until it has.
 pub(crate) async fn serve<E: Env, F: Future<Output = Bytes> + Send + 'static>(
     env: &E,
     listener: &mut ListenerOf<E>,
@@ -80,14 +87,17 @@ pub(crate) async fn serve<E: Env, F: Future<Output = Bytes> + Send + 'static>(
     connections_max: usize,
     answer: impl Fn(Bytes) -> F + Clone + Send + Sync + 'static,
 ) -> Infallible {
-    let mut connections = FuturesUnordered::new();
+    let (mut connections, crowded) = (FuturesUnordered::new(), Arc::new(Notify::new()));
     loop {
+        if connections.len() >= connections_max {
+            crowded.notify_one();
+        }
         tokio::select! {
             biased;
             Some(_) = connections.next() => {}
             accepted = listener.accept(), if connections.len() < connections_max => match accepted {
                 Ok(connection) => {
-                    let conversation = converse(env.clone(), connection, deadline, answer.clone());
+                    let conversation = converse(env.clone(), connection, deadline, crowded.clone(), answer.clone());
                     connections.push(env.spawn(conversation));
                 }
                 Err(error) => {
@@ -104,10 +114,20 @@ async fn converse<F: Future<Output = Bytes>>(
     env: impl Env,
     connection: impl Connection,
     deadline: Duration,
+    crowded: Arc<Notify>,
     answer: impl Fn(Bytes) -> F,
 ) {
-    let idle = deadline.saturating_mul(2 * IDLE_DEADLINES);
-    while let Ok(Ok(Some(request))) = env.timeout(idle, connection.receive()).await {
+    let next_request = || async {
+        tokio::select! {
+            biased;
+            request = connection.receive() => request.ok().flatten(),
+            () = crowded.notified() => None,
+        }
+    };
+    // A client connects in order to send a request, and gives that up at the deadline.
+    let mut idle = deadline.saturating_mul(2);
+    while let Ok(Some(request)) = env.timeout(idle, next_request()).await {
+        idle = deadline.saturating_mul(2 * IDLE_DEADLINES);
         let reply = answer(request).await;
         if !matches!(env.timeout(deadline, connection.send(reply)).await, Ok(Ok(()))) {
             break;

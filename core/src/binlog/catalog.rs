@@ -171,6 +171,22 @@ impl Catalog {
         later.take_while(|(ts, _)| **ts <= self.resolved).filter_map(|(_, state)| state.ddl())
     }
 
+    /// The commit ts of the first creation of a table in `(after, resolved]`.
+    pub(crate) fn next_creation(&self, after: Ts) -> Option<Ts> {
+        self.next_change(after, &[Kind::CreateTable])
+    }
+
+    /// The commit ts of the first other DDL there.
+    pub(crate) fn next_alteration(&self, after: Ts) -> Option<Ts> {
+        self.next_change(after, &[Kind::AddColumn, Kind::DropTable])
+    }
+
+    fn next_change(&self, after: Ts, kinds: &[Kind]) -> Option<Ts> {
+        let mut later = self.log.changes.range((Excluded(after), Unbounded));
+        let next = later.find(|(_, state)| kinds.contains(&state.kind));
+        next.map(|(ts, _)| *ts).filter(|ts| *ts <= self.resolved)
+    }
+
     pub(super) fn last_change(&self) -> Ts {
         self.log.changes.keys().next_back().copied().unwrap_or_default()
     }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::wire::{Call, Reply, Request, reason};
 use super::{Catalog, Source, SourceError};
 use crate::rpc::Peer;
-use crate::{NodeId, TableId};
+use crate::{NodeId, TableId, Ts};
 
 pub(super) struct Links<E: Env>(Mutex<BTreeMap<NodeId, Arc<Peer<E>>>>);
 
@@ -24,6 +24,17 @@ impl<E: Env> Default for Links<E> {
 #[derive(Serialize, Deserialize)]
 pub(super) struct Registration {
     pub(super) address: String,
+    /// Commits up to here were made by a release that kept no commit marks.
+    #[serde(rename = "marked-since")]
+    pub(super) marked_since: Option<Ts>,
+}
+
+/// A data node's answer to the question of which tables have changed.
+pub(crate) struct Changed {
+    /// None of a table's commits is above its ts here. A table that is absent has not changed.
+    pub(crate) tables: BTreeMap<TableId, Ts>,
+    /// The answer says nothing of the time up to here.
+    pub(crate) floor: Ts,
 }
 
 pub(super) fn unexpected(node: NodeId) -> SourceError {
@@ -42,8 +53,23 @@ impl<E: Env> Source<E> {
 
     pub(super) async fn address(&self, node: NodeId) -> Result<String, SourceError> {
         match self.0.keys.get(&format!("node/{node}")).await?.0 {
-            Some(Registration { address }) => Ok(address),
+            Some(Registration { address, .. }) => Ok(address),
             None => Err(SourceError::Refused(format!("there is no data node {node}"))),
+        }
+    }
+
+    /// The tables that may have a commit on a node in `(after, catalog.resolved()]`.
+    pub(crate) async fn changed_tables(
+        &self,
+        node: NodeId,
+        after: Ts,
+        catalog: &Catalog,
+    ) -> Result<Changed, SourceError> {
+        match self.call((node, TableId(0)), catalog, Call::Changed(after)).await? {
+            Reply::Changed(tables, floor) => {
+                Ok(Changed { tables: tables.into_iter().collect(), floor })
+            }
+            _ => Err(unexpected(node)),
         }
     }
 

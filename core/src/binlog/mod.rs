@@ -25,6 +25,7 @@ use crashlab_env::{Env, Probe};
 use parking_lot::Mutex;
 
 pub use catalog::{Catalog, Statement, TableState};
+pub(crate) use link::Changed;
 pub(crate) use node::IDENTITY;
 pub use node::{DataNode, NodeOptions};
 pub use reader::{
@@ -36,6 +37,7 @@ pub use slots::{Position, Slot, SlotName};
 pub use writes::{Committed, Edit, Placed};
 
 use crate::region::RegionError;
+use crate::wal::WalError;
 use crate::{NodeId, TableId, Ts};
 
 /// The probes of data nodes and their clients.
@@ -88,6 +90,16 @@ pub enum SourceError {
     /// Only a data node's own calls give this.
     #[error(transparent)]
     Region(#[from] RegionError),
+    #[error(
+        "data node {node} has lost commits of table {table}: its log or that table's folder is missing, older, cut short or another installation's"
+    )]
+    CommitsLost { node: NodeId, table: String },
+    #[error(
+        "data node {node} is ahead of its meta store, which does not record a commit of table {table}: the meta store is missing, older or cut short, or one of the two is another installation's"
+    )]
+    AheadOfMetaStore { node: NodeId, table: String },
+    #[error("data node {0} has run before, and its folder of regions is missing or another node's")]
+    RegionsMissing(NodeId),
     #[error("cannot listen on {address}: {reason}")]
     Listen { address: String, reason: String },
 }
@@ -96,6 +108,21 @@ impl SourceError {
     /// Whether it is an outage, after which the outcome of a change is unknown.
     pub fn is_outage(&self) -> bool {
         matches!(self, Self::Unavailable { .. } | Self::Meta(MetaError::Unavailable(_)))
+    }
+
+    /// Whether a data node's files and its meta store do not belong together.
+    /// [`NodeOptions::accept_loss`] lets the node go on from what is left.
+    pub fn is_mismatch(&self) -> bool {
+        use WalError::{HistoryShort, OtherStore, Trimmed};
+        matches!(
+            self,
+            Self::CommitsLost { .. }
+                | Self::AheadOfMetaStore { .. }
+                | Self::RegionsMissing(_)
+                | Self::Region(RegionError::Wal(
+                    HistoryShort { .. } | OtherStore { .. } | Trimmed { .. }
+                ))
+        )
     }
 }
 

@@ -3,7 +3,7 @@
 
 use std::time::SystemTime;
 
-use crashlab_env::meta_store::{Revision, Txn};
+use crashlab_env::meta_store::{Revision, Txn, Write};
 use crashlab_env::{Env, Probe};
 use serde::{Deserialize, Serialize};
 
@@ -43,6 +43,14 @@ impl<E: Env> Source<E> {
     }
 
     pub(super) async fn take_stamp(&self) -> Result<Stamp, SourceError> {
+        Ok(self.take_stamp_with(|_| None).await?.0)
+    }
+
+    /// Takes a stamp, in one transaction with the write that `more` gives for its ts.
+    pub(super) async fn take_stamp_with(
+        &self,
+        more: impl Fn(Ts) -> Option<Write> + Sync,
+    ) -> Result<Seen, SourceError> {
         let keys = &self.0.keys;
         keys.in_time(async {
             let mut cached = self.0.oracle.lock().await;
@@ -51,15 +59,26 @@ impl<E: Env> Source<E> {
                     Some(seen) => seen,
                     None => self.read_oracle().await?,
                 };
-                let (stamp, txn) = self.successor(seen, false);
+                let (stamp, mut txn) = self.successor(seen, false);
+                txn.writes.extend(more(stamp.ts));
                 if let Some(revision) = keys.commit(txn).await? {
-                    *cached = Some((stamp, revision));
-                    return Ok(stamp);
+                    return Ok(*cached.insert((stamp, revision)));
                 }
                 self.env().probe(CONTENDED);
             }
         })
         .await
+    }
+
+    /// Makes every later timestamp higher than `ts`.
+    pub(super) async fn raise_oracle(&self, ts: Ts) -> Result<(), SourceError> {
+        loop {
+            let ((stamp, seen), mut txn) = (self.read_oracle().await?, Txn::default());
+            self.0.keys.swap(&mut txn, KEY, seen, &Stamp { ts, ..stamp });
+            if stamp.ts >= ts || self.0.keys.commit(txn).await?.is_some() {
+                return Ok(());
+            }
+        }
     }
 
     /// A new timestamp, above that of everything committed before this call.

@@ -24,6 +24,8 @@ pub(super) enum Call {
     Get(Vec<Row>),
     Commit(Vec<Edit>),
     Fetch(Fetch),
+    /// Which tables may have a commit after this ts. The request's table is ignored.
+    Changed(Ts),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -47,6 +49,8 @@ pub(super) enum Reply {
     Moved,
     NotRetained(Ts),
     Failed(String),
+    /// Each table with a ts that none of its commits is above, and then the floor.
+    Changed(Vec<(TableId, Ts)>, Ts),
 }
 
 const UNKNOWN: Malformed = Malformed::Damaged("it is of no known kind");
@@ -78,6 +82,17 @@ impl Wire for Ts {
 
     fn take(reader: &mut Reader) -> Result<Self, Malformed> {
         reader.u64().map(Self)
+    }
+}
+
+impl Wire for (TableId, Ts) {
+    fn put(&self, out: &mut Vec<u8>) {
+        out.put_u64_le(self.0.0);
+        self.1.put(out);
+    }
+
+    fn take(reader: &mut Reader) -> Result<Self, Malformed> {
+        Ok((TableId(reader.u64()?), Ts::take(reader)?))
     }
 }
 
@@ -158,6 +173,10 @@ impl Request {
                 before_images.put(out);
                 columns.put(out);
             }
+            Call::Changed(after) => {
+                out.push(4);
+                after.put(out);
+            }
         }
         frame.into()
     }
@@ -178,6 +197,7 @@ impl Request {
                     before_images: Wire::take(reader)?,
                     columns: Wire::take(reader)?,
                 }),
+                4 => Call::Changed(Wire::take(reader)?),
                 _ => return Err(UNKNOWN),
             },
         })
@@ -212,6 +232,11 @@ impl Reply {
                 out.push(7);
                 floor.put(out);
             }
+            Self::Changed(tables, floor) => {
+                out.push(8);
+                tables.put(out);
+                floor.put(out);
+            }
         }
         frame.into()
     }
@@ -226,6 +251,7 @@ impl Reply {
             5 => Self::Failed(reader.text()?),
             6 => Self::Moved,
             7 => Self::NotRetained(Wire::take(reader)?),
+            8 => Self::Changed(Wire::take(reader)?, Wire::take(reader)?),
             _ => return Err(UNKNOWN),
         })
     }
@@ -242,7 +268,7 @@ mod tests {
 
         #[test]
         fn whatever_decodes_survives_a_round_trip(
-            kind in 0..9_u8,
+            kind in 0..10_u8,
             rest in prop::collection::vec(prop_oneof![9 => Just(0), 1 => 0..4_u8], 0..80),
         ) {
             let request = [&[VERSION][..], &[7; 24], &[kind], &rest].concat();

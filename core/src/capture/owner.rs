@@ -1,5 +1,7 @@
 //! The owner's tick for one changefeed: its life cycle, its barriers and its schedule.
 
+use std::collections::BTreeMap;
+
 use crashlab_env::{Bug, Env, Probe};
 
 use super::{CaptureError, Driver, Duties, FeedName, Request, Secured};
@@ -26,6 +28,8 @@ pub(super) struct FeedOwner {
     /// The tables that were being removed when this owner took over.
     inherited: Vec<TableId>,
     duties: Option<Box<dyn Duties>>,
+    /// The driver's configuration when the duties were taken up. They start again if it changes.
+    config: BTreeMap<String, String>,
     /// The checkpoint that has been recorded downstream.
     recorded: Ts,
 }
@@ -63,6 +67,9 @@ impl FeedOwner {
             }
         }
 
+        if self.config != info.config {
+            (self.config, self.duties) = (info.config.clone(), None);
+        }
         let holds_tables = state.statuses.values().any(|status| status.held().next().is_some());
         let duties = match &mut self.duties {
             Some(duties) => duties,

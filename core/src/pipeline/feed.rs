@@ -5,9 +5,11 @@ use crashlab_env::Env;
 use super::PipelineError;
 use crate::Ts;
 use crate::binlog::{SlotName, Source, SourceError};
-use crate::capture::{Admin, FeedName};
+use crate::capture::{Admin, CaptureError, FeedName};
 use crate::redo::Changefeed;
 use crate::scheduler::FeedInfo;
+
+const LOSS_ACCEPTED_AT: &str = "loss-accepted-at";
 
 /// What a new changefeed does. It replicates every table.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -61,7 +63,18 @@ pub async fn create_feed<E: Env>(
     source.register_slot_with(&slot, None, spec.start_ts, creation).await.map(info)
 }
 
+/// Lets a changefeed go on from its checkpoint, although its sink or its redo log is
+/// [not as it left them](PipelineError::Mismatch). What they have lost stays lost.
+pub async fn accept_loss<E: Env>(admin: &Admin<E>, name: &FeedName) -> Result<(), CaptureError> {
+    let job = admin.status().await?.feeds.get(name).and_then(|feed| feed.job);
+    let checkpoint = job.map_or(Ts(0), |job| job.checkpoint);
+    admin.configure(name, (LOSS_ACCEPTED_AT, &checkpoint.to_string())).await
+}
+
 pub(super) struct Config {
+    pub(super) id: String,
+    /// An owner that starts at this checkpoint does not check the destinations.
+    pub(super) loss_accepted_at: Option<Ts>,
     pub(super) sink: String,
     pub(super) redo: Option<String>,
     pub(super) slot: SlotName,
@@ -74,6 +87,8 @@ impl Config {
             |key| info.config.get(key).ok_or(PipelineError::Config(format!("it has no {key}")));
         let id = field("id")?;
         Ok(Self {
+            id: id.clone(),
+            loss_accepted_at: field(LOSS_ACCEPTED_AT).ok().and_then(|ts| ts.parse().ok().map(Ts)),
             sink: field("sink")?.clone(),
             redo: field("redo").ok().cloned(),
             slot: SlotName::new(&format!("feed-{id}"))?,

@@ -7,6 +7,7 @@
 
 mod duties;
 mod feed;
+mod idle;
 mod merge;
 mod outlets;
 mod staging;
@@ -21,7 +22,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use crashlab_env::{Env, ObjectStore, Probe, Task};
 
-pub use feed::{FeedSpec, create_feed};
+pub use feed::{FeedSpec, accept_loss, create_feed};
 
 use crate::binlog::{Mode, ReaderOptions, Source, SourceError};
 use crate::capture::{Driver, DriverError, Duties, FeedName, Tables};
@@ -43,6 +44,7 @@ pub const PROBES: &[Probe] = &[
     duties::EXPIRED,
     duties::SLOT_UNCOMMITTED,
     table::ADMITTED,
+    table::WENT_IDLE,
     table::BUFFER_FULL,
     table::LOGGED,
     table::STALLED,
@@ -61,6 +63,27 @@ pub enum PipelineError {
     Sink(#[from] SinkError),
     #[error("the changefeed's configuration cannot be used: {0}")]
     Config(String),
+    /// This one is not tried again. The changefeed stands still until the destination has been
+    /// restored and its owner restarted, or until [`accept_loss`] is called.
+    #[error(
+        "{uri} {reason}; restore the newest files and restart, or go on from what is left with `changefeed resume --accept-loss`"
+    )]
+    Mismatch { uri: String, reason: Mismatch },
+}
+
+/// How a destination differs from what its changefeed has stored there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each has its message")]
+pub enum Mismatch {
+    #[error(
+        "has lost what was stored up to ts {0}: it is missing, older or another installation's"
+    )]
+    Behind(Ts),
+    #[error("is at ts {0}, ahead of the meta store, which is older or cut short")]
+    Ahead(Ts),
+    #[error("has been written by another changefeed")]
+    Foreign,
 }
 
 /// What the pipeline needs of the program around it.
@@ -96,8 +119,8 @@ pub struct PipelineOptions {
     /// A table reads no further while about this many bytes wait for the resolved ts. 16 MiB by
     /// default.
     pub buffer_size: usize,
-    /// How often the owner reads the catalog, and how soon a failed read is repeated. 500 ms by
-    /// default.
+    /// How often the owner reads the catalog, how often a capture asks which of its idle tables have
+    /// changed, and how soon a failed read is repeated. 500 ms by default.
     pub poll_interval: Duration,
 }
 
@@ -176,7 +199,7 @@ impl<E: Env> Driver for Pipeline<E> {
         feed: &FeedName,
         info: &FeedInfo,
     ) -> Result<Box<dyn Tables>, DriverError> {
-        Ok(Box::new(Arc::new(outlets::Opener::new(self.job(capture, feed, info)?))))
+        Ok(Box::new(table::FeedTables::start(self.job(capture, feed, info)?)))
     }
 }
 

@@ -4,9 +4,10 @@ use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use crashlab_env::{Env, Probe, Task};
+use crashlab_env::{Env, Limit, Probe, Task};
 use tokio::sync::watch;
 
+use super::idle::IdleTables;
 use super::merge::Merge;
 use super::outlets::Opener;
 use super::{Backoff, Job, PipelineError};
@@ -22,14 +23,34 @@ pub(super) const BUFFER_FULL: Probe = Probe::new("pipeline-buffer-full");
 pub(super) const ADMITTED: Probe = Probe::new("pipeline-transaction-in-sink");
 pub(super) const LOGGED: Probe = Probe::new("pipeline-transaction-in-redo");
 pub(super) const STALLED: Probe = Probe::new("pipeline-reader-failed");
+pub(super) const WENT_IDLE: Probe = Probe::new("pipeline-table-went-idle");
 
-impl<E: Env> Tables for Arc<Opener<E>> {
+/// A table goes idle once it has had no commit for this many poll intervals.
+const POLLS_UNTIL_IDLE: Limit = Limit::new("pipeline-polls-until-idle", 5, 1);
+
+/// What one changefeed's tables share on a capture.
+pub(super) struct FeedTables<E: Env> {
+    opener: Arc<Opener<E>>,
+    idle: Arc<IdleTables>,
+    _watching: Task<Infallible>,
+}
+
+impl<E: Env> FeedTables<E> {
+    pub(super) fn start(job: Arc<Job<E>>) -> Self {
+        let idle = Arc::<IdleTables>::default();
+        let _watching = job.env().spawn(idle.clone().watch(job.clone()));
+        Self { opener: Arc::new(Opener::new(job)), idle, _watching }
+    }
+}
+
+impl<E: Env> Tables for FeedTables<E> {
     fn start_table(&mut self, table: TableId, start: Ts) -> Box<dyn TablePipeline> {
         let state = State {
             buffer: VecDeque::new(),
             buffered: 0,
             received: start,
             appended: start,
+            newest: start,
             limit: start,
             stopping: false,
             outlets: None,
@@ -37,9 +58,10 @@ impl<E: Env> Tables for Arc<Opener<E>> {
             failure: None,
             stopped: false,
         };
-        let (job, state) = (self.job.clone(), watch::Sender::new(state));
+        let (job, state) = (self.opener.job.clone(), watch::Sender::new(state));
         let table = Arc::new(Table { job, id: table, state });
-        let _task = self.job.env().spawn(table.clone().run(self.clone()));
+        let _task =
+            table.job.env().spawn(table.clone().run(self.opener.clone(), self.idle.clone()));
         Box::new(Running { table, _task })
     }
 }
@@ -56,10 +78,12 @@ struct State<E> {
     received: Ts,
     /// Every transaction up to here is in the redo log or in its queue.
     appended: Ts,
+    /// The commit ts of the last transaction that has entered the buffer.
+    newest: Ts,
     limit: Ts,
     stopping: bool,
     outlets: Option<(TableControl<E>, Option<RedoStream>)>,
-    /// How far the table had come when it started, or when it last gave up its outlets.
+    /// How far the table had come when it last had no outlets.
     reached: Watermarks,
     /// Why it gave them up.
     failure: Option<PipelineError>,
@@ -70,7 +94,10 @@ impl<E: Env> State<E> {
     fn watermarks(&self) -> Watermarks {
         let Some((sink, redo)) = &self.outlets else { return self.reached };
         let resolved = redo.as_ref().map_or(self.received, RedoStream::durable);
-        Watermarks { checkpoint: sink.checkpoint(), resolved: resolved.max(self.reached.resolved) }
+        Watermarks {
+            checkpoint: sink.checkpoint().max(self.reached.checkpoint),
+            resolved: resolved.max(self.reached.resolved),
+        }
     }
 }
 
@@ -91,7 +118,12 @@ impl<E: Env> TablePipeline for Running<E> {
         state.send_if_modified(|state| {
             let before = state.limit;
             state.limit = before.max(limit);
-            limit > before
+            if state.outlets.is_none() {
+                // Then it has no commit between its checkpoint and what it has received.
+                let checkpoint = state.received.min(state.limit);
+                state.reached.checkpoint = state.reached.checkpoint.max(checkpoint);
+            }
+            state.outlets.is_some() && limit > before
         });
         Ok(state.borrow().watermarks())
     }
@@ -126,48 +158,84 @@ impl<E: Env> Table<E> {
         }
     }
 
-    /// After a failure the table starts again from its checkpoint, and disturbs no other changefeed.
-    async fn run(self: Arc<Self>, opener: Arc<Opener<E>>) {
+    /// The table is idle until it has a commit. After a failure it starts again from its checkpoint,
+    /// and disturbs no other changefeed.
+    async fn run(self: Arc<Self>, opener: Arc<Opener<E>>, idle: Arc<IdleTables>) {
         let mut backoff = Backoff::default();
-        while let Some(error) = self.attempt(&opener).await {
-            let checkpoint = self.state.borrow().reached.checkpoint;
-            self.state.send_modify(|state| state.failure = Some(error));
-            self.unless_stopping(backoff.wait(&self.job, checkpoint)).await;
+        while let Some(changed) = self.unless_stopping(self.clone().stay_idle(&idle)).await {
+            let failure = self.attempt(&opener, changed).await.err();
+            let (checkpoint, has_failed) =
+                (self.state.borrow().reached.checkpoint, failure.is_some());
+            self.state.send_modify(|state| state.failure = failure);
+            if has_failed {
+                self.unless_stopping(backoff.wait(&self.job, checkpoint)).await;
+            }
         }
         self.state.send_modify(|state| state.stopped = true);
     }
 
-    /// Replicates until a failure, or until the table is told to stop. Either way it returns only
-    /// once the sink will issue no more of its writes.
-    async fn attempt(&self, opener: &Opener<E>) -> Option<PipelineError> {
-        let outlets = match self.unless_stopping(opener.open()).await? {
-            Ok(outlets) => outlets,
-            Err(error) => return Some(self.job.report(error)),
+    /// Gives a ts up to which the table may have a commit that is not in the sink.
+    async fn stay_idle(self: Arc<Self>, idle: &IdleTables) -> Ts {
+        let (id, position) = (self.id, self.state.borrow().received);
+        let advance = move |position: Ts| {
+            // No task waits for this, and waking one for each idle table is the cost to avoid.
+            self.state.send_if_modified(|state| {
+                if !state.stopping {
+                    (state.received, state.failure) = (position, None);
+                    state.reached.resolved = state.reached.resolved.max(position);
+                }
+                false
+            });
         };
+        idle.wait(id, position, advance).await
+    }
+
+    /// Completes once the table has read up to `changed`, has stored all of that, and has then had no
+    /// commit for a while.
+    async fn has_gone_idle(&self, changed: Ts) {
+        let (env, poll_interval) = (self.job.env(), self.job.options.poll_interval);
+        loop {
+            let newest = self.state.borrow().newest;
+            env.sleep(poll_interval.saturating_mul(env.limit(POLLS_UNTIL_IDLE) as u32)).await;
+            let state = self.state.borrow();
+            let is_stored = state.watermarks().checkpoint >= newest.max(changed);
+            if is_stored && state.newest == newest {
+                return env.probe(WENT_IDLE);
+            }
+        }
+    }
+
+    /// Replicates until the table goes idle, fails, or is told to stop. In each case it returns only
+    /// once the sink will issue no more of its writes.
+    async fn attempt(&self, opener: &Opener<E>, changed: Ts) -> Result<(), PipelineError> {
+        let Some(opened) = self.unless_stopping(opener.open()).await else { return Ok(()) };
+        let outlets = opened.map_err(|error| self.job.report(error))?;
         let start = self.state.borrow().reached.checkpoint;
         let (writer, control) = outlets.sink.add_table(self.id, start);
         let stream = outlets.log.as_ref().map(|log| log.stream(start));
         self.state.send_modify(|state| state.outlets = Some((control.clone(), stream.clone())));
         let replicate = async {
-            self.job.report(tokio::select! {
+            Err(self.job.report(tokio::select! {
                 biased;
                 error = outlets.failed() => error,
                 Err(error) = self.deliver(writer, start) => error,
                 Err(error) = self.receive(stream.as_ref()) => error,
-            })
+                () = self.has_gone_idle(changed) => return Ok(()),
+            }))
         };
-        let failure = self.unless_stopping(replicate).await;
-        let checkpoint = control.stop().await;
+        let ended = self.unless_stopping(replicate).await;
+        control.stop().await;
         if let Some(stream) = &stream {
             // If the log has failed as well, the next attempt logs these transactions again.
             _ = self.unless_stopping(self.finish_logging(stream)).await;
         }
         self.state.send_modify(|state| {
-            state.reached = Watermarks { checkpoint, ..state.watermarks() };
+            state.reached = state.watermarks();
+            let checkpoint = state.reached.checkpoint;
             (state.outlets, state.received, state.appended) = (None, checkpoint, checkpoint);
             (state.buffer, state.buffered) = Default::default();
         });
-        failure
+        ended.unwrap_or(Ok(()))
     }
 
     /// Waits until what has been appended is durable. Without this, a sink that always dies before
@@ -234,6 +302,7 @@ impl<E: Env> Table<E> {
             }
             self.state.send_modify(|state| {
                 state.buffered += transactions.iter().map(size).sum::<usize>();
+                state.newest = transactions.last().map_or(state.newest, |txn| txn.commit_ts);
                 state.buffer.extend(transactions);
                 state.received = received;
             });

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use bytes::{BufMut, Bytes};
 use crashlab_env::{Env, ObjectKey, ObjectStore, Probe};
+use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::names::{check_field, uuid};
 use super::{Changefeed, FileName, RedoError};
@@ -21,6 +22,8 @@ pub(super) const COLLECTED: Probe = Probe::new("redo-log-collected");
 const META: Envelope = Envelope { magic: *b"CLRM", version: 1 };
 /// How often a listing is repeated when a meta is replaced before it can be read.
 const LISTINGS_MAX: usize = 8;
+/// How many logs are deleted at once.
+const DELETES_MAX: usize = 16;
 
 /// Every row in (`checkpoint`, `resolved`] is in a durable log.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -192,19 +195,28 @@ impl<E: Env> MetaWriter<E> {
     /// Call it now and then even if the checkpoint stands still: a log can be sealed, or its upload
     /// can land, after the checkpoint has passed it.
     pub async fn collect(&mut self) -> Result<(), RedoError> {
-        let (store, checkpoint) = (Objects(&self.store), self.written.checkpoint);
-        for key in store.list("").await? {
-            if let Ok(Some(name)) = FileName::parse(key.as_str())
-                && name.changefeed == self.changefeed
-                && name.sealed
-                && name.ts < checkpoint
-            {
-                store.delete(&key).await?;
-                self.env.probe(COLLECTED);
-            }
-        }
-        Ok(())
+        collect(&self.env, &self.store, &self.changefeed, self.written.checkpoint).await
     }
+}
+
+/// The same as [`MetaWriter::collect`], for a `checkpoint` that a stored meta has reached.
+pub(crate) async fn collect(
+    env: &impl Env,
+    store: &dyn ObjectStore,
+    changefeed: &Changefeed,
+    checkpoint: Ts,
+) -> Result<(), RedoError> {
+    let store = Objects(store);
+    let mut keys = store.list("").await?;
+    keys.retain(|key| {
+        let name = FileName::parse(key.as_str()).ok().flatten();
+        name.is_some_and(|name| {
+            name.changefeed == *changefeed && name.sealed && name.ts < checkpoint
+        })
+    });
+    let delete =
+        |key: ObjectKey| async move { store.delete(&key).await.map(|()| env.probe(COLLECTED)) };
+    Ok(stream::iter(keys).map(Ok).try_for_each_concurrent(DELETES_MAX, delete).await?)
 }
 
 #[cfg(test)]

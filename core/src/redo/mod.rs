@@ -26,6 +26,7 @@ pub use apply::{Downstream, apply, apply_with_budget};
 pub use event::{Event, RedoRow};
 pub use frame::decode_file;
 pub use log::{CANCELLED_FLUSH_SUCCEEDS, FLUSH_OVERTAKES_ROWS, RedoLog, RedoStream};
+pub(crate) use meta::collect;
 pub use meta::{Meta, MetaWriter, purge, read_meta};
 pub use names::{Changefeed, FileName, LogKind};
 pub use reader::Reader;

@@ -34,6 +34,9 @@ pub(super) const OVERFLOWED: Probe = Probe::new("redo-buffer-overflowed");
 pub(super) const RENAMED: Probe = Probe::new("redo-file-renamed");
 pub(super) const UPLOADED: Probe = Probe::new("redo-file-uploaded");
 
+/// A spare reserves twice the length of the last log, and at least this much.
+const RESERVED_MIN: u64 = 64 << 10;
+
 type FileOf<E> = <<E as Env>::Fs as Fs>::File;
 
 struct OpenFile<E: Env> {
@@ -66,6 +69,8 @@ pub(super) struct Writer<E: Env> {
     store: Option<Patient<E>>,
     spare: Option<Spare<E>>,
     open: Option<OpenFile<E>>,
+    /// The length of the last log that was sealed.
+    sealed_len: u64,
     /// A successor must not seal a file that this writer can still write to.
     _lock: <E::Fs as Fs>::Lock,
 }
@@ -100,6 +105,7 @@ impl<E: Env> Writer<E> {
             store,
             spare: None,
             open: None,
+            sealed_len: 0,
             _lock,
         };
         // A former life's would keep its reserved space until this one came to that slot.
@@ -114,7 +120,8 @@ impl<E: Env> Writer<E> {
 
     fn reserve(&self, slot: u8) -> Spare<E> {
         let path = self.spare_path(slot);
-        let (env, at, size) = (self.env.clone(), path.clone(), self.options.max_log_size);
+        let size = RESERVED_MIN.max(2 * self.sealed_len).min(self.options.max_log_size);
+        let (env, at) = (self.env.clone(), path.clone());
         let file = self.env.spawn(async move {
             let file = create_fresh(env.fs(), &at).await?;
             file.allocate(size).await.doing("reserve space for", &at).map(|()| file)
@@ -189,7 +196,8 @@ impl<E: Env> Writer<E> {
 
     async fn seal(&mut self) -> Result<(), RedoError> {
         let Some(mut open) = self.open.take() else { return Ok(()) };
-        let (fs, len) = (self.env.fs(), open.pages.end());
+        self.sealed_len = open.pages.end();
+        let (fs, len) = (self.env.fs(), self.sealed_len);
         sync(&self.env, &mut open).await?;
         if self.store.is_some() {
             open.file.set_len(len).await.doing("truncate", &open.path)?;

@@ -59,6 +59,11 @@ impl<E: Env> RegionDir<E> {
             };
         };
         let manifest = Manifest::decode(&bytes, self.region).map_err(|bad| bad.at(&path, 0))?;
+        // A flush that was cut short leaves only the next file.
+        let next = manifest.files.last().map_or(1, |newest| newest + 1);
+        if data_files.clone().any(|file| file > next) {
+            return Err(Malformed::Damaged("it is older than its data files").at(&path, 0));
+        }
         for orphan in data_files.filter(|file| manifest.files.binary_search(file).is_err()) {
             self.env.probe(ORPHAN_REMOVED);
             remove_if_present(fs, &self.data_path(orphan)).await?;

@@ -43,12 +43,12 @@ impl<E: Env> fmt::Debug for Local<E> {
 }
 
 impl<E: Env> Local<E> {
-    /// Starts in `dir`, with its control port at `address`. Its first start creates the changefeed
+    /// Starts in `dir`, with its control port at `address` and a data node with these options. Its first start creates the changefeed
     /// `default`. `report` hears of each error that the data node gets over.
     pub async fn start(
         env: E,
         dir: &Path,
-        address: &str,
+        (address, of_node): (&str, NodeOptions),
         meta: Arc<dyn MetaStore>,
         host: Arc<dyn Host>,
         report: impl Fn(&SourceError) + Send + Sync + 'static,
@@ -57,15 +57,15 @@ impl<E: Env> Local<E> {
         let is_new = meta.list(STARTED).await?.keys.is_empty();
         if is_new && has_data(&env, dir).await.map_err(RegionError::File)? {
             return Err(SourceError::Refused(format!(
-                "{} has data, and its meta store is new; restore meta/, or get the tables back with `redo apply`",
+                "{} has data, and its meta store is new; restore the newest meta/, or get the tables back with `redo apply`",
                 dir.display()
             )));
         }
         for folder in ["node", "out"].into_iter().chain(is_new.then_some("out/sink")) {
             ensure_dir(env.fs(), &dir.join(folder)).await.map_err(RegionError::File)?;
         }
-        let (of_node, options) = (dir.join("node"), NodeOptions::default());
-        let (node, log) = open_node(source.clone(), NodeId(1), &of_node, options, report).await?;
+        let (node, log) =
+            open_node(source.clone(), NodeId(1), &dir.join("node"), of_node, report).await?;
         if is_new {
             create_first_feed(&source, &meta).await?;
         }

@@ -2,13 +2,15 @@
 //! first, apply nothing beyond it, read each physical table by version, date and number, and drop
 //! rows below the highest commit ts seen.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crashlab_env::{ObjectKey, ObjectStore};
 
-use super::layout::{Directory, Stored, classify, file_name, file_number};
-use super::owner::read_checkpoint;
+use super::index::Index;
+use super::layout::{Directory, Stored, classify, file_name, file_number, schema_prefix};
+use super::owner::read_metadata;
 use super::{Protocol, SinkError, SinkOptions, format, schema_file};
 use crate::change::{DdlKind, Replica, TableName, TableSchema};
 use crate::store::Objects;
@@ -53,13 +55,15 @@ impl Consumer {
     /// After an error, the next call goes on where this one stopped.
     pub async fn catch_up(&mut self, store: &dyn ObjectStore) -> Result<Option<Ts>, SinkError> {
         let store = Objects(store);
-        let (Some(checkpoint), _) = read_checkpoint(store).await? else { return Ok(None) };
+        let (Some(metadata), _) = read_metadata(store).await? else { return Ok(None) };
+        let checkpoint = metadata.checkpoint_ts;
         let (mut schemas, mut listing) = (BTreeMap::new(), Listing::new());
         for key in store.list("").await? {
             match classify(&key, &self.options) {
                 Some(Stored::Schema(name, version)) if version <= checkpoint => {
                     _ = schemas.insert((version, name), key)
                 }
+                Some(Stored::Index(directory)) => _ = listing.entry(directory).or_default(),
                 Some(Stored::File(directory, name)) => match file_number(&name, &self.options) {
                     Some(number) => _ = listing.entry(directory).or_default().insert(number, key),
                     None if name.starts_with("CDC") => {
@@ -82,6 +86,16 @@ impl Consumer {
                     ));
                 }
                 _ => {}
+            }
+        }
+
+        for Directory { name, version, .. } in listing.keys().filter(|d| d.version <= checkpoint) {
+            if let Entry::Vacant(unlisted) = schemas.entry((*version, name.clone())) {
+                // It is written before its data files, but the listing may have passed its place by then.
+                let prefix = schema_prefix(name, *version);
+                let key = store.list(&prefix).await?.pop();
+                unlisted
+                    .insert(key.ok_or(SinkError::Missing(format!("the schema file {prefix}*")))?);
             }
         }
 
@@ -134,14 +148,19 @@ impl Consumer {
             };
             let consumed = self.consumed.entry(directory.clone()).or_default();
             let highest = self.highest.entry(physical.clone()).or_default();
-            // Files are numbered without gaps, so one that the listing missed is there all the same.
-            'files: while files.last_key_value().is_some_and(|(last, _)| *last > *consumed) {
+            // Files are numbered without gaps, so one that the listing missed must be there all the same.
+            let listed = files.last_key_value().map_or(0, |(number, _)| *number);
+            let last = listed.max(Index::read(store, directory, &self.options).await?.number);
+            'files: while *consumed < last {
                 let number = *consumed + 1;
                 let key = files
                     .get(&number)
                     .cloned()
                     .map_or_else(|| directory.key(&file_name(number, &self.options)), Ok)?;
-                let records = format::decode(&store.read(&key).await?, schema, &self.options);
+                let file = store.get(&key).await?.filter(|file| !file.data.is_empty());
+                let file =
+                    file.ok_or_else(|| SinkError::Missing(format!("the data file {key}")))?;
+                let records = format::decode(&file.data, schema, &self.options);
                 for (commit_ts, change) in records.map_err(|why| SinkError::malformed(&key, why))? {
                     if commit_ts > checkpoint {
                         finished.insert(physical.clone());

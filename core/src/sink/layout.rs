@@ -37,9 +37,14 @@ fn unescape(segment: &str) -> Option<String> {
     percent_decode_str(segment).decode_utf8().ok().map(Into::into)
 }
 
-pub(super) fn schema_key(name: &TableName, version: Ts, crc: u32) -> Result<ObjectKey, BadKey> {
+/// A schema file's key, up to its checksum.
+pub(super) fn schema_prefix(name: &TableName, version: Ts) -> String {
     let table = if name.table.is_empty() { String::new() } else { escape(&name.table) + "/" };
-    ObjectKey::new(&format!("{}/{table}meta/schema_{version}_{crc:010}.json", escape(&name.schema)))
+    format!("{}/{table}meta/schema_{version}_", escape(&name.schema))
+}
+
+pub(super) fn schema_key(name: &TableName, version: Ts, crc: u32) -> Result<ObjectKey, BadKey> {
+    ObjectKey::new(&format!("{}{crc:010}.json", schema_prefix(name, version)))
 }
 
 /// The UTC date of `ts`, as far as `separator` wants it.

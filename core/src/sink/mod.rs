@@ -13,6 +13,7 @@ mod consumer;
 mod csv;
 mod defragmenter;
 mod format;
+mod index;
 mod layout;
 mod options;
 mod owner;
@@ -29,6 +30,7 @@ pub use defragmenter::DEFRAGMENTER_BYPASSED;
 pub use options::{
     Atomicity, BinaryEncoding, CanalOptions, CsvOptions, DateSeparator, Protocol, SinkOptions,
 };
+pub(crate) use owner::Metadata;
 pub use owner::SinkOwner;
 pub use pipeline::Sink;
 pub use table::{
@@ -74,6 +76,8 @@ pub enum SinkError {
     Malformed { key: String, reason: String },
     #[error("a transaction at ts {commit_ts} is not of this table, or not after ts {after}")]
     OutOfOrder { commit_ts: Ts, after: Ts },
+    #[error("the sink has lost {0}")]
+    Missing(String),
     #[error("the sink is closed")]
     Closed,
 }

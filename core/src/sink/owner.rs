@@ -19,20 +19,23 @@ const DAY_MILLIS: u64 = 24 * HOUR_MILLIS;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-struct Metadata {
-    checkpoint_ts: u64,
+pub(crate) struct Metadata {
+    pub(crate) checkpoint_ts: Ts,
+    /// The changefeed that has written it, if it has said so.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) changefeed_id: Option<String>,
 }
 
-/// The stored checkpoint, and the condition under which it may be replaced.
-pub(super) async fn read_checkpoint(
+/// The stored metadata, and the condition under which it may be replaced.
+pub(super) async fn read_metadata(
     store: Objects<'_>,
-) -> Result<(Option<Ts>, Condition), SinkError> {
+) -> Result<(Option<Metadata>, Condition), SinkError> {
     let Some(object) = store.get(&ObjectKey::new(METADATA)?).await? else {
         return Ok((None, Condition::Absent));
     };
     let metadata: Metadata = serde_json::from_slice(&object.data)
         .map_err(|error| SinkError::malformed(METADATA, error))?;
-    Ok((Some(Ts(metadata.checkpoint_ts)), Condition::Matches(object.etag)))
+    Ok((Some(metadata), Condition::Matches(object.etag)))
 }
 
 /// The owner's side of the sink. Every call may be repeated, by this owner or by a former one.
@@ -45,6 +48,7 @@ pub struct SinkOwner<E> {
     written: Option<(Ts, Instant)>,
     /// The last day purged, counted from 02:00 UTC.
     purged_on: Option<u64>,
+    changefeed_id: Option<String>,
 }
 
 impl<E: Env> SinkOwner<E> {
@@ -61,7 +65,17 @@ impl<E: Env> SinkOwner<E> {
             options,
             written: None,
             purged_on: None,
+            changefeed_id: None,
         })
+    }
+
+    /// Makes the metadata say which changefeed has written it.
+    pub(crate) fn of_changefeed(self, id: &str) -> Self {
+        Self { changefeed_id: Some(id.to_owned()), ..self }
+    }
+
+    pub(crate) async fn metadata(&self) -> Result<Option<Metadata>, SinkError> {
+        Ok(read_metadata(Objects(&self.store)).await?.0)
     }
 
     /// Stores a DDL's schema file. Call it once every row before the DDL is stored, and before any
@@ -73,7 +87,7 @@ impl<E: Env> SinkOwner<E> {
     }
 
     /// Raises the stored checkpoint to `ts`, first waiting out the rest of the checkpoint interval.
-    /// It never lowers it. Once a day, from 02:00 UTC, it also purges the expired days.
+    /// It never lowers it, and fails if somebody else has. Once a day, from 02:00 UTC, it also purges the expired days.
     pub async fn write_checkpoint(&mut self, ts: Ts) -> Result<(), SinkError> {
         match self.written {
             Some((written, _)) if written >= ts => return Ok(()),
@@ -81,9 +95,15 @@ impl<E: Env> SinkOwner<E> {
             None => {}
         }
         let (store, key) = (Objects(&self.store), ObjectKey::new(METADATA)?);
-        let content = serde_json::to_vec(&Metadata { checkpoint_ts: ts.0 }).unwrap_or_default();
+        let metadata = Metadata { checkpoint_ts: ts, changefeed_id: self.changefeed_id.clone() };
+        let content = serde_json::to_vec(&metadata).unwrap_or_default();
         loop {
-            let (stored, unchanged) = read_checkpoint(store).await?;
+            let (stored, unchanged) = read_metadata(store).await?;
+            let stored = stored.map(|metadata| metadata.checkpoint_ts);
+            if let Some((written, _)) = self.written.filter(|(written, _)| stored < Some(*written))
+            {
+                return Err(SinkError::Missing(format!("its checkpoint at ts {written}")));
+            }
             if stored >= Some(ts) || store.put_if(&key, content.clone().into(), unchanged).await? {
                 break;
             }

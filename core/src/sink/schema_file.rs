@@ -11,6 +11,10 @@ use super::layout::schema_key;
 use crate::Ts;
 use crate::change::{Column, ColumnType, Ddl, DdlKind, TableName, TableSchema, Value};
 
+/// TiCDC's consumer reads numbers as doubles and then computes the checksum, so a larger default
+/// must be a string.
+const EXACT_MAX: u64 = 1 << 53;
+
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct Document {
@@ -51,8 +55,8 @@ impl ColumnEntry {
             column_name: column.name.clone(),
             column_type: column.kind.name().to_owned(),
             column_default: match &column.default {
-                Value::Int(n) => Some((*n).into()),
-                Value::Unsigned(n) => Some((*n).into()),
+                Value::Int(n) if n.unsigned_abs() <= EXACT_MAX => Some((*n).into()),
+                Value::Unsigned(n) if *n <= EXACT_MAX => Some((*n).into()),
                 other => plain_text(other).map(Into::into),
             },
             column_precision: precision.map(|precision| precision.to_string()),
@@ -174,6 +178,17 @@ mod tests {
         let bins =
             vec![Column::key("id", ColumnType::Int), Column::new("tag", ColumnType::Varchar(40))];
         assert_eq!(key("bins", bins).as_str(), "depot/bins/meta/schema_5_3944334581.json");
+    }
+
+    #[test]
+    fn a_default_that_a_double_would_round_is_a_string() {
+        let stored = |default| {
+            ColumnEntry::new(&Column { default, ..Column::new("c", ColumnType::BigInt) })
+                .column_default
+        };
+        assert_eq!(stored(Value::Int(-(1 << 53))), Some((-9_007_199_254_740_992_i64).into()));
+        assert_eq!(stored(Value::Int(-(1 << 53) - 1)), Some("-9007199254740993".into()));
+        assert_eq!(stored(Value::Unsigned((1 << 53) + 1)), Some("9007199254740993".into()));
     }
 
     #[test]

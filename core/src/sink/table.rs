@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use super::format::encoded_size_max;
+use super::index::Index;
 use super::layout::Directory;
 use super::pipeline::Admission;
 use super::{Atomicity, SinkError, SinkOptions};
@@ -56,9 +57,9 @@ impl Progress {
 #[derive(Debug)]
 pub(super) struct Assignment {
     progress: watch::Sender<Progress>,
-    /// The directory last written, and the number of its newest file. Someone else may have
+    /// The directory last written, and its index. Someone else may have
     /// written there before, so each assignment starts without one.
-    pub(super) cursor: Mutex<Option<(Directory, u64)>>,
+    pub(super) cursor: Mutex<Option<(Directory, Index)>>,
 }
 
 /// Travels with a piece, to be signed once that is stored.

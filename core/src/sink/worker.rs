@@ -9,7 +9,8 @@ use bytes::Bytes;
 use crashlab_env::{Bug, Env, Instant, Probe};
 use tokio::sync::mpsc;
 
-use super::layout::{Directory, file_name, file_number};
+use super::index::Index;
+use super::layout::file_name;
 use super::pipeline::Encoded;
 use super::{SinkError, SinkOptions, schema_file};
 use crate::TableId;
@@ -129,32 +130,32 @@ async fn write_file(
         let (key, content) = schema_file::encode(&schema, DdlKind::None, "")?;
         store.create(&key, &content).await?;
     }
-    let mut number = match cursor {
-        Some((last, number)) if last == directory => number,
-        _ => indexed(store, &directory, options).await?,
+    let index = match cursor {
+        Some((last, index)) if last == directory => index,
+        _ => Index::read(store, &directory, options).await?,
     };
-    // The index is only a hint: a crash or a late put can leave it behind.
-    let name = loop {
+    // A crash, or a put that lands late, can leave files beyond the index.
+    let mut number = index.number;
+    loop {
         number += 1;
-        let name = file_name(number, options);
-        let key = directory.key(&name)?;
+        let key = directory.key(&file_name(number, options))?;
         let created = match env.planted(OVERWRITES_DATA_FILE) {
             false => store.create(&key, &data).await?,
             true => store.put(&key, data.clone()).await.map(|()| Created::New)?,
         };
         match created {
-            Created::New => break name,
+            Created::New => break,
             // Without commit timestamps another transaction can have the same bytes.
             Created::Same if options.has_commit_ts() => {
                 env.probe(ALREADY_STORED);
-                break name;
+                break;
             }
             Created::Same | Created::Taken => env.probe(INDEX_BEHIND),
         }
-    };
+    }
     env.probe(STORED);
-    store.put(&directory.index_key()?, (name + "\n").into()).await?;
-    *assignment.cursor.lock() = Some((directory, number));
+    let index = index.raise(store, (&directory, number), options).await?;
+    *assignment.cursor.lock() = Some((directory, index));
 
     metrics::counter!("sink_written_rows_total").increment(rows as u64);
     metrics::counter!("sink_written_bytes_total").increment(data.len() as u64);
@@ -163,19 +164,4 @@ async fn write_file(
     drop(data);
     batch.transactions.into_iter().for_each(|encoded| encoded.receipt.sign());
     Ok(())
-}
-
-/// The number of the file that the directory's index names, or 0.
-async fn indexed(
-    store: Objects<'_>,
-    directory: &Directory,
-    options: &SinkOptions,
-) -> Result<u64, SinkError> {
-    let key = directory.index_key()?;
-    let Some(index) = store.get(&key).await? else { return Ok(0) };
-    let number =
-        str::from_utf8(&index.data).ok().and_then(|name| file_number(name.trim_end(), options));
-    let number = number.filter(|number| *number < u64::MAX / 2);
-    number
-        .ok_or_else(|| SinkError::malformed(&key, "it does not name a data file of this protocol"))
 }

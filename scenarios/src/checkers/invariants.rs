@@ -42,5 +42,9 @@ pub const SLOT_SAFE: Invariant = Invariant::new(
     "slot-safe",
     "The source never drops a record that an unexpired slot needs, and a slot never passes an undelivered one",
 );
+pub const DAMAGE_NOTICED: Invariant = Invariant::new(
+    "damage-noticed",
+    "State that is missing, older, cut short or another installation's gives an error or the right rows",
+);
 pub const HISTORY_INTACT: Invariant =
     Invariant::new("history-intact", "A region refuses to open on a log that lost its history");

@@ -5,6 +5,7 @@ pub mod acked_durable;
 pub mod bounded;
 pub mod checkpoint_covered;
 pub mod converges;
+pub mod damage_noticed;
 pub mod durability_barrier;
 pub mod files_immutable;
 pub mod history_intact;

@@ -12,6 +12,18 @@ pub fn check_schema_first(objects: &Objects, key: &ObjectKey, schema: &str) -> V
     require(objects.under(schema).next().is_some(), TABLE_ORDER, message)
 }
 
+/// TiCDC's consumer runs the statements of schema files, so a table's creation needs its database.
+pub fn check_database_first(ObjectChange { objects, key, after, .. }: ObjectChange<'_>) -> Verdict {
+    let file: Option<serde_json::Value> = after.and_then(|data| serde_json::from_slice(data).ok());
+    let creates_table = file.is_some_and(|file| file["Type"] == 3);
+    let Some(database) = key.as_str().rsplitn(4, '/').last().filter(|_| creates_table) else {
+        return Ok(());
+    };
+    let needed = format!("{database}/meta/schema_");
+    let message = format_args!("a table is created before its database; {key} needs {needed}*");
+    require(objects.under(&needed).next().is_some(), TABLE_ORDER, message)
+}
+
 pub fn check_file(file: &DataFile) -> Verdict {
     let mut pairs = file.rows.windows(2).map(|rows| (at(rows[0].commit_ts), at(rows[1].commit_ts)));
     pairs.find(|(first, second)| first > second).map_or(Ok(()), |(first, second)| {

@@ -1,12 +1,18 @@
 //! Checks that a watermark never goes back. It does not check that it advances.
 
 use super::{WATERMARK_MONOTONIC, require, require_of};
-use crate::models::ShownTs;
+use crate::models::{ShownTs, data_file_number};
 use crate::prelude::*;
 
 pub fn check<T: PartialOrd + Display>(what: impl Display, before: T, now: T) -> Verdict {
     let message = format_args!("{what} went back; it was {before}, and is now {now}");
     require(before <= now, WATERMARK_MONOTONIC, message)
+}
+
+/// A directory's index must never name an earlier file than it did.
+pub fn check_index(ObjectChange { key, before, after, .. }: ObjectChange<'_>) -> Verdict {
+    let number = |data: Option<&Bytes>| data_file_number(str::from_utf8(data?).ok()?);
+    check(format_args!("an index, {key},"), number(before).unwrap_or(0), number(after).unwrap_or(0))
 }
 
 /// The timestamp oracle must also never repeat itself.

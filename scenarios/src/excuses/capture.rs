@@ -1,7 +1,7 @@
 //! Errors of a capture's sink and pipeline, the loss of its lease, and errors of an operator's calls.
 
 use crashlab_core::capture::CaptureError;
-use crashlab_core::pipeline::PipelineError;
+use crashlab_core::pipeline::{Mismatch, PipelineError};
 use crashlab_core::store::ObjectError;
 use crashlab_env::meta_store::MetaError;
 use crashlab_sim::Disruption;
@@ -79,6 +79,10 @@ pub fn excuse_pipeline_error(
         }
         Redo(RedoError::Object(ObjectError { source: StoreError::Refused(_), .. })) => {
             redo_refused.then_some(REFUSED_DESTINATION)
+        }
+        // An owner that has not yet learnt of its successor finds that one's checkpoint in the sink.
+        PipelineError::Mismatch { reason: Mismatch::Ahead(_), .. } => {
+            call.env.had_rival("store", call.since).then_some(RIVAL)
         }
         Sink(error) => return excuse_sink_error(call, error),
         Redo(error) => explain_redo_error(call, false, error),

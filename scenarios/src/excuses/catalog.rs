@@ -52,6 +52,10 @@ pub const STAGED_COPY: Excuse = Excuse::for_error(
     "staged-copy",
     "Rot or a bad block touched that very record of a redo file that was only staged",
 );
+pub const HARMED_STATE: Excuse = Excuse::for_error(
+    "harmed-state",
+    "The workload has removed, replaced or cut short some of the files that the process started on",
+);
 
 pub const DAMAGED_FILE: Excuse = Excuse::for_loss(
     "damaged-file",

@@ -31,7 +31,10 @@ pub struct FeedOutput {
     pub caught_up_at: Duration,
     /// The highest redo meta so far.
     pub meta: Option<Meta>,
+    /// The changes that TiCDC's consumer would find: it reads only the files that an index covers.
     pub in_sink: BTreeSet<KeyChange>,
+    /// For each directory, the file that its index names, and the changes of each later file.
+    pub directories: BTreeMap<String, (u64, BTreeMap<u64, Vec<KeyChange>>)>,
     pub metas: BTreeMap<String, Meta>,
     pub logs: BTreeMap<String, Vec<KeyChange>>,
 }
@@ -43,6 +46,17 @@ impl FeedOutput {
             .facts(self.start, Ts::MAX)
             .map(|(change, _)| change)
             .find(|c| !self.in_sink.contains(c))
+    }
+
+    /// Takes in a directory's new data file, or with no `changes` the file that its index now names.
+    pub fn store(&mut self, directory: &str, number: u64, changes: Option<Vec<KeyChange>>) {
+        let (indexed, later) = self.directories.entry(directory.to_owned()).or_default();
+        match changes {
+            Some(changes) => _ = later.insert(number, changes),
+            None => *indexed = number,
+        }
+        let covered = later.extract_if(..=*indexed, |_, _| true);
+        self.in_sink.extend(covered.flat_map(|(_, changes)| changes));
     }
 
     /// How many of its redo logs hold each change.

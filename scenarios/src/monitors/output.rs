@@ -34,7 +34,7 @@ pub fn observe_sink(
     path: &str,
     change: ObjectChange<'_>,
 ) -> Verdict {
-    let name = path.rsplit('/').next().unwrap_or(path);
+    let (directory, name) = path.rsplit_once('/').unwrap_or(("", path));
     let Some(data) = change.after else { return files_immutable::check(change) };
     if path == "metadata" {
         let checkpoint = observe_metadata(&mut output.stored, change, |ts| model.at(ts))?;
@@ -42,20 +42,26 @@ pub fn observe_sink(
         change.world.publish(series, model.ordinal(checkpoint));
         return Ok(());
     } else if name == "CDC.index" {
-        return Ok(());
+        let number = str::from_utf8(data).ok().and_then(data_file_number);
+        let number = number.ok_or_else(|| no_phantom::malformed(change, "a data file's name"))?;
+        output.store(directory.trim_end_matches("/meta"), number, None);
+        return watermark_monotonic::check_index(change);
     }
     files_immutable::check(change)?;
     if name.starts_with("schema_") {
-        return no_phantom::check_statement(change);
+        no_phantom::check_statement(change)?;
+        return table_order::check_database_first(change);
     }
     let malformed = || no_phantom::malformed(change, "rows of a table that existed at their ts");
     let rows = parse_rows(options, data).ok_or_else(malformed)?;
+    let (number, mut changes) = (data_file_number(name).ok_or_else(malformed)?, Vec::new());
     for ParsedRow { name, commit_ts: ts, key, text, .. } in rows {
         let row = KeyChange { ts, table: model.named(&name, ts).ok_or_else(malformed)?, key };
         super::source::observe_change(model, row, text.as_deref(), None)?;
         redo_covers_watermark::check_sink(model, output, row)?;
-        output.in_sink.insert(row);
+        changes.push(row);
     }
+    output.store(directory, number, Some(changes));
     Ok(())
 }
 

@@ -81,7 +81,10 @@ impl SinkMonitor {
                     .map(|(dir, name)| [dir, name].concat());
                 let exists = file.is_some_and(|file| objects.0.contains_key(file.as_str()));
                 let expected = "the name of a data file that is already stored, and a newline";
-                if exists { Ok(()) } else { Err(no_phantom::malformed(change, expected)) }
+                if !exists {
+                    return Err(no_phantom::malformed(change, expected));
+                }
+                watermark_monotonic::check_index(change)
             }
             (directory, _) if before.is_some() => {
                 let table =

@@ -12,7 +12,7 @@ use crashlab_core::wal::{broker::BrokerOptions, local::LocalOptions, object::Obj
 use proptest::strategy::ValueTree;
 use proptest::test_runner::TestRunner;
 
-use super::{binlog, pipeline, redo, scheduler, sink, wal};
+use super::{binlog, local, pipeline, redo, scheduler, sink, wal};
 use crate::prelude::*;
 
 /// The options that have one value in every run, and why.
@@ -70,6 +70,7 @@ fn drawn() -> Values {
         values.add((settings.reader(), settings.topology().source(), settings.topology().node(1)));
     }
     draws(pipeline::plan::settings()).for_each(|settings| values.add(settings.pipeline()));
+    values.add([false, true].map(local::mishap::node_options));
     values
 }
 

@@ -41,7 +41,12 @@ pub(super) fn mutations(ts: Ts, changes: Vec<Change>) -> Vec<Mutation> {
 /// The commit ts, and the replaced rows.
 pub(super) fn head(mutations: &[Mutation]) -> Result<(Ts, Reader), Malformed> {
     let head = mutations.first().filter(|head| head.key.is_empty()).and_then(|m| m.value.clone());
-    let mut reader = Reader(head.ok_or(Malformed::Damaged("it has no commit ts"))?);
+    decode_head(head.ok_or(Malformed::Damaged("it has no commit ts"))?)
+}
+
+/// The same, from the value of the empty key.
+pub(super) fn decode_head(value: Bytes) -> Result<(Ts, Reader), Malformed> {
+    let mut reader = Reader(value);
     match reader.u8()? {
         VERSION => Ok((Ts::take(&mut reader)?, reader)),
         other => Err(Malformed::Version(other.into())),

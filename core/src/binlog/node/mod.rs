@@ -1,6 +1,7 @@
 //! A data node: one region for each of its tables, served over the network.
 
 mod journal;
+mod marks;
 mod shard;
 mod upkeep;
 
@@ -52,6 +53,10 @@ pub struct NodeOptions {
     pub upkeep_interval: Duration,
     /// It removes a slot that it has seen unchanged for this long. A day by default.
     pub slot_ttl: Duration,
+    /// Start from what is left, with a warning, if its files and its meta store
+    /// [do not belong together](SourceError::is_mismatch). It deletes the tables that the catalog does
+    /// not know, and those that its log can no longer bring up to date. Off by default.
+    pub accept_loss: bool,
 }
 
 impl Default for NodeOptions {
@@ -62,6 +67,7 @@ impl Default for NodeOptions {
             memtable_size: RegionOptions::default().memtable_size,
             upkeep_interval: Duration::from_secs(1),
             slot_ttl: Duration::from_secs(86_400),
+            accept_loss: false,
         }
     }
 }
@@ -75,6 +81,10 @@ struct Node<E: Env> {
     holds: Arc<Holds>,
     /// Holding one is the turn of its region's writer.
     shards: Mutex<BTreeMap<TableId, Arc<Turn<Shard<E>>>>>,
+    /// For each table, a ts that none of its commits is above, whether settled or not.
+    commit_bounds: Mutex<BTreeMap<TableId, Ts>>,
+    /// Commits up to here need no commit mark.
+    marked_since: Ts,
     /// Records up to here may be gone. It has been read from the meta store, where it never falls.
     floor: Mutex<Ts>,
     report: Box<dyn Fn(&SourceError) + Send + Sync>,
@@ -95,8 +105,8 @@ impl<E: Env> fmt::Debug for DataNode<E> {
 }
 
 impl<E: Env> DataNode<E> {
-    /// Takes over the regions in `home`, listens, and publishes its address. `report` hears of each
-    /// error that the node gets over.
+    /// Takes over the regions in `home`, compares them with what the meta store records, listens, and
+    /// publishes its address. `report` hears of each error that the node gets over.
     pub async fn open(
         source: Source<E>,
         id: NodeId,
@@ -110,23 +120,40 @@ impl<E: Env> DataNode<E> {
             return Err(SourceError::Refused("upkeep_interval must be above 0".to_owned()));
         }
         let wal = Wal::held(log, holds.clone());
-        let region_options =
-            RegionOptions { memtable_size: options.memtable_size, ..RegionOptions::default() };
+        let (memtable_size, accept_missing_history) = (options.memtable_size, options.accept_loss);
+        let region_options = RegionOptions { memtable_size, accept_missing_history };
         let regions = Regions::open(env.clone(), home, wal.clone(), region_options).await?;
         let (key, mut txn) = (format!("node/{id}"), Txn::default());
         let (registered, seen) = keys.get::<Registration>(&key).await?;
         // Without this, a node on the wrong disk would tell its readers that nothing had been written.
         let identity = RegionId(IDENTITY | id.0);
-        if registered.is_none() {
+        if registered.is_none() || options.accept_loss {
             regions.open_or_create(identity, wal.provider()).await?;
         } else if regions.open_region(identity, wal.provider()).await?.is_none() {
-            return Err(SourceError::Refused(format!(
-                "data node {id} has run before, and its regions are not here"
-            )));
+            return Err(SourceError::RegionsMissing(id));
         }
+        let marked_since = match registered.map(|node| node.marked_since) {
+            None => Ts(0),
+            Some(Some(since)) => since,
+            Some(None) => source.read_oracle().await?.0.ts,
+        };
         let tables = regions.list().await?.into_iter().filter(|region| region.0 < IDENTITY);
         let shards = Mutex::new(tables.map(|region| (TableId(region.0), Arc::default())).collect());
-        let floor = Mutex::new(source.floor().await?.0);
+        let node = Node {
+            id,
+            source: source.clone(),
+            options: options.clone(),
+            wal,
+            regions,
+            holds,
+            shards,
+            commit_bounds: Mutex::default(),
+            marked_since,
+            floor: Mutex::new(source.floor().await?.0),
+            report: Box::new(report),
+            down: watch::Sender::new(None),
+        };
+        node.check_tables().await?;
 
         let unusable =
             |reason: String| SourceError::Listen { address: options.address.clone(), reason };
@@ -145,13 +172,16 @@ impl<E: Env> DataNode<E> {
             ));
         }
         // Conditional, or a former process's put could land late and hide this address.
-        keys.swap(&mut txn, &key, seen, &Registration { address });
+        keys.swap(
+            &mut txn,
+            &key,
+            seen,
+            &Registration { address, marked_since: Some(marked_since) },
+        );
         if keys.commit(txn).await?.is_none() {
             let reason = "another process has just registered it".to_owned();
             return Err(SourceError::Unavailable { node: id, reason });
         }
-        let (report, down) = (Box::new(report), watch::Sender::new(None));
-        let node = Node { id, source, options, wal, regions, holds, shards, floor, report, down };
         Ok(Self { node: Arc::new(node), listener })
     }
 
@@ -186,12 +216,20 @@ impl<E: Env> Node<E> {
         }
         let catalog = self.source.catalog_at(Stamp { ts: catalog, catalog }).await?;
         let unknown = || SourceError::Refused(format!("there is no table {table}"));
-        let state = catalog.table(table, Ts::MAX).ok_or_else(unknown)?;
+        let state = || catalog.table(table, Ts::MAX).ok_or_else(unknown);
         match call {
-            Call::Get(keys) => self.get(state, &keys).await,
-            Call::Commit(edits) => self.commit(table, edits).await,
-            Call::Fetch(fetch) => self.fetch(state, fetch).await,
+            Call::Get(keys) => self.get(state()?, &keys).await,
+            Call::Commit(edits) => self.commit(state()?.id, edits).await,
+            Call::Fetch(fetch) => self.fetch(state()?, fetch).await,
+            Call::Changed(after) => Ok(self.changed(after)),
         }
+    }
+
+    fn changed(&self, after: Ts) -> Reply {
+        let bounds = self.commit_bounds.lock();
+        let tables = bounds.iter().filter(|(_, ts)| **ts > after).map(|(table, ts)| (*table, *ts));
+        // The floor is read last, since a dropped table is forgotten once the floor has passed it.
+        Reply::Changed(tables.collect(), *self.floor.lock())
     }
 
     fn failure(&self, error: SourceError) -> Reply {

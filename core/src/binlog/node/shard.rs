@@ -33,11 +33,13 @@ pub(super) struct Shard<E> {
     absent: bool,
     /// The commits that its log retains, in order.
     pub(super) commits: VecDeque<(Ts, EntryId)>,
+    /// The ts of its newest commit, or 0.
+    newest: Ts,
 }
 
 impl<E> Default for Shard<E> {
     fn default() -> Self {
-        Self { region: None, absent: false, commits: VecDeque::new() }
+        Self { region: None, absent: false, commits: VecDeque::new(), newest: Ts(0) }
     }
 }
 
@@ -94,14 +96,33 @@ impl<E: Env> Node<E> {
             true => Some(self.regions.open_or_create(id, provider).await?),
             false => self.regions.open_region(id, provider).await?,
         };
-        shard.absent = region.is_none();
-        let Some(region) = region else { return Ok(None) };
-        let mut entries = region.transactions(ScanFrom::Oldest).await?;
-        while let Some((id, entry)) = entries.try_next().await? {
-            let (ts, _) = journal::head(&entry.mutations).map_err(unreadable(table))?;
-            shard.commits.push_back((ts, id));
+        if let Some(region) = &region {
+            let mut entries = region.transactions(ScanFrom::Oldest).await?;
+            while let Some((id, entry)) = entries.try_next().await? {
+                let (ts, _) = journal::head(&entry.mutations).map_err(unreadable(table))?;
+                shard.commits.push_back((ts, id));
+            }
+            shard.newest = match shard.commits.back() {
+                Some((ts, _)) => *ts,
+                None => Self::newest_commit(region, table).await?,
+            };
         }
-        Ok(Some(shard.region.insert(region).clone()))
+        self.check_mark(table, region.is_some().then_some(shard.newest)).await?;
+        let mut bounds = self.commit_bounds.lock();
+        if let Some(unknown) = bounds.get_mut(&table).filter(|bound| **bound == Ts::MAX) {
+            *unknown = shard.newest;
+        }
+        (shard.absent, shard.region) = (region.is_none(), region.clone());
+        Ok(region)
+    }
+
+    /// The ts of a region's newest commit, or 0.
+    pub(super) async fn newest_commit(
+        region: &Region<E>,
+        table: TableId,
+    ) -> Result<Ts, SourceError> {
+        let head = region.get(b"").await?.map(journal::decode_head).transpose();
+        Ok(head.map_err(unreadable(table))?.map_or(Ts(0), |(ts, _)| ts))
     }
 
     async fn row(region: &Region<E>, table: &TableState, key: &Row) -> Result<Row, SourceError> {
@@ -128,7 +149,12 @@ impl<E: Env> Node<E> {
 
     pub(super) async fn commit(&self, id: TableId, edits: Vec<Edit>) -> Result<Reply, SourceError> {
         let (env, mut shard) = (self.source.env(), self.turn(id).await);
-        let stamp = self.source.take_stamp().await?;
+        self.region(id, &mut shard, false).await?;
+        // Whoever sees the oracle pass this commit must find the table among the changed ones.
+        let bound = self.commit_bounds.lock().insert(id, Ts::MAX).unwrap_or_default();
+        let begun = self.begin_commit(id, shard.newest).await;
+        self.commit_bounds.lock().insert(id, begun.as_ref().map_or(bound, |(stamp, _)| stamp.ts));
+        let (stamp, begun_at) = begun?;
         env.probe(COMMIT_UNLOGGED);
         let catalog = self.source.catalog_at(stamp).await?;
         let gone = || SourceError::Refused(format!("table {id} has been dropped"));
@@ -172,8 +198,9 @@ impl<E: Env> Node<E> {
             shard.region = None;
             let entry = self.regions.write(&region, mutations).await?;
             region.wait_durable(entry).await?;
+            self.mark_durable(id, stamp.ts, begun_at).await?;
             shard.commits.push_back((stamp.ts, entry));
-            shard.region = Some(region);
+            (shard.region, shard.newest) = (Some(region), stamp.ts);
             env.probe(COMMIT_UNANSWERED);
         }
         Ok(Reply::Committed(Committed { ts: stamp.ts, existed }))

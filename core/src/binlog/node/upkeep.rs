@@ -77,7 +77,9 @@ impl<E: Env> Node<E> {
             *shard = Default::default();
             self.regions.drop_region(id).await?;
             self.source.env().probe(REGION_DROPPED);
+            self.remove_mark(table).await?;
             self.holds.lock().remove(&id);
+            self.commit_bounds.lock().remove(&table);
             self.shards.lock().remove(&table);
         } else if let Some(region) = self.region(table, &mut shard, false).await? {
             let passed = shard.commits.partition_point(|(ts, _)| *ts <= floor);

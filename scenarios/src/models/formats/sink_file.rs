@@ -72,6 +72,7 @@ pub fn statement_of(file: &Value) -> Option<String> {
     };
     Some(match file["Type"].as_u64()? {
         0 => String::new(),
+        1 => format!("CREATE DATABASE IF NOT EXISTS `{}`", file["Schema"].as_str()?),
         3 => {
             let all: Option<Vec<_>> = columns.iter().map(definition).collect();
             let keys = columns.iter().filter(|column| column["ColumnIsPk"] == "true");
@@ -199,4 +200,9 @@ pub fn parse_rows(options: &SinkOptions, file: &[u8]) -> Option<Vec<ParsedRow>> 
         }
     }
     Some(records)
+}
+
+/// The number in a data file's name, such as `CDC000012.csv`.
+pub fn data_file_number(name: &str) -> Option<u64> {
+    name.strip_prefix("CDC")?.split('.').next()?.parse().ok()
 }

@@ -1,25 +1,28 @@
 //! The `local` scenario: the process of `crashlab-cdc local`, with the settings that it ships. Its
 //! meta store, its sinks and its redo logs are on its own disk, and clients use its control port.
 
+pub(super) mod mishap;
 mod plan;
 
 use crashlab_core::capture::{CaptureOptions, FeedName, Request};
 use crashlab_core::pipeline::FeedSpec;
-use crashlab_core::server::{LOCAL_REDO, Remote, redo_options};
+use crashlab_core::server::{LOCAL_REDO, LOCAL_SINK, Remote, redo_options};
 use crashlab_core::{binlog, capture, pipeline};
 
 use super::await_within;
+use crate::checkers::damage_noticed::Rows;
 use crate::checkers::*;
 use crate::excuses::*;
 use crate::fixtures::cluster::{Operator, failover_max};
 use crate::fixtures::local::{ADDRESS, LocalProcess, NODE};
 use crate::fixtures::replication::Replication;
 use crate::fixtures::source::RealSource;
+use crate::fixtures::stored_state::{Part, StoredState};
 use crate::fixtures::{
     FAILED_CALLS_MAX, check_at_rest, file_paths, longest_backoff, millis, settings_limits,
 };
-use crate::models::captures;
-use crate::monitors::{ADVANCED_AFTER_FAULT, ADVANCED_UNDER_FAULTS, PipelineMonitor};
+use crate::models::{FeedOutput, captures};
+use crate::monitors::{ADVANCED_AFTER_FAULT, ADVANCED_UNDER_FAULTS, PipelineMonitor, place_of};
 use crate::prelude::*;
 use plan::{Op, PARAMETERS, Settings};
 
@@ -50,6 +53,7 @@ const IDLE_MEMORY: u64 = 3 << 20;
 struct Run {
     process: LocalProcess,
     remote: Arc<Remote<SimEnv>>,
+    backup: Arc<Mutex<StoredState>>,
 }
 
 pub struct Local;
@@ -74,6 +78,7 @@ impl Scenario for Local {
                 WATERMARK_ORDER,
                 WATERMARK_MONOTONIC,
                 RECOVERABLE,
+                DAMAGE_NOTICED,
                 Invariant::BOUNDED,
             ])
             .faults(FAULTS)
@@ -86,7 +91,9 @@ impl Scenario for Local {
                 ASKED_FOR,
                 LEASE_LOST,
                 SLOT_PASSED,
+                HARMED_STATE,
             ])
+            .probes(&[mishap::NOTICED, mishap::ACCEPTED, mishap::HARMLESS])
             .share(ADVANCED_UNDER_FAULTS, "the checkpoint passed a row during the fault phase")
             .share(ADVANCED_AFTER_FAULT, "it did so after a fault had struck")
             .tick(Duration::from_millis(50))
@@ -107,14 +114,21 @@ impl Scenario for Local {
     async fn run(world: World, settings: Settings, workload: Workload<Op>) -> Verdict {
         let run = Run::start(&world, &settings);
         let LocalProcess { feeds, operator, meta, .. } = &run.process;
+        let host = run.process.host();
         feeds.bound_lag(operator);
         feeds.source.create_tables().await?;
+        run.back_up()?;
         workload.drive(&world.env(), |op| run.clone().perform(op)).await;
         let unsettled = |goal: &converges::SteadyState<'_>| goal.unsettled(&meta.lock(), 1);
         feeds.converge(unsettled).await?;
         run.recover()?;
         if !settings.teardown {
-            return Ok(());
+            if settings.harmed == Part::Nothing {
+                return Ok(());
+            }
+            let before = run.before_mishap().await?;
+            host.stop();
+            return mishap::run(&world, &settings, before).await;
         }
         feeds.remove_all(operator).await?;
         feeds.source.abandon_slot().await?;
@@ -161,8 +175,41 @@ impl Run {
             meta,
             objects,
         };
-        process.host();
-        Self { process, remote }
+        Self { process, remote, backup: Arc::default() }
+    }
+
+    fn files(&self) -> Verdict<StoredState> {
+        StoredState::of(&self.process.feeds.world.node(NODE).disk()).map_err(recoverable::failed)
+    }
+
+    fn back_up(&self) -> Verdict {
+        self.files().map(|files| *self.backup.lock() = files)
+    }
+
+    /// What the installation holds, once it has converged and its rows have been checked.
+    async fn before_mishap(&self) -> Verdict<mishap::Before> {
+        let Replication { source, monitor, .. } = &self.process.feeds;
+        let (reads, _) = source.read_all().await?;
+        // A sink that is restored to within a moment of its last checkpoint cannot be told apart.
+        self.process.feeds.world.sleep(Duration::from_secs(1)).await;
+        let (model, monitor) = (source.model.lock(), monitor.lock());
+        let name = |table: TableId| TableName::new("shop", &model.tables[&table].name);
+        let reads = reads.into_iter().map(|(read, text)| ((name(read.table), read.key), text));
+        let reads = BTreeMap::from_iter(reads);
+        let keys = reads.keys().cloned().collect();
+        let in_source: Rows =
+            reads.into_iter().filter_map(|(row, text)| Some((row, text?))).collect();
+        // The first changefeed is older than every table, so its sink has every row.
+        let is_running = |output: &FeedOutput| output.phase == "running";
+        let has_caught_up = monitor.outputs.get(place_of(LOCAL_SINK)).is_some_and(is_running);
+        Ok(mishap::Before {
+            files: self.files()?,
+            backup: self.backup.lock().clone(),
+            tables: model.tables_at(Ts::MAX).map(|(table, _)| name(table)).collect(),
+            keys,
+            in_sink: has_caught_up.then(|| in_source.clone()),
+            in_source,
+        })
     }
 
     fn recover(&self) -> Verdict {
@@ -186,6 +233,7 @@ impl Run {
             }
             Op::Consume => self.recover()?,
             Op::TryLimits => settings_limits::try_all()?,
+            Op::BackUp => self.back_up()?,
             Op::Restart => restarts.update(|restarts| *restarts += 1),
             Op::Create { parameters, redo, target } => {
                 let (serial, parameters) =

@@ -6,6 +6,7 @@ use proptest::prelude::*;
 
 use crate::fixtures::source::Topology;
 use crate::fixtures::source::plan::{SourceOp, TABLES_MAX};
+use crate::fixtures::stored_state::{Harm, Part};
 use crate::models::within;
 use crate::prelude::*;
 use crate::suites::swarm::{self, one_in, one_of};
@@ -31,7 +32,27 @@ settings! {
     tables: u8 = 1 => 1..=3_u8,
     /// At the end every changefeed is removed, and must leave nothing behind.
     teardown: bool = false => one_in(3),
+    /// Otherwise the run can end with a start on a copy of the files, in which this part is harmed.
+    harmed: Part = Part::Nothing => prop_oneof![Just(Part::Nothing), one_of(PARTS)],
+    harm: Harm = Harm::Missing => one_of(&[Harm::Missing, Harm::Older, Harm::CutShort, Harm::Foreign]),
 }
+
+const PARTS: &[Part] = {
+    use Part::*;
+    &[
+        MetaStore,
+        Node,
+        Log,
+        Table,
+        Manifest,
+        Output,
+        Sink,
+        SinkMetadata,
+        SchemaFile,
+        DataFile,
+        RedoLog,
+    ]
+};
 
 impl Settings {
     pub fn topology(&self) -> Topology {
@@ -78,6 +99,8 @@ pub enum Op {
     },
     /// Tries names and settings on both sides of their limits.
     TryLimits,
+    /// Copies the files as a power loss would leave them. The first copy is made before any row exists.
+    BackUp,
 }
 
 pub fn feed(other: bool) -> &'static str {
@@ -91,6 +114,7 @@ impl fmt::Display for Op {
             Self::Await => f.write_str("wait for the checkpoint"),
             Self::Consume => f.write_str("recover the tables from the sink and the redo log"),
             Self::TryLimits => f.write_str("try names and settings at their limits"),
+            Self::BackUp => f.write_str("back the files up"),
             Self::Restart => f.write_str("restart cleanly"),
             Self::Create { target: 0, .. } => f.write_str("create the changefeed other"),
             Self::Create { target, .. } => {
@@ -119,6 +143,7 @@ pub fn operations(settings: &Settings) -> impl Strategy<Value = Vec<Op>> + use<>
         (2, Just(Op::Consume).boxed()),
         (1, Just(Op::Restart).boxed()),
         (1, Just(Op::TryLimits).boxed()),
+        (2, Just(Op::BackUp).boxed()),
         (
             2,
             creations
@@ -153,6 +178,8 @@ pub fn subjects(op: &Op) -> Vec<String> {
         Op::Pause { other } | Op::Resume { other } | Op::Remove { other } => {
             vec![feed(*other).to_owned()]
         }
-        Op::Await | Op::Consume | Op::Restart | Op::Request { .. } | Op::TryLimits => Vec::new(),
+        Op::Await | Op::Consume | Op::Restart | Op::Request { .. } | Op::TryLimits | Op::BackUp => {
+            Vec::new()
+        }
     }
 }

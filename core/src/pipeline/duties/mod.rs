@@ -1,9 +1,15 @@
 //! The owner's work for one changefeed. Each record follows the one that makes it safe:
 //!
 //! ```text
-//! tables' redo marks -> DDL log -> redo meta's resolved ts -> published resolved ts
-//! published checkpoint -> sink metadata -> slot, and redo meta's checkpoint -> collection, DDL
+//! tables' redo marks -> DDL log -> redo meta's resolved ts -> new tables' DDLs -> published resolved ts
+//! published checkpoint -> sink metadata -> slot, and redo meta's checkpoint -> collection, other DDLs
 //! ```
+//!
+//! A table's creation need not wait for the rows before it, so many go through at once. Every other
+//! DDL is a barrier.
+
+mod redo;
+mod sink;
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -12,22 +18,18 @@ use std::sync::Arc;
 use crashlab_env::{Env, Probe, StoreError, Task};
 use tokio::sync::watch;
 
-use super::{Backoff, Job, PipelineError};
+use super::{Backoff, Job, Mismatch, PipelineError};
 use crate::Ts;
 use crate::binlog::{self, SourceError};
 use crate::capture::{Catalog, DriverError, Duties, Secured};
-use crate::redo::{self, LogKind, Meta, MetaWriter, RedoError};
+use crate::redo::RedoError;
 use crate::scheduler::{Phase, Watermarks};
-use crate::sink::SinkOwner;
-use crate::store::Patient;
 
 pub(super) const SLOT_UNCOMMITTED: Probe = Probe::new("pipeline-checkpoint-stored-slot-behind");
 pub(super) const EXPIRED: Probe = Probe::new("pipeline-slot-expired");
 
 /// A slot whose checkpoint stands still is looked for every so many poll intervals.
 const POLLS_PER_SLOT_CHECK: u32 = 10;
-/// So are the redo logs that have landed after the checkpoint passed them.
-const POLLS_PER_COLLECTION: u32 = 50;
 
 const SINK: &str = "sink";
 const REDO: &str = "redo";
@@ -44,6 +46,16 @@ struct Wanted {
 /// How far the writing to one destination has come.
 type Progress = fn(&State) -> Ts;
 
+/// Whether a destination is as the changefeed left it.
+#[derive(Clone, Copy, PartialEq)]
+enum Check {
+    Pending,
+    /// It could not be read. The other destination goes on meanwhile.
+    Postponed,
+    Passed,
+    Failed,
+}
+
 struct State {
     wanted: Wanted,
     catalog: binlog::Catalog,
@@ -51,7 +63,12 @@ struct State {
     stored: Ts,
     /// The redo meta. With no redo log, what it would be.
     secured: Watermarks,
+    /// The last barrier that has been sent to the sink.
     executed: Ts,
+    /// Every creation of a table up to here has been sent there.
+    created: Ts,
+    sink_check: Check,
+    redo_check: Check,
     expired: bool,
     erased: bool,
     /// The latest failure of each destination, and how far the writing had come by then.
@@ -60,28 +77,37 @@ struct State {
 
 struct Work<E: Env> {
     job: Arc<Job<E>>,
+    /// The published checkpoint when this owner started.
+    inherited: Ts,
     state: watch::Sender<State>,
 }
 
 pub(super) struct Owner<E: Env> {
     work: Arc<Work<E>>,
+    /// The tables that were created up to here have been handed to the scheduler.
+    admitted: Ts,
     _task: Task<()>,
 }
 
 impl<E: Env> Owner<E> {
     pub(super) fn start(job: Arc<Job<E>>, phase: Phase, checkpoint: Ts) -> Self {
+        let is_accepted = job.config.loss_accepted_at == Some(checkpoint);
+        let check = if is_accepted { Check::Passed } else { Check::Pending };
         let state = watch::Sender::new(State {
             wanted: Wanted { phase, reached: Watermarks::at(checkpoint), ddl: Ts(0), erase: false },
             catalog: binlog::Catalog::default(),
             stored: Ts(0),
             secured: Watermarks::at(Ts(0)),
             executed: Ts(0),
+            created: checkpoint.previous().max(job.start_ts),
+            sink_check: check,
+            redo_check: check,
             expired: false,
             erased: false,
             failures: BTreeMap::new(),
         });
-        let work = Arc::new(Work { job, state });
-        Self { _task: work.job.env().spawn(work.clone().run()), work }
+        let work = Arc::new(Work { job, inherited: checkpoint, state });
+        Self { _task: work.job.env().spawn(work.clone().run()), work, admitted: Ts(0) }
     }
 
     fn want(&self, change: impl FnOnce(&mut Wanted)) -> watch::Ref<'_, State> {
@@ -96,12 +122,16 @@ impl<E: Env> Owner<E> {
 
 impl<E: Env> Duties for Owner<E> {
     fn catalog(&mut self, ts: Ts) -> Catalog {
-        let catalog = &self.work.state.borrow().catalog;
-        Catalog {
-            tables: catalog.tables(ts).map(|table| table.id).collect(),
-            next_ddl: catalog.ddls(ts).next().map(|ddl| ddl.commit_ts()),
-            resolved: catalog.resolved(),
+        let State { catalog, wanted, .. } = &*self.work.state.borrow();
+        // Adding tables holds the watermarks, so the next ones wait until they have passed the last.
+        if catalog.next_creation(wanted.reached.checkpoint).is_none_or(|ts| ts > self.admitted) {
+            self.admitted = catalog.resolved();
         }
+        let resolved =
+            catalog.next_creation(self.admitted).map_or(catalog.resolved(), Ts::previous);
+        let next_ddl = catalog.next_alteration(ts).filter(|ddl| *ddl <= resolved);
+        let tables = catalog.tables(next_ddl.map_or(resolved, Ts::previous).max(ts));
+        Catalog { tables: tables.map(|table| table.id).collect(), next_ddl, resolved }
     }
 
     fn execute_ddl(&mut self, ts: Ts) -> bool {
@@ -113,15 +143,18 @@ impl<E: Env> Duties for Owner<E> {
             let resolved = wanted.reached.resolved.max(reached.resolved);
             (wanted.phase, wanted.reached) = (phase, Watermarks { resolved, ..reached });
         });
-        match &*state {
-            State { expired: true, .. } => Ok(Secured::Expired),
-            State { secured, .. } if self.work.job.config.redo.is_some() => {
-                Ok(Secured::Through(*secured))
-            }
-            State { secured, .. } => {
-                Ok(Secured::Through(Watermarks { resolved: Ts::MAX, ..*secured }))
-            }
+        if state.expired {
+            return Ok(Secured::Expired);
         }
+        let logged =
+            if self.work.job.config.redo.is_some() { state.secured.resolved } else { Ts::MAX };
+        // A table's rows must not reach the sink before its creation does.
+        let created = state.catalog.next_creation(state.created).map_or(Ts::MAX, Ts::previous);
+        let resolved = match state.sink_check {
+            Check::Pending | Check::Failed => Ts(0),
+            Check::Postponed | Check::Passed => logged.min(created),
+        };
+        Ok(Secured::Through(Watermarks { resolved, ..state.secured }))
     }
 
     fn erase(&mut self) -> bool {
@@ -136,6 +169,10 @@ impl<E: Env> Duties for Owner<E> {
         let stuck = failures.find(|(_, progress, reached)| progress(&state) == *reached);
         stuck.map(|(error, ..)| error.to_string())
     }
+}
+
+fn mismatch(uri: &str, reason: Mismatch) -> PipelineError {
+    PipelineError::Mismatch { uri: uri.to_owned(), reason }
 }
 
 impl<E: Env> Work<E> {
@@ -193,19 +230,15 @@ impl<E: Env> Work<E> {
         let mut backoff = Backoff::default();
         loop {
             let Err(error) = duty().await;
+            let is_final = matches!(error, PipelineError::Mismatch { .. });
             let (error, reached) = (self.job.report(error), progress(&self.state.borrow()));
             let failure = (error, progress, reached);
             self.state.send_modify(|state| _ = state.failures.insert(destination, failure));
+            if is_final {
+                return std::future::pending().await;
+            }
             backoff.wait(&self.job, reached).await;
         }
-    }
-
-    async fn purge(&self) -> Result<(), PipelineError> {
-        let Job { host, config, .. } = &*self.job;
-        let Some(uri) = &config.redo else { return Ok(()) };
-        let (store, options) = host.redo(uri).await?;
-        let store = Patient::new(self.job.env().clone(), store, options.patience);
-        Ok(redo::purge(&store, &config.redo_name).await?)
     }
 
     async fn follow_catalog(&self) -> Infallible {
@@ -215,32 +248,6 @@ impl<E: Env> Work<E> {
                 Err(error) => _ = self.job.report(error.into()),
             }
             self.job.env().sleep(self.job.options.poll_interval).await;
-        }
-    }
-
-    async fn write_sink(&self) -> Result<Infallible, PipelineError> {
-        let Job { host, capture, config, .. } = &*self.job;
-        let (store, options) = host.sink(*capture, &config.sink).await?;
-        let mut sink = SinkOwner::new(self.job.env().clone(), store, options)?;
-        loop {
-            // A DDL waits for the redo meta, so that recovery never replays rows from before it.
-            let due = |State { wanted, stored, secured, executed, catalog, .. }: &State| {
-                let runs = *executed < wanted.ddl && wanted.ddl <= secured.checkpoint;
-                let ddl = runs.then(|| catalog.ddls(wanted.ddl.previous()).next()).flatten();
-                let checkpoint = wanted.reached.checkpoint;
-                (ddl.is_some() || checkpoint > *stored).then_some((checkpoint, ddl))
-            };
-            match self.until(due).await {
-                (_, Some(ddl)) => {
-                    sink.write_ddl(&ddl).await?;
-                    self.state.send_modify(|state| state.executed = ddl.commit_ts());
-                }
-                (checkpoint, None) => {
-                    sink.write_checkpoint(checkpoint).await?;
-                    self.job.env().probe(SLOT_UNCOMMITTED);
-                    self.state.send_modify(|state| state.stored = checkpoint);
-                }
-            }
         }
     }
 
@@ -264,63 +271,6 @@ impl<E: Env> Work<E> {
                     self.job.stall(error).await;
                 }
             }
-        }
-    }
-
-    /// The next meta. Its checkpoint is the sink's own, which is where recovery finds the downstream.
-    async fn next_meta(&self) -> (Watermarks, binlog::Catalog) {
-        self.until(|State { wanted, stored, secured, catalog, .. }| {
-            let next = Watermarks { checkpoint: *stored, ..wanted.reached };
-            (next != *secured && catalog.resolved() >= next.resolved)
-                .then(|| (next, catalog.clone()))
-        })
-        .await
-    }
-
-    async fn write_redo(&self) -> Result<Infallible, PipelineError> {
-        let job @ Job { host, capture, config, start_ts, .. } = &*self.job;
-        let Some(uri) = &config.redo else {
-            loop {
-                let (next, _) = self.next_meta().await;
-                self.state.send_modify(|state| state.secured = next);
-            }
-        };
-        let (store, options) = host.redo(uri).await?;
-        let (env, capture, name) = (job.env().clone(), capture.to_string(), &config.redo_name);
-        let mut metas =
-            MetaWriter::start(env, store.clone(), options.patience, &capture, name, *start_ts)
-                .await?;
-        let log = job.start_log((store, options), LogKind::Ddl).await?;
-        // The DDLs below the checkpoint were logged before it could pass them.
-        let mut logged = self.state.borrow().wanted.reached.checkpoint.previous().max(*start_ts);
-        let stream = log.stream(logged);
-        let idle = job.options.poll_interval.saturating_mul(POLLS_PER_COLLECTION);
-        let mut collected = None;
-        loop {
-            let checkpoint = metas.written().checkpoint;
-            if collected
-                .is_none_or(|(up_to, at)| up_to < checkpoint || job.env().now() - at >= idle)
-            {
-                // Logs that are left for now cost only space, so they must not hold up the next meta.
-                metas.collect().await.unwrap_or_else(|error| _ = job.report(error.into()));
-                collected = Some((checkpoint, job.env().now()));
-            }
-            let Ok((next, catalog)) = job.env().timeout(idle, self.next_meta()).await else {
-                self.state.send_if_modified(|state| state.failures.remove(REDO).is_some());
-                continue;
-            };
-            let ddls = catalog.ddls(logged).take_while(|ddl| ddl.commit_ts() <= next.resolved);
-            for ddl in ddls.collect::<Vec<_>>() {
-                logged = ddl.commit_ts();
-                stream.append_ddl(&ddl).await?;
-                stream.resolve(logged).await?;
-            }
-            stream.durable_past(logged.previous()).await?;
-            metas.publish(Meta { checkpoint: next.checkpoint, resolved: next.resolved }).await?;
-            self.state.send_modify(|state| {
-                state.secured = next;
-                state.failures.remove(REDO);
-            });
         }
     }
 }

@@ -1,0 +1,175 @@
+//! `local` on files that have been lost, restored, cut short or mixed up, and under other mishaps.
+#![allow(clippy::unwrap_used)]
+
+#[allow(dead_code, reason = "these tests need only a part of it")]
+mod harness;
+
+use std::net::TcpStream;
+use std::process::Command;
+
+use harness::{Ran, Server, creation, eventually, rows, run, succeed};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+/// A directory in which `local` has replicated one row of the table `s.a`, and has stopped.
+struct Installation(TempDir);
+
+impl Installation {
+    fn new() -> Self {
+        let this = Self(tempfile::tempdir().unwrap());
+        this.session(|| {
+            this.succeed("write --dir data", creation("s.a"));
+            this.put("s.a", 1);
+        });
+        this
+    }
+
+    fn start(&self, options: &str) -> Server {
+        let mut server = Server::start(self.0.path(), "local", &format!("local data {options}"));
+        server.logged("ready");
+        server
+    }
+
+    /// Runs `local` until what `work` has written is in the sink.
+    fn session(&self, work: impl FnOnce()) {
+        let mut server = self.start("");
+        work();
+        // The second wait lets the slot pass the first one's checkpoint.
+        (0..2).for_each(|_| _ = self.succeed("consume --dir data", ""));
+        server.signal("TERM");
+        assert!(server.child.wait().unwrap().success());
+    }
+
+    fn succeed(&self, words: &str, input: impl AsRef<[u8]>) -> Ran {
+        succeed(self.0.path(), words, input)
+    }
+
+    fn fails_with(&self, words: &str, reason: &str) {
+        let ran = run(self.0.path(), words, "");
+        assert!(ran.status == 1 && ran.errors.contains(reason), "{words}: {}", ran.errors);
+        assert_eq!(ran.out, "");
+    }
+
+    fn put(&self, table: &str, id: i64) {
+        let line = json!({ "table": table, "put": { "id": id, "v": "x" } });
+        self.succeed("write --dir data", line.to_string());
+    }
+
+    fn shell(&self, script: &str) {
+        let status = Command::new("sh").args(["-ec", script]).current_dir(self.0.path()).status();
+        assert!(status.unwrap().success(), "{script}");
+    }
+
+    /// The table and the key of each row in the sink.
+    fn consumed(&self) -> Vec<String> {
+        let rows = rows(&self.succeed("consume --dir data", ""));
+        rows.into_keys().map(|(table, id)| format!("{table}:{id}")).collect()
+    }
+
+    /// Waits until the changefeed is shown as failing, and gives the reason.
+    fn failure(&self) -> String {
+        eventually("the changefeed to fail", || {
+            let status = self.succeed("status --dir data --json", "").out;
+            let status: Value = serde_json::from_str(&status).unwrap();
+            Some(status["changefeeds"][0]["errors"][0]["message"].as_str()?.to_owned())
+        })
+    }
+}
+
+#[test]
+fn a_table_that_has_lost_commits_is_named_and_can_start_again_from_what_is_left() {
+    for damage in [
+        "rm -r data/node/regions/1",
+        "rm data/node/regions/1/MANIFEST",
+        "truncate -s 200 data/node/wal/000001.log",
+    ] {
+        let local = Installation::new();
+        local.shell(damage);
+        local.fails_with("local data", "has lost commits of table 1 (s.a)");
+        local.fails_with("local data", "--accept-loss");
+
+        drop(local.start("--accept-loss"));
+        local.session(|| local.put("s.a", 2));
+        assert_eq!(local.consumed(), ["s.a:1", "s.a:2"], "{damage}");
+    }
+}
+
+#[test]
+fn an_older_meta_store_is_refused_and_a_new_table_inherits_no_rows() {
+    let local = Installation::new();
+    local.shell("cp -a data/meta backup");
+    local.session(|| {
+        local.succeed("write --dir data", creation("s.first"));
+        local.put("s.first", 7);
+    });
+    local.shell("rm -r data/meta; mv backup data/meta");
+    local.fails_with("local data", "is ahead of its meta store");
+
+    let _server = local.start("--accept-loss");
+    assert!(local.failure().contains("ahead of the meta store"));
+    local.succeed("changefeed resume default --dir data --accept-loss", "");
+    local.succeed("write --dir data", creation("s.second"));
+    local.put("s.second", 7);
+    assert_eq!(local.consumed(), ["s.a:1", "s.first:7", "s.second:7"]);
+    local.shell("grep -q INSERT data/out/sink/s/second/*/*/CDC*.json");
+}
+
+#[test]
+fn a_destination_that_is_not_as_it_was_left_fails_the_changefeed_until_that_is_accepted() {
+    let other = Installation::new();
+    let swap =
+        format!("rm -r data/out/sink; cp -a '{}/data/out/sink' data/out", other.0.path().display());
+    for (damage, reason) in [
+        ("rm -r data/out/sink", "local://sink has lost"),
+        ("rm -r data/out/sink; mv backup data/out/sink", "local://sink has lost"),
+        ("rm -r data/out/redo", "local://redo has lost"),
+        (&swap, "local://sink has been written by another changefeed"),
+    ] {
+        let local = Installation::new();
+        local.shell("cp -a data/out/sink backup");
+        local.session(|| local.put("s.a", 2));
+        local.shell(damage);
+        let _server = local.start("");
+        local.put("s.a", 3);
+        assert!(local.failure().contains(reason), "{damage}: {}", local.failure());
+        local.fails_with("consume --dir data --timeout 500ms", reason);
+
+        local.succeed("changefeed resume default --dir data --accept-loss", "");
+        assert!(local.consumed().contains(&"s.a:3".to_owned()), "{damage}");
+    }
+}
+
+#[test]
+fn a_consumer_notices_a_file_that_is_missing_or_empty() {
+    let local = Installation::new();
+    local.shell("cp -a data/out/sink backup");
+    for (damage, reason) in [
+        ("rm data/out/sink/s/a/*/*/CDC*.json", "has lost the data file s/a/"),
+        ("truncate -s 0 data/out/sink/s/a/*/*/CDC*.json", "has lost the data file s/a/"),
+        ("rm data/out/sink/s/a/meta/*", "has lost the schema file s/a/meta/"),
+    ] {
+        local.shell(&format!("rm -r data/out/sink; cp -a backup data/out/sink; {damage}"));
+        local.fails_with("consume --dir data", reason);
+        local.fails_with("redo apply --dir data", reason);
+    }
+}
+
+#[test]
+fn a_server_that_does_not_answer_is_not_taken_for_one_that_has_stopped() {
+    let local = Installation::new();
+    let server = local.start("");
+    server.signal("STOP");
+    local.fails_with("consume --dir data", "does not answer");
+}
+
+#[test]
+fn idle_connections_do_not_lock_a_writer_out() {
+    let local = Installation::new();
+    let _server = local.start("");
+    let endpoint = std::fs::read(local.0.path().join("data/endpoint.json")).unwrap();
+    let endpoint: Value = serde_json::from_slice(&endpoint).unwrap();
+    let connect = |_| TcpStream::connect(endpoint["address"].as_str().unwrap()).unwrap();
+    let _idle = Vec::from_iter((0..300).map(connect));
+    local.put("s.a", 2);
+    assert_eq!(local.consumed(), ["s.a:1", "s.a:2"]);
+}

@@ -1,0 +1,139 @@
+//! The owner's work on the sink: it checks what is there, and then writes DDLs and checkpoints.
+
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::time::Duration;
+
+use crashlab_env::Env;
+use futures_util::{StreamExt, TryStreamExt, stream};
+
+use super::{Check, SLOT_UNCOMMITTED, State, Work, mismatch};
+use crate::Ts;
+use crate::change::{Ddl, DdlKind, TableName, TableSchema};
+use crate::pipeline::{Mismatch, PipelineError};
+use crate::sink::{Metadata, SinkError, SinkOwner};
+
+/// How many new tables' schema files are written at once, and how many in one step.
+const CREATIONS_AT_ONCE: usize = 16;
+const CREATIONS_PER_STEP: usize = 256;
+
+enum Step {
+    Creations(Vec<Ddl>),
+    Barrier(Ddl),
+    Checkpoint(Ts),
+}
+
+impl State {
+    /// What the sink needs next. A checkpoint waits for its interval, unless a barrier waits for it.
+    fn sink_step(&self, is_checkpoint_due: bool) -> Option<Step> {
+        let Self { wanted, stored, secured, executed, created, catalog, .. } = self;
+        if catalog.next_creation(*created).is_some_and(|ts| ts <= secured.resolved) {
+            let logged =
+                catalog.ddls(*created).take_while(|ddl| ddl.commit_ts() <= secured.resolved);
+            let creations = logged.filter(|ddl| ddl.kind == DdlKind::CreateTable);
+            return Some(Step::Creations(creations.take(CREATIONS_PER_STEP).collect()));
+        }
+        let is_at_barrier = *executed < wanted.ddl;
+        // A barrier waits for the redo meta, so that recovery never replays rows from before it.
+        if is_at_barrier && wanted.ddl <= secured.checkpoint {
+            return catalog.ddls(wanted.ddl.previous()).next().map(Step::Barrier);
+        }
+        let checkpoint = wanted.reached.checkpoint;
+        (checkpoint > *stored && (is_checkpoint_due || is_at_barrier))
+            .then_some(Step::Checkpoint(checkpoint))
+    }
+}
+
+/// The source has no statement for a database, and TiCDC's consumer needs one before its first table.
+/// Its version is below every table's, and the same for each owner.
+fn creation_of_database(name: &str) -> Ddl {
+    let schema = TableSchema::new(TableName::new(name, ""), Ts(1), Vec::new()).into();
+    let query = format!("CREATE DATABASE IF NOT EXISTS `{}`", name.replace('`', "``"));
+    Ddl { kind: DdlKind::CreateDatabase, query, start_ts: Ts(0), schema }
+}
+
+impl<E: Env> Work<E> {
+    pub(super) async fn write_sink(&self) -> Result<Infallible, PipelineError> {
+        let opened = self.open_sink().await;
+        self.state.send_modify(|state| match &opened {
+            Ok(_) => state.sink_check = Check::Passed,
+            Err(PipelineError::Mismatch { .. }) => state.sink_check = Check::Failed,
+            Err(PipelineError::Source(_)) => {}
+            Err(_) if state.sink_check == Check::Pending => state.sink_check = Check::Postponed,
+            Err(_) => {}
+        });
+        let ((mut sink, interval), env) = (opened?, self.job.env());
+        let (mut due, mut databases) = (env.now(), BTreeSet::new());
+        loop {
+            let now = env.now();
+            let step = self.until(|state| state.sink_step(due <= now));
+            let step = if due <= now { Ok(step.await) } else { env.timeout(due - now, step).await };
+            match step {
+                Ok(Step::Creations(ddls)) => {
+                    let last = ddls.last().map_or(Ts(0), Ddl::commit_ts);
+                    create_tables(&sink, &mut databases, ddls).await?;
+                    self.state.send_modify(|state| state.created = last);
+                }
+                Ok(Step::Barrier(ddl)) => {
+                    sink.write_ddl(&ddl).await?;
+                    self.state.send_modify(|state| state.executed = ddl.commit_ts());
+                }
+                Ok(Step::Checkpoint(checkpoint)) => {
+                    sink.write_checkpoint(checkpoint).await?;
+                    due = env.now() + interval;
+                    env.probe(SLOT_UNCOMMITTED);
+                    self.state.send_modify(|state| state.stored = checkpoint);
+                }
+                Err(_) => {}
+            }
+        }
+    }
+
+    /// The sink, once it has been checked, and the interval between its checkpoints.
+    async fn open_sink(&self) -> Result<(SinkOwner<E>, Duration), PipelineError> {
+        let (job, config) = (&self.job, &self.job.config);
+        let (store, mut options) = job.host.sink(job.capture, &config.sink).await?;
+        let interval = std::mem::take(&mut options.checkpoint_interval);
+        let sink = SinkOwner::new(job.env().clone(), store, options)?.of_changefeed(&config.id);
+
+        // The sink's checkpoint follows the published one, and the slot follows the sink's.
+        let (check, stored) = {
+            let state = self.state.borrow();
+            (state.sink_check, state.stored)
+        };
+        let is_first_look = check != Check::Passed;
+        let recorded = match is_first_look {
+            true => job.source.slot(&config.slot).await?.checkpoint,
+            false => stored,
+        };
+        let recorded = Some(recorded).filter(|ts| *ts > job.start_ts);
+        let metadata = sink.metadata().await?;
+        let found = metadata.as_ref().map(|metadata| metadata.checkpoint_ts);
+        // A changefeed may begin where an earlier one has left the sink.
+        let is_foreign = |Metadata { checkpoint_ts, changefeed_id }: Metadata| {
+            checkpoint_ts > job.start_ts && changefeed_id.is_some_and(|id| id != config.id)
+        };
+        let reason = match (recorded, found) {
+            _ if is_first_look && metadata.is_some_and(is_foreign) => Mismatch::Foreign,
+            (Some(recorded), _) if found < Some(recorded) => Mismatch::Behind(recorded),
+            (_, Some(found)) if is_first_look && found > self.inherited => Mismatch::Ahead(found),
+            _ => return Ok((sink, interval)),
+        };
+        Err(mismatch(&config.sink, reason))
+    }
+}
+
+/// `databases` are those that the sink is known to have.
+async fn create_tables<E: Env>(
+    sink: &SinkOwner<E>,
+    databases: &mut BTreeSet<String>,
+    ddls: Vec<Ddl>,
+) -> Result<(), SinkError> {
+    for ddl in &ddls {
+        if databases.insert(ddl.schema.name.schema.clone()) {
+            sink.write_ddl(&creation_of_database(&ddl.schema.name.schema)).await?;
+        }
+    }
+    let create = |ddl: Ddl| async move { sink.write_ddl(&ddl).await };
+    stream::iter(ddls).map(Ok).try_for_each_concurrent(CREATIONS_AT_ONCE, create).await
+}
