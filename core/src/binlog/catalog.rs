@@ -80,6 +80,12 @@ impl TableState {
         row
     }
 
+    /// A stored row with just these columns. It can have more once the loss of a DDL has been accepted.
+    pub(super) fn fitted(&self, mut row: Row) -> Row {
+        row.truncate(self.schema.columns.len());
+        self.padded(row)
+    }
+
     fn ddl(&self) -> Option<Ddl> {
         let TableSchema { name, columns, version, .. } = &*self.schema;
         let name = format!("{}.{}", quoted(&name.schema), quoted(&name.table));

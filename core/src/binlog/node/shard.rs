@@ -127,7 +127,8 @@ impl<E: Env> Node<E> {
 
     async fn row(region: &Region<E>, table: &TableState, key: &Row) -> Result<Row, SourceError> {
         let row = region.get(&stored_key(key)).await?.map(journal::decode_row).transpose();
-        Ok(row.map_err(unreadable(table.id))?.map(|row| table.padded(row)).unwrap_or_default())
+        let row = row.map_err(unreadable(table.id))?;
+        Ok(row.map(|row| table.fitted(row)).unwrap_or_default())
     }
 
     pub(super) async fn get(&self, table: &TableState, keys: &[Row]) -> Result<Reply, SourceError> {
@@ -235,7 +236,7 @@ impl<E: Env> Node<E> {
             return Ok(Reply::Records(records, through));
         };
 
-        let size_max = env.limit(FETCH_SIZE);
+        let (size_max, catalog) = (env.limit(FETCH_SIZE), self.source.known_catalog());
         let read = async {
             let (mut entries, mut bytes) = (region.transactions(ScanFrom::Id(*first)).await?, 0);
             for (ts, id) in &wanted {
@@ -248,7 +249,9 @@ impl<E: Env> Node<E> {
                 let missing =
                     WalError::Trimmed { region: region.id(), wanted: *id, first: id.next() };
                 let (_, entry) = entry.ok_or(RegionError::Wal(missing))?;
+                let at_commit = catalog.table(table.id, *ts).unwrap_or(table);
                 for mut record in journal::records(entry.mutations).map_err(unreadable(table.id))? {
+                    record.values = at_commit.fitted(record.values);
                     if !columns.is_empty() {
                         let row = table.padded(record.values);
                         record.values = columns
