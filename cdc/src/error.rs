@@ -47,7 +47,7 @@ impl Error {
         matches!(
             self,
             Self::Usage(_)
-                | Self::Source(SourceError::Refused(_) | SourceError::RegionsMissing(_))
+                | Self::Source(SourceError::Refused(_))
                 | Self::Capture(CaptureError::Refused(_))
                 | Self::Sink(SinkError::Setting { .. })
         )

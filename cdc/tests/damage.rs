@@ -116,18 +116,22 @@ fn an_older_meta_store_is_refused_and_a_new_table_inherits_no_rows() {
 
 #[test]
 fn a_destination_that_is_not_as_it_was_left_fails_the_changefeed_until_that_is_accepted() {
-    let other = Installation::new();
-    let swap =
-        format!("rm -r data/out/sink; cp -a '{}/data/out/sink' data/out", other.0.path().display());
     for (damage, reason) in [
         ("rm -r data/out/sink", "local://sink has lost"),
         ("rm -r data/out/sink; mv backup data/out/sink", "local://sink has lost"),
         ("rm -r data/out/redo", "local://redo has lost"),
-        (&swap, "local://sink has been written by another changefeed"),
+        (
+            "rm -r data/out/sink; mv other data/out/sink",
+            "local://sink has been written by another changefeed",
+        ),
     ] {
         let local = Installation::new();
         local.shell("cp -a data/out/sink backup");
         local.session(|| local.put("s.a", 2));
+        if damage.contains("other") {
+            let other = Installation::new();
+            local.shell(&format!("mv '{}/data/out/sink' other", other.0.path().display()));
+        }
         local.shell(damage);
         let _server = local.start("");
         local.put("s.a", 3);

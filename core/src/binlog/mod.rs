@@ -98,8 +98,6 @@ pub enum SourceError {
         "data node {node} is ahead of its meta store, which does not record a commit of table {table}: the meta store is missing, older or cut short, or one of the two is another installation's"
     )]
     AheadOfMetaStore { node: NodeId, table: String },
-    #[error("data node {0} has run before, and its folder of regions is missing or another node's")]
-    RegionsMissing(NodeId),
     #[error("cannot listen on {address}: {reason}")]
     Listen { address: String, reason: String },
 }
@@ -114,15 +112,15 @@ impl SourceError {
     /// [`NodeOptions::accept_loss`] lets the node go on from what is left.
     pub fn is_mismatch(&self) -> bool {
         use WalError::{HistoryShort, OtherStore, Trimmed};
-        matches!(
-            self,
-            Self::CommitsLost { .. }
-                | Self::AheadOfMetaStore { .. }
-                | Self::RegionsMissing(_)
-                | Self::Region(RegionError::Wal(
-                    HistoryShort { .. } | OtherStore { .. } | Trimmed { .. }
-                ))
-        )
+        match self {
+            Self::CommitsLost { .. } | Self::AheadOfMetaStore { .. } => true,
+            Self::Region(RegionError::Wal(error)) => {
+                matches!(error, HistoryShort { .. } | OtherStore { .. } | Trimmed { .. })
+            }
+            // Programs rely on this one being a `Refused`.
+            Self::Refused(why) => why.ends_with(node::REGIONS_MISSING),
+            _ => false,
+        }
     }
 }
 

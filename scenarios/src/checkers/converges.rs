@@ -4,7 +4,9 @@
 use serde_json::Value;
 
 use super::require;
-use crate::models::{RegionModel, captures, feeds, json_at, overflow, tables_in, ts_field};
+use crate::models::{
+    RegionModel, SourceModel, captures, feeds, json_at, overflow, tables_in, ts_field,
+};
 use crate::prelude::*;
 
 pub fn call_failed(why: &str) -> Violation {
@@ -121,4 +123,18 @@ impl SteadyState<'_> {
                 .then(|| format!("{feed} to be balanced"))
         }
     }
+}
+
+/// A reader has confirmed these positions, so its slot must have reached them, unless it is gone.
+pub fn check_confirmed(
+    model: &SourceModel,
+    name: &str,
+    positions: &BTreeMap<NodeId, Ts>,
+) -> Verdict {
+    let Some(slot) = model.slots.get(name) else { return Ok(()) };
+    let behind = positions.iter().find(|(node, ts)| slot.checkpoint_on(**node) < **ts);
+    behind.map_or(Ok(()), |(node, ts)| {
+        let detail = format!("{name} is below {} on data node {node}", model.at(*ts));
+        Err(Invariant::CONVERGES.broken(format!("a confirmation has not moved its slot; {detail}")))
+    })
 }

@@ -1,7 +1,7 @@
 //! Follows one changefeed's sink and redo log: each object as it lands, what each watermark covers,
 //! and what recovery from the objects alone would give.
 
-use crashlab_core::redo::Changefeed;
+use crashlab_core::redo::{Changefeed, apply};
 use crashlab_core::sink::Consumer;
 
 use super::{apply_strictly, observe_metadata};
@@ -155,5 +155,10 @@ pub fn observe_recovery(
     let replica =
         apply_strictly(&part(redo), &changefeed, start, frugal)?.map_err(recoverable::failed)?;
     let difference = model.difference(output.start, resolved, &replica);
+    redo_covers_watermark::check_applied(model.at(resolved), difference)?;
+    // The program applies the log to the core's own replica, which must come to the same.
+    let (mut own, logs) = (consumer.replica().clone(), part(redo));
+    recoverable::at_once(apply(&logs, &changefeed, &mut own))?.map_err(recoverable::failed)?;
+    let difference = model.difference(output.start, resolved, &own);
     redo_covers_watermark::check_applied(model.at(resolved), difference)
 }

@@ -95,6 +95,8 @@ pub(super) struct StuckTask {
     is_active: bool,
     /// The errors that it has met in the last part of the run.
     recent_errors: usize,
+    /// Whether any call on its node has failed.
+    node_has_failed: bool,
 }
 
 impl StuckTask {
@@ -110,6 +112,8 @@ impl StuckTask {
         let recent = record.events.iter().rev().take_while(|event| event.at.ticks() >= recently);
         let recent_errors = recent.filter(|e| e.task == poll.task && e.payload.is_error()).count();
         let is_active = poll.at.ticks() >= recently;
+        let node_has_failed =
+            record.events.iter().any(|e| e.lane == poll.lane && e.payload.is_error());
         (!places.is_empty()).then_some(Self {
             last_poll: wait.last_poll,
             places,
@@ -117,6 +121,7 @@ impl StuckTask {
             awaited,
             is_active,
             recent_errors,
+            node_has_failed,
         })
     }
 
@@ -131,12 +136,13 @@ impl StuckTask {
     }
 
     /// Higher for a task that is more likely to hold the others up. Of the blocked ones that is
-    /// the latest, since those that wait all the time began early.
+    /// one on a node that has met an error, and then the latest, since those that wait all the time
+    /// began early.
     fn rank(&self, sources: &Sources) -> impl Ord + use<> {
         let under_test = self.places.iter().any(|place| sources.is_under_test(&place.file));
         // The test's own waits only follow from those of the code under test.
         let is_hidden = self.awaited == Awaited::Futures && !self.is_active;
-        (under_test || is_hidden, self.state(), self.last_poll)
+        (under_test || is_hidden, self.state(), self.node_has_failed, self.last_poll)
     }
 
     /// A set of futures hides their stacks, so this notes the last lines of `executed` that await.

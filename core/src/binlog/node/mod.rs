@@ -36,6 +36,7 @@ pub(super) const REGION_DROPPED: Probe = Probe::new("node-region-dropped");
 
 /// Each node has one empty region, whose id is its own with this bit set.
 pub(crate) const IDENTITY: u64 = 1 << 63;
+pub(super) const REGIONS_MISSING: &str = "has run before, and its regions are not here";
 /// Further connections wait to be accepted.
 const CONNECTIONS_MAX: usize = 4096;
 
@@ -130,7 +131,7 @@ impl<E: Env> DataNode<E> {
         if registered.is_none() || options.accept_loss {
             regions.open_or_create(identity, wal.provider()).await?;
         } else if regions.open_region(identity, wal.provider()).await?.is_none() {
-            return Err(SourceError::RegionsMissing(id));
+            return Err(SourceError::Refused(format!("data node {id} {REGIONS_MISSING}")));
         }
         let marked_since = match registered.map(|node| node.marked_since) {
             None => Ts(0),

@@ -5,7 +5,7 @@ use crashlab_core::binlog::{Mode, Reader, ReaderOptions, SlotName, Source, Start
 
 use super::plan::Settings;
 use super::{State, Subscription, consumer_name};
-use crate::checkers::about;
+use crate::checkers::{about, converges};
 use crate::excuses::{Call, excuse_reader_error, is_outage};
 use crate::fixtures::source::RealSource;
 use crate::monitors::{observe_batch, observe_slots};
@@ -143,6 +143,12 @@ impl ConsumerProcess {
                 }
             }
             reader.confirm(reader.positions()).await?;
+            let model = self.source.model.lock();
+            if let Err(violation) =
+                converges::check_confirmed(&model, &wanted.slot, reader.positions())
+            {
+                return Ok(violation);
+            }
         }
     }
 }

@@ -33,10 +33,14 @@ const TRIES_FOR_TAIL: u64 = 100;
 const TRIES_FOR_CHUNK: u64 = 3;
 const TRIES_FOR_STEP: u64 = 40;
 const TRIES_FOR_PAIR: u64 = 12;
+/// A plan that is stuck above this many steps gets this many more passes, each with new variations.
+const SHORT: usize = 12;
+const EXTRA_PASSES: u64 = 4;
 
 pub(crate) fn shrink(trial: &dyn Trial, plan: &Plan, progress: &Progress) -> Result<Plan, Error> {
     let outcome = trial.run(plan, RunOptions::default())?;
-    let mut shrinker = Shrinker { trial, best: plan.clone(), outcome, work: 0, progress };
+    let mut shrinker =
+        Shrinker { trial, best: plan.clone(), outcome, work: 0, extra_passes: 0, progress };
     if shrinker.outcome.violation.is_some() {
         shrinker.run();
     }
@@ -49,6 +53,7 @@ struct Shrinker<'a> {
     /// The run of `best`.
     outcome: Outcome,
     work: u64,
+    extra_passes: u64,
     progress: &'a Progress,
 }
 
@@ -79,7 +84,13 @@ impl Shrinker<'_> {
                 }
             }
             if self.best.steps() == before {
-                return;
+                if before <= SHORT
+                    || self.extra_passes == EXTRA_PASSES
+                    || !self.trial.is_scheduled()
+                {
+                    return;
+                }
+                self.extra_passes += 1;
             }
         }
     }
@@ -109,11 +120,13 @@ impl Shrinker<'_> {
 
     /// A deletion shifts the timing, so the failure may need another schedule or another crash point.
     fn attempt_varied(&mut self, candidate: Plan, rounds: u64) -> bool {
+        let first = self.extra_passes * TRIES_FOR_TAIL;
         candidate.steps() < self.best.steps()
             && self.work < WORK_MAX
             && (self.attempt(candidate.clone())
                 || match self.trial.is_scheduled() {
-                    true => (0..rounds).any(|round| self.attempt(perturbed(&candidate, round))),
+                    true => (first..first + rounds)
+                        .any(|round| self.attempt(perturbed(&candidate, round))),
                     false => self.sweep(&candidate).is_some_and(|found| self.attempt(found)),
                 })
     }
