@@ -120,18 +120,10 @@ fn a_destination_that_is_not_as_it_was_left_fails_the_changefeed_until_that_is_a
         ("rm -r data/out/sink", "local://sink has lost"),
         ("rm -r data/out/sink; mv backup data/out/sink", "local://sink has lost"),
         ("rm -r data/out/redo", "local://redo has lost"),
-        (
-            "rm -r data/out/sink; mv other data/out/sink",
-            "local://sink has been written by another changefeed",
-        ),
     ] {
         let local = Installation::new();
         local.shell("cp -a data/out/sink backup");
         local.session(|| local.put("s.a", 2));
-        if damage.contains("other") {
-            let other = Installation::new();
-            local.shell(&format!("mv '{}/data/out/sink' other", other.0.path().display()));
-        }
         local.shell(damage);
         let _server = local.start("");
         local.put("s.a", 3);
@@ -141,6 +133,19 @@ fn a_destination_that_is_not_as_it_was_left_fails_the_changefeed_until_that_is_a
         local.succeed("changefeed resume default --dir data --accept-loss", "");
         assert!(local.consumed().contains(&"s.a:3".to_owned()), "{damage}");
     }
+}
+
+#[test]
+fn the_sink_of_another_installation_is_never_written_to() {
+    let (local, other) = (Installation::new(), Installation::new());
+    let foreign = other.0.path().join("data/out/sink").display().to_string();
+    local.shell(&format!("rm -r data/out/sink; cp -a '{foreign}' data/out"));
+    let _server = local.start("");
+    assert!(local.failure().contains("has been written by another changefeed"));
+    local.succeed("changefeed resume default --dir data --accept-loss", "");
+    local.put("s.a", 2);
+    local.fails_with("consume --dir data --timeout 2s", "another changefeed");
+    local.shell(&format!("diff -r '{foreign}' data/out/sink"));
 }
 
 #[test]

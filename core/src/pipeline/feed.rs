@@ -64,7 +64,8 @@ pub async fn create_feed<E: Env>(
 }
 
 /// Lets a changefeed go on from its checkpoint, although its sink or its redo log is
-/// [not as it left them](PipelineError::Mismatch). What they have lost stays lost.
+/// [not as it left them](PipelineError::Mismatch). What they have lost stays lost. A sink that
+/// another changefeed has written is never accepted.
 pub async fn accept_loss<E: Env>(admin: &Admin<E>, name: &FeedName) -> Result<(), CaptureError> {
     let job = admin.status().await?.feeds.get(name).and_then(|feed| feed.job);
     let checkpoint = job.map_or(Ts(0), |job| job.checkpoint);

@@ -65,9 +65,7 @@ pub enum PipelineError {
     Config(String),
     /// This one is not tried again. The changefeed stands still until the destination has been
     /// restored and its owner restarted, or until [`accept_loss`] is called.
-    #[error(
-        "{uri} {reason}; restore the newest files and restart, or go on from what is left with `changefeed resume --accept-loss`"
-    )]
+    #[error("{uri} {reason}; restore the newest files and restart, or {}", reason.way_on())]
     Mismatch { uri: String, reason: Mismatch },
 }
 
@@ -84,6 +82,16 @@ pub enum Mismatch {
     Ahead(Ts),
     #[error("has been written by another changefeed")]
     Foreign,
+}
+
+impl Mismatch {
+    fn way_on(self) -> &'static str {
+        match self {
+            // Its schema files would hide this changefeed's rows from a consumer.
+            Self::Foreign => "move its files away and restart",
+            _ => "go on from what is left with `changefeed resume --accept-loss`",
+        }
+    }
 }
 
 /// What the pipeline needs of the program around it.

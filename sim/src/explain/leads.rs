@@ -99,7 +99,7 @@ impl Leads {
         };
         let polls = |events: &[EventId]| events.iter().filter_map(|id| record[*id].poll).collect();
         let relevance = events.iter().map(|(lead, events)| spread(*lead, polls(events)));
-        let stuck = spread(Lead::Stuck, stuck.iter().map(|task| task.last_poll).collect());
+        let stuck = spread(Lead::Stuck, stuck.iter().flat_map(StuckTask::telling_polls).collect());
         Self { relevance: relevance.chain([stuck]).collect(), events }
     }
 

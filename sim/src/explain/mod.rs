@@ -83,7 +83,8 @@ pub(crate) fn explain(
     let spectrum = measured.as_ref().ok().and_then(Option::as_ref);
     if let Some(spectrum) = spectrum {
         for task in &mut stuck {
-            task.look_inside(&spectrum.lines_of(task.last_poll, &sources), &sources);
+            let lines = task.telling_polls().flat_map(|poll| spectrum.lines_of(poll, &sources));
+            task.look_inside(&Vec::from_iter(lines), &sources);
         }
     }
     let detailed = match trial.is_scheduled() {

@@ -10,7 +10,7 @@ use crate::world::record::{Event, Lane, Payload, PollId, Record, Stack, Wait};
 const TASKS_MAX: usize = 4;
 const TASKS_SHOWN: usize = 2;
 const FRAMES_SHOWN: usize = 6;
-const INNER_AWAITS: usize = 2;
+const INNER_AWAITS: usize = 3;
 const TEXT_SHOWN: usize = 300;
 /// A task that was polled in this last part of the run is still active.
 const RECENT: (u64, u64) = (3, 4);
@@ -86,6 +86,8 @@ enum State {
 
 pub(super) struct StuckTask {
     pub(super) last_poll: PollId,
+    /// The poll of its last event. A later one may have done nothing but go back to waiting.
+    last_busy_poll: Option<PollId>,
     /// Its async stack, with the innermost frame first.
     pub(super) places: Vec<Place>,
     /// If it waits for a set of futures, the last lines at which any of them waited.
@@ -116,6 +118,11 @@ impl StuckTask {
             record.events.iter().any(|e| e.lane == poll.lane && e.payload.is_error());
         (!places.is_empty()).then_some(Self {
             last_poll: wait.last_poll,
+            last_busy_poll: record
+                .events
+                .iter()
+                .rfind(|e| e.task == poll.task)
+                .and_then(|e| e.poll),
             places,
             inner_waits: Vec::new(),
             awaited,
@@ -145,12 +152,23 @@ impl StuckTask {
         (under_test || is_hidden, self.state(), self.node_has_failed, self.last_poll)
     }
 
+    /// The polls that tell where it waits, in order. A set of futures polls only those that were
+    /// woken, so its last poll may say nothing of the one that is stuck.
+    pub(super) fn telling_polls(&self) -> impl Iterator<Item = PollId> + use<> {
+        let last = self.last_poll;
+        let busy =
+            self.last_busy_poll.filter(|busy| *busy < last && self.awaited == Awaited::Futures);
+        busy.into_iter().chain([last])
+    }
+
     /// A set of futures hides their stacks, so this notes the last lines of `executed` that await.
+    /// Those of the code under test come first.
     pub(super) fn look_inside(&mut self, executed: &[Place], sources: &Sources) {
         if self.awaited == Awaited::Futures {
             let awaits = |place: &&Place| sources.line(place).is_some_and(|l| l.contains(".await"));
-            let awaits = executed.iter().rev().filter(awaits);
-            self.inner_waits.extend(awaits.take(INNER_AWAITS).cloned());
+            let mut awaits = Vec::from_iter(executed.iter().rev().filter(awaits));
+            awaits.sort_by_key(|place| !sources.is_under_test(&place.file));
+            self.inner_waits.extend(awaits.into_iter().take(INNER_AWAITS).cloned());
         }
     }
 

@@ -18,7 +18,8 @@ use crate::world::run::has_hung;
 /// One seed in this many is run twice, so that a leak of nondeterminism cannot go unseen for long.
 /// It is a prime, so that shards share that work.
 const RERUN_EVERY: u64 = 251;
-/// A seed that takes more CPU time than this may have used far more memory than the next will.
+/// A seed that takes more CPU time than this may have used far more memory than the next will. That
+/// memory is given back after it, and after each seed that is run twice.
 const LARGE_SEED: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -95,7 +96,7 @@ impl Batch {
             };
             let seed_began = cpu_time();
             let (mut outcome, steps) = run()?;
-            if cpu_time().saturating_sub(seed_began) > LARGE_SEED {
+            if cpu_time().saturating_sub(seed_began) > LARGE_SEED || twice {
                 release_free_memory();
             }
             if twice && !has_hung() {

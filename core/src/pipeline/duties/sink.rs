@@ -114,7 +114,7 @@ impl<E: Env> Work<E> {
             checkpoint_ts > job.start_ts && changefeed_id.is_some_and(|id| id != config.id)
         };
         let reason = match (recorded, found) {
-            _ if is_first_look && metadata.is_some_and(is_foreign) => Mismatch::Foreign,
+            _ if metadata.is_some_and(is_foreign) => Mismatch::Foreign,
             (Some(recorded), _) if found < Some(recorded) => Mismatch::Behind(recorded),
             (_, Some(found)) if is_first_look && found > self.inherited => Mismatch::Ahead(found),
             _ => return Ok((sink, interval)),

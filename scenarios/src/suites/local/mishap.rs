@@ -182,7 +182,8 @@ impl Running {
         damage_noticed::check_rows("the sink", &expected, &found).map_err(Stop::Violation)
     }
 
-    /// Lets the first changefeed go on, and waits until it has passed a row of a new table.
+    /// Lets the first changefeed go on, and waits until it has passed a row of a new table. It must
+    /// not go on into another changefeed's sink.
     async fn accept_loss(self) -> Result<(), Stop> {
         let (name, table) = (first_feed()?, TableName::new("shop", "accepted"));
         self.create(&table).await?;
@@ -191,7 +192,9 @@ impl Running {
         let mut is_waiting = true;
         for look in 0..LOOKS_MAX {
             let feed = self.admin.status().await.map_err(error)?.feeds.remove(&name);
-            let job = feed.filter(is_running).map(|feed| feed.job);
+            let is_ours =
+                |feed: &FeedState| feed.errors.values().all(|e| !e.contains("another changefeed"));
+            let job = feed.filter(is_running).filter(is_ours).map(|feed| feed.job);
             is_waiting = job.is_some_and(|job| job.is_none_or(|job| job.checkpoint < last));
             if !is_waiting {
                 break;

@@ -232,10 +232,11 @@ impl Run {
         if self.settings.teardown {
             self.feeds.remove_all(&self.cluster.operator).await?;
         } else {
-            // A table has a task, and so has its reader. The owner, the sink and the two logs have theirs.
+            // A table has a task, and so has its reader. The owner, the idle tables, the sink and the
+            // two logs have theirs.
             let (sink, tables) =
                 (self.settings.sink(), self.feeds.source.model.lock().tables_at(Ts::MAX).count());
-            let of_feed = 2 * tables + 1 + (sink.encoder_count + 2 * sink.worker_count + 2) + 2;
+            let of_feed = 2 * tables + 2 + (sink.encoder_count + 2 * sink.worker_count + 2) + 2;
             let calls = CALLS_PER_TABLE * u32::from(FEEDS) * (tables as u32 + 2);
             limits = RestLimits::default()
                 .tasks(IDLE_TASKS + usize::from(FEEDS) * of_feed)
