@@ -3,6 +3,8 @@
 //! Most live tasks are merely idle: they wait for work, or tick. Those that wait for something in
 //! particular, or that fail again and again, come first.
 
+use std::collections::BTreeSet;
+
 use super::source::{Place, Sources};
 use crate::words::{count, shortened};
 use crate::world::record::{Event, Lane, Payload, PollId, Record, Stack, Wait};
@@ -10,7 +12,7 @@ use crate::world::record::{Event, Lane, Payload, PollId, Record, Stack, Wait};
 const TASKS_MAX: usize = 4;
 const TASKS_SHOWN: usize = 2;
 const FRAMES_SHOWN: usize = 6;
-const INNER_AWAITS: usize = 3;
+const INNER_AWAITS: usize = 7;
 const TEXT_SHOWN: usize = 300;
 /// A task that was polled in this last part of the run is still active.
 const RECENT: (u64, u64) = (3, 4);
@@ -162,12 +164,14 @@ impl StuckTask {
     }
 
     /// A set of futures hides their stacks, so this notes the last lines of `executed` that await.
-    /// Those of the code under test come first.
+    /// Those of the code under test come first, and each function comes once.
     pub(super) fn look_inside(&mut self, executed: &[Place], sources: &Sources) {
         if self.awaited == Awaited::Futures {
             let awaits = |place: &&Place| sources.line(place).is_some_and(|l| l.contains(".await"));
             let mut awaits = Vec::from_iter(executed.iter().rev().filter(awaits));
             awaits.sort_by_key(|place| !sources.is_under_test(&place.file));
+            let mut functions = BTreeSet::new();
+            awaits.retain(|place| functions.insert(&place.function));
             self.inner_waits.extend(awaits.into_iter().take(INNER_AWAITS).cloned());
         }
     }
@@ -193,7 +197,7 @@ impl StuckTask {
         }];
         lines.extend(self.places.iter().take(FRAMES_SHOWN).map(|place| format!("  {place}")));
         if !self.inner_waits.is_empty() {
-            lines.push("When it last ran, some of those futures reached these waits:".to_owned());
+            lines.push("In its last steps, some of those futures reached these waits:".to_owned());
             lines.extend(self.inner_waits.iter().map(|place| format!("  {place}")));
         }
         lines

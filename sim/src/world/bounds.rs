@@ -27,10 +27,15 @@ pub(super) struct Progress {
     pub(super) measure: Arc<dyn Fn() -> u64 + Send + Sync>,
 }
 
+/// Each operation of the workload may meet this many failed calls, which are no retries.
+const FAILURES_PER_OPERATION: u64 = 2;
+
 /// A node's failed calls since a time.
 #[derive(Default)]
 pub(super) struct Failures {
     since: Duration,
+    /// How many operations the workload had started by then.
+    operations: u64,
     count: u32,
 }
 
@@ -115,12 +120,16 @@ impl World {
             return;
         };
         let (mut state, now) = (self.0.state.lock(), self.now());
+        let operations = state.history.invoked;
         let failures = &mut state.nodes[lane.0].failures;
         if now - failures.since > Duration::from_secs(FAILURE_WINDOW_S.into()) {
-            *failures = Failures { since: now, count: 0 };
+            *failures = Failures { since: now, operations, count: 0 };
         }
         failures.count += 1;
-        if failures.count > most.saturating_mul(FAILURE_WINDOW_S) {
+        let first_tries = (operations - failures.operations) * FAILURES_PER_OPERATION;
+        if u64::from(failures.count)
+            > u64::from(most.saturating_mul(FAILURE_WINDOW_S)) + first_tries
+        {
             let (calls, within) = (failures.count, time(now - failures.since));
             let node = state.record.name(lane).to_owned();
             drop(state);
