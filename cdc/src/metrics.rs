@@ -67,6 +67,16 @@ pub(crate) async fn serve(
     })))
 }
 
+/// Leaves out the series of each changefeed's sink and redo log once none of them is open here.
+fn without_closed(rendered: &str) -> String {
+    let closed = rendered.lines().filter_map(|line| line.strip_suffix("} 0")?.split_once("_open{"));
+    let closed: Vec<(&str, &str)> = closed.collect();
+    let is_closed = |line: &str| {
+        closed.iter().any(|(part, label)| line.starts_with(part) && line.contains(label))
+    };
+    rendered.split_inclusive('\n').filter(|line| !is_closed(line)).collect()
+}
+
 impl Exporter {
     /// Answers one request and closes the connection, so that an idle scraper does not hold one of
     /// the [`SCRAPES_MAX`] places.
@@ -91,7 +101,7 @@ impl Exporter {
             } else if !self.env.net().admits(token.unwrap_or_default()) {
                 (StatusCode::UNAUTHORIZED, "give the shared token as a bearer token\n".to_owned())
             } else {
-                (StatusCode::OK, self.recorded.render() + &self.watermarks().await)
+                (StatusCode::OK, without_closed(&self.recorded.render()) + &self.watermarks().await)
             };
         let mut response = Response::new(body);
         *response.status_mut() = status;

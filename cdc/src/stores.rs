@@ -88,13 +88,25 @@ fn open_s3(location: &str) -> Result<Arc<dyn ObjectStore>, Error> {
 
     use crate::variable;
 
-    let missing =
-        || Error::Usage("S3 needs AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY".to_owned());
-    let (key_id, secret) =
-        variable("AWS_ACCESS_KEY_ID").zip(variable("AWS_SECRET_ACCESS_KEY")).ok_or_else(missing)?;
-    let mut options = S3Options::new(key_id, secret);
-    (options.session_token, options.endpoint) =
-        (variable("AWS_SESSION_TOKEN"), variable("AWS_ENDPOINT_URL"));
+    let usage = |reason: &str| Err(Error::Usage(reason.to_owned()));
+    let source =
+        variable("CRASHLAB_S3_CREDENTIALS").map(|source| source.trim().to_ascii_lowercase());
+    let key = variable("AWS_ACCESS_KEY_ID").zip(variable("AWS_SECRET_ACCESS_KEY"));
+    let mut options = match (source.as_deref(), key) {
+        (Some("role"), _) => S3Options::with_role(variable),
+        (None | Some("keys"), Some((key_id, secret))) => {
+            let mut options = S3Options::new(key_id, secret);
+            options.session_token = variable("AWS_SESSION_TOKEN");
+            options
+        }
+        (None | Some("keys"), None) => {
+            return usage(
+                "S3 needs AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or CRASHLAB_S3_CREDENTIALS=role",
+            );
+        }
+        (Some(_), _) => return usage("CRASHLAB_S3_CREDENTIALS is `keys` or `role`"),
+    };
+    options.endpoint = variable("AWS_ENDPOINT_URL");
     options.region = variable("AWS_REGION").unwrap_or(options.region);
     Ok(Arc::new(S3::new(location, &options)?))
 }

@@ -163,14 +163,23 @@ fn strangers_and_mistakes_are_refused() {
     succeed(dir, "write --dir data", creation("a.b") + r#"{"table":"a.b","put":{"id":1,"v":"x"}}"#);
     succeed(dir, "rebalance default --dir data", "");
     assert_eq!(rows(&succeed(dir, "consume --dir data", "")).len(), 1);
-    let metrics = ask(&server.logged("metrics at "), b"GET /metrics HTTP/1.1\r\n\r\n");
-    assert!(metrics.contains("sink_written_rows_total 1\n"), "{metrics}");
+    let exporter = server.logged("metrics at ");
+    let scrape = || ask(&exporter, b"GET /metrics HTTP/1.1\r\n\r\n");
+    let metrics = scrape();
+    for series in ["sink_written_rows_total", "sink_row_bytes_count", "sink_open"] {
+        assert!(metrics.contains(&format!("{series}{{changefeed=\"default\"}} 1\n")), "{metrics}");
+    }
+    assert!(metrics.contains(r#"redo_written_bytes_total{changefeed="default"}"#), "{metrics}");
     assert!(
         metrics.contains(r#"changefeed_checkpoint_seconds{changefeed="default"}"#),
         "{metrics}"
     );
     succeed(dir, "changefeed pause default --dir data", "");
     assert_eq!(status()["changefeeds"][0]["phase"], "paused");
+    succeed(dir, "changefeed remove default --dir data", "");
+    eventually("its metrics to go", || {
+        (!scrape().contains(r#"changefeed="default""#)).then_some(())
+    });
 }
 
 #[test]

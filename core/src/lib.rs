@@ -8,6 +8,7 @@ mod codec;
 mod files;
 mod ids;
 pub mod meta;
+mod meters;
 pub mod pipeline;
 pub mod redo;
 pub mod region;

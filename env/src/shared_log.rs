@@ -33,7 +33,8 @@ pub enum LogError {
 /// deadline.
 #[async_trait]
 pub trait SharedLog: Send + Sync + 'static {
-    /// Appends records one after another, and gives the offset of the first.
+    /// Appends records one after another, and gives the offset of the first. A client that has
+    /// tried again by itself may have left earlier copies of them.
     #[track_caller]
     async fn produce(&self, records: Vec<Bytes>) -> Result<Offset, LogError>;
 

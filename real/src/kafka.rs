@@ -2,11 +2,13 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use crashlab_env::shared_log::{LogError, Offset, PRODUCE_SIZE_MAX, SharedLog};
+use parking_lot::Mutex;
 use rskafka::BackoffConfig;
 use rskafka::chrono::DateTime;
 use rskafka::client::ClientBuilder;
@@ -17,14 +19,41 @@ use rskafka::record::Record;
 /// The client would otherwise retry for ever.
 const RETRY_DEADLINE: Duration = Duration::from_secs(5);
 const SERVER_TIMEOUT_MS: i32 = 10_000;
+/// The client has no timeout of its own. A broker may take 30 s over a produce.
+const CALL_DEADLINE: Duration = Duration::from_secs(40);
 
-/// A client of one topic, without TLS or SASL. The topic needs unlimited retention and no
-/// compaction, and no transactional producer may write to it. A produce waits for all replicas.
-pub struct Kafka(PartitionClient);
+/// A client of one topic, without TLS or SASL. A produce waits for all in-sync replicas.
+///
+/// The topic must exist, because a broker would create it with one replica and a week's retention.
+/// This client cannot read a topic's settings, so these are up to you: `retention.ms=-1`,
+/// `cleanup.policy=delete`, at least three replicas with `min.insync.replicas=2`, no unclean leader
+/// election, and no transactional producer. Give the client no produce quota: a throttled produce
+/// is sent again although it was appended.
+pub struct Kafka {
+    brokers: Vec<String>,
+    topic: String,
+    /// Absent after a call that failed or was abandoned.
+    connection: Mutex<Option<Arc<PartitionClient>>>,
+}
 
 impl fmt::Debug for Kafka {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Kafka").field(&self.0.topic()).finish()
+        f.debug_tuple("Kafka").field(&self.topic).finish()
+    }
+}
+
+/// Gives up a connection when it is dropped, unless the broker has answered. The client would keep
+/// a connection whose other end has gone silent.
+struct Call<'a> {
+    kafka: &'a Kafka,
+    client: Arc<PartitionClient>,
+    is_answered: bool,
+}
+
+impl Drop for Call<'_> {
+    fn drop(&mut self) {
+        let is_ours = |client: &mut _| !self.is_answered && Arc::ptr_eq(client, &self.client);
+        self.kafka.connection.lock().take_if(is_ours);
     }
 }
 
@@ -50,13 +79,56 @@ fn signed(offset: Offset) -> Result<i64, LogError> {
 impl Kafka {
     /// A client of an existing topic, through brokers given as `host:port`.
     pub async fn connect(brokers: &[String], topic: &str) -> Result<Self, LogError> {
-        let backoff = BackoffConfig { deadline: Some(RETRY_DEADLINE), ..BackoffConfig::default() };
-        let connect = async {
-            let client =
-                ClientBuilder::new(brokers.to_vec()).backoff_config(backoff).build().await?;
-            client.partition_client(topic, 0, UnknownTopicHandling::Retry).await
+        let kafka = Self {
+            brokers: brokers.to_vec(),
+            topic: topic.to_owned(),
+            connection: Mutex::new(None),
         };
-        connect.await.map(Self).map_err(failure(Offset(0)))
+        kafka.call(Offset(0), |_| async { Ok(()) }).await.map(|()| kafka)
+    }
+
+    async fn client(&self) -> Result<Arc<PartitionClient>, LogError> {
+        if let Some(client) = self.connection.lock().clone() {
+            return Ok(client);
+        }
+        let backoff = BackoffConfig { deadline: Some(RETRY_DEADLINE), ..BackoffConfig::default() };
+        let (builder, failure) = (ClientBuilder::new(self.brokers.clone()), failure(Offset(0)));
+        let client = builder.backoff_config(backoff).build().await.map_err(&failure)?;
+        // Asking for the topic by name would create it.
+        let topics = client.list_topics().await.map_err(&failure)?;
+        if !topics.iter().any(|topic| topic.name == self.topic) {
+            return Err(LogError::Refused(format!(
+                "there is no topic {:?}; create it with retention.ms=-1, three replicas and min.insync.replicas=2",
+                self.topic
+            )));
+        }
+        let partition = client.partition_client(&self.topic, 0, UnknownTopicHandling::Retry);
+        let partition = Arc::new(partition.await.map_err(&failure)?);
+        Ok(self.connection.lock().insert(partition).clone())
+    }
+
+    /// Makes a call that is about `offset`, and connects first if need be.
+    async fn call<T, F>(
+        &self,
+        offset: Offset,
+        send: impl FnOnce(Arc<PartitionClient>) -> F,
+    ) -> Result<T, LogError>
+    where
+        F: Future<Output = Result<T, Error>>,
+    {
+        let call = async {
+            let mut call = Call { kafka: self, client: self.client().await?, is_answered: false };
+            let result = send(call.client.clone()).await.map_err(failure(offset));
+            call.is_answered = !matches!(result, Err(LogError::Unavailable(_)));
+            result
+        };
+        let silent = |_| LogError::Unavailable("the broker does not answer".to_owned());
+        tokio::time::timeout(CALL_DEADLINE, call).await.map_err(silent)?
+    }
+
+    async fn offset(&self, at: OffsetAt) -> Result<Offset, LogError> {
+        let found = self.call(Offset(0), |client| async move { client.get_offset(at).await });
+        Ok(Offset(found.await? as u64))
     }
 }
 
@@ -76,13 +148,10 @@ impl SharedLog for Kafka {
             timestamp,
         };
         let records = records.into_iter().map(record).collect();
-        match self
-            .0
-            .produce(records, Compression::NoCompression)
-            .await
-            .map_err(failure(Offset(0)))?
-            .first()
-        {
+        let produced = self.call(Offset(0), |client| async move {
+            client.produce(records, Compression::NoCompression).await
+        });
+        match produced.await?.first() {
             Some(first) => Ok(Offset(*first as u64)),
             None => Ok(self.bounds().await?.end),
         }
@@ -90,8 +159,10 @@ impl SharedLog for Kafka {
 
     async fn fetch(&self, from: Offset, size: usize) -> Result<Vec<(Offset, Bytes)>, LogError> {
         let limit = size.clamp(1, 64 << 20) as i32;
-        let (found, end) =
-            self.0.fetch_records(signed(from)?, 1..limit + 1, 0).await.map_err(failure(from))?;
+        let start = signed(from)?;
+        let fetched = self
+            .call(from, |client| async move { client.fetch_records(start, 1..limit + 1, 0).await });
+        let (found, high_watermark) = fetched.await?;
         let records = found
             .into_iter()
             .map(|r| (Offset(r.offset as u64), r.record.value.unwrap_or_default().into()));
@@ -99,8 +170,12 @@ impl SharedLog for Kafka {
         let is_whole =
             records.iter().zip(from.0..).all(|((offset, _), expected)| offset.0 == expected);
         match records.first() {
-            None if signed(from)? > end => Err(LogError::OutOfRange(from)),
-            None if signed(from)? < end => {
+            // A new leader's high watermark can lag. Until it has caught up, that leader does not say
+            // where the log ends, so an end that it does give is true.
+            None if start > high_watermark && from > self.offset(OffsetAt::Latest).await? => {
+                Err(LogError::OutOfRange(from))
+            }
+            None if start != high_watermark => {
                 Err(LogError::Unavailable(format!("offset {} was not served", from.0)))
             }
             _ if is_whole => Ok(records),
@@ -112,12 +187,15 @@ impl SharedLog for Kafka {
     }
 
     async fn bounds(&self) -> Result<Range<Offset>, LogError> {
-        let at = async |at| self.0.get_offset(at).await.map(|offset| Offset(offset as u64));
-        let (start, end) = (at(OffsetAt::Earliest).await, at(OffsetAt::Latest).await);
-        Ok(start.map_err(failure(Offset(0)))?..end.map_err(failure(Offset(0)))?)
+        Ok(self.offset(OffsetAt::Earliest).await?..self.offset(OffsetAt::Latest).await?)
     }
 
     async fn delete_before(&self, offset: Offset) -> Result<(), LogError> {
-        self.0.delete_records(signed(offset)?, SERVER_TIMEOUT_MS).await.map_err(failure(offset))
+        let end = signed(offset)?;
+        self.call(
+            offset,
+            |client| async move { client.delete_records(end, SERVER_TIMEOUT_MS).await },
+        )
+        .await
     }
 }

@@ -6,14 +6,15 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 use crashlab_env::{Condition, ETag, Object, ObjectKey, ObjectStore, Page, StoreError};
-use object_store::aws::{AmazonS3, AmazonS3Builder};
+use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::list::{PaginatedListOptions, PaginatedListStore};
 use object_store::path::Path;
 use object_store::{
     ClientOptions, Error, ObjectStore as _, ObjectStoreExt, PutMode, RetryConfig, UpdateVersion,
 };
 
-/// Where a service is, and who we are to it. Credentials are never looked up elsewhere.
+/// Where a service is, and who we are to it. Credentials are looked up elsewhere only with
+/// [`with_role`](Self::with_role).
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct S3Options {
@@ -27,13 +28,40 @@ pub struct S3Options {
     pub region: String,
     /// A URL, for a service other than Amazon's.
     pub endpoint: Option<String>,
+    /// With a role, the settings that say where its credentials come from.
+    role: Option<Vec<(AmazonS3ConfigKey, String)>>,
 }
+
+/// The environment variables that say where a role's credentials come from.
+const ROLE_VARIABLES: [&str; 8] = [
+    "AWS_WEB_IDENTITY_TOKEN_FILE",
+    "AWS_ROLE_ARN",
+    "AWS_ROLE_SESSION_NAME",
+    "AWS_ENDPOINT_URL_STS",
+    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
+    "AWS_CONTAINER_CREDENTIALS_FULL_URI",
+    "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
+    "AWS_METADATA_ENDPOINT",
+];
 
 impl S3Options {
     /// Amazon's service, with these credentials.
     pub fn new(key_id: impl Into<String>, secret: impl Into<String>) -> Self {
         let (key_id, secret, region) = (key_id.into(), secret.into(), "us-east-1".to_owned());
-        Self { key_id, secret, session_token: None, region, endpoint: None }
+        Self { key_id, secret, session_token: None, region, endpoint: None, role: None }
+    }
+
+    /// Amazon's service, with the temporary credentials of the role that this machine or container
+    /// has. They are fetched when first needed, and again before they expire. `variable` reads an
+    /// environment variable. AWS's usual ones select a web identity or a container's endpoint, and
+    /// without those the instance's metadata service is asked.
+    pub fn with_role(variable: impl Fn(&str) -> Option<String>) -> Self {
+        let setting =
+            |name: &&str| Some((name.to_ascii_lowercase().parse().ok()?, variable(name)?));
+        Self {
+            role: Some(ROLE_VARIABLES.iter().filter_map(setting).collect()),
+            ..Self::new("", "")
+        }
     }
 }
 
@@ -49,7 +77,8 @@ pub struct S3 {
     client: AmazonS3,
     /// Empty, or with a slash at its end.
     prefix: String,
-    key_id: String,
+    /// The id of a fixed key, which is kept out of messages.
+    key_id: Option<String>,
 }
 
 impl fmt::Debug for S3 {
@@ -84,8 +113,16 @@ impl S3 {
             .with_retry(RetryConfig { max_retries: 0, ..RetryConfig::default() })
             .with_bucket_name(bucket)
             .with_region(&options.region)
-            .with_access_key_id(&options.key_id)
-            .with_secret_access_key(&options.secret);
+            // The bulk call reports a refusal inside a successful reply, where it reads as an outage.
+            .with_disable_bulk_delete(true);
+        builder = match &options.role {
+            Some(settings) => settings
+                .iter()
+                .fold(builder, |builder, (key, value)| builder.with_config(*key, value)),
+            None => {
+                builder.with_access_key_id(&options.key_id).with_secret_access_key(&options.secret)
+            }
+        };
         if let Some(token) = &options.session_token {
             builder = builder.with_token(token);
         }
@@ -100,7 +137,7 @@ impl S3 {
                 builder.with_endpoint(endpoint).with_allow_http(endpoint.starts_with("http://"));
         }
         let client = builder.build().map_err(|error| refused(&error))?;
-        Ok(Self { client, prefix, key_id: options.key_id.clone() })
+        Ok(Self { client, prefix, key_id: options.role.is_none().then(|| options.key_id.clone()) })
     }
 
     fn path(&self, key: &ObjectKey) -> Result<Path, StoreError> {
@@ -112,12 +149,21 @@ impl S3 {
         // A service's reply to a bad signature repeats the request, with its credentials.
         let text = error.to_string();
         let code = text.split_once("<Code>").and_then(|(_, rest)| rest.split_once("</Code>"));
-        let brief = text.split('<').next().unwrap_or_default().replace(&self.key_id, "…");
-        let brief = brief + code.map_or("", |(code, _)| code);
+        let (code, start) =
+            (code.map_or("", |(code, _)| code), text.split('<').next().unwrap_or_default());
+        let brief =
+            self.key_id.as_ref().map_or(start.to_owned(), |id| start.replace(id, "…")) + code;
         match error {
-            _ if brief.ends_with("NoSuchBucket") => StoreError::Refused(brief),
+            _ if code == "NoSuchBucket" => StoreError::Refused(brief),
+            // A role's next token may do, but a fixed one has expired for good.
+            _ if code == "ExpiredToken" && self.key_id.is_some() => StoreError::Refused(brief),
             Error::NotFound { .. } => StoreError::NotFound,
-            Error::AlreadyExists { .. } | Error::Precondition { .. } => StoreError::ConditionFailed,
+            Error::Precondition { .. } => StoreError::ConditionFailed,
+            // This wraps the failed precondition of a create. Otherwise it stands for status 409:
+            // another request was under way, and nothing is known of the object.
+            Error::AlreadyExists { source, .. } if source.is::<Error>() => {
+                StoreError::ConditionFailed
+            }
             Error::PermissionDenied { .. } | Error::Unauthenticated { .. } => {
                 StoreError::Refused(brief)
             }

@@ -1,13 +1,18 @@
 //! The contract suites against real servers. `.ci/real` starts those, and says where they are.
 #![allow(clippy::unwrap_used)]
 
+use std::io::Write as _;
+use std::process::{Command, Stdio};
+
 use crashlab_env::meta_store::{MetaError, MetaStore, Txn, Write};
-use crashlab_env::shared_log::{Offset, SharedLog};
+use crashlab_env::shared_log::{LogError, Offset, SharedLog};
 use crashlab_env::{Condition, ObjectKey, ObjectStore, StoreError, contract};
 use crashlab_real::RealEnv;
 use crashlab_real::etcd::Etcd;
 use crashlab_real::kafka::Kafka;
 use crashlab_real::s3::{S3, S3Options};
+use futures_util::FutureExt;
+use rskafka::client::partition::UnknownTopicHandling;
 
 fn variable(name: &str) -> String {
     std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set; run .ci/real"))
@@ -28,6 +33,31 @@ async fn etcd() {
     assert_eq!(watch.next().await, Err(MetaError::Compacted), "a deletion is never missed");
 }
 
+/// This server gives JSON web tokens, each of which is void after any change to the users.
+#[tokio::test]
+async fn etcd_logs_in_again_when_its_token_is_old() {
+    let endpoints = [variable("TEST_ETCD_WITH_TOKENS")];
+    let mut admin = etcd_client::Client::connect(&endpoints, None).await.unwrap();
+    admin.user_add("root", "secret", None).await.unwrap();
+    admin.user_grant_role("root", "root").await.unwrap();
+    admin.auth_enable().await.unwrap();
+    let login = |password: &str| Some(("root".to_owned(), password.to_owned()));
+    let store = Etcd::connect(&endpoints, login("secret")).await.unwrap();
+    let put =
+        || Txn { compares: Vec::new(), writes: vec![Write::Put("a".into(), "".into(), None)] };
+    store.commit(put()).await.unwrap();
+
+    let as_root = etcd_client::ConnectOptions::new().with_user("root", "secret");
+    let mut admin = etcd_client::Client::connect(&endpoints, Some(as_root)).await.unwrap();
+    admin.user_add("other", "secret", None).await.unwrap();
+    let stale = admin.put("a", "", None).await.unwrap_err().to_string();
+    assert!(stale.contains("revision of auth store is old"), "{stale}");
+    store.commit(put()).await.unwrap();
+
+    let refusal = Etcd::connect(&endpoints, login("wrong")).await.unwrap_err();
+    assert!(matches!(refusal, MetaError::Refused(_)), "{refusal}");
+}
+
 #[tokio::test]
 async fn s3() {
     let mut options =
@@ -44,6 +74,11 @@ async fn s3() {
     assert!(store.list("", None).await.unwrap().next.is_some());
     assert_eq!(store.list_all("").await.unwrap(), keys);
 
+    let mut reader = S3Options::new("readerkey", "readersecret");
+    reader.endpoint.clone_from(&options.endpoint);
+    let refusal = S3::new("test/pages", &reader).unwrap().delete(&keys[0]).await.unwrap_err();
+    assert!(matches!(refusal, StoreError::Refused(_)), "{refusal}");
+
     options.secret = "not-the-secret".to_owned();
     let refusal = S3::new("test", &options).unwrap().get(&keys[0]).await.unwrap_err();
     assert!(
@@ -52,18 +87,59 @@ async fn s3() {
     );
 }
 
+async fn new_topic(topic: &str) -> Kafka {
+    let brokers = [variable("TEST_KAFKA")];
+    let client = rskafka::client::ClientBuilder::new(brokers.to_vec()).build().await.unwrap();
+    if variable("TEST_KAFKA_KIND") == "mock" {
+        // The mock creates a topic when it is first asked for.
+        client.partition_client(topic, 0, UnknownTopicHandling::Retry).await.unwrap();
+    } else {
+        client.controller_client().unwrap().create_topic(topic, 1, 1, 5_000).await.unwrap();
+    }
+    Kafka::connect(&brokers, topic).await.unwrap()
+}
+
+#[tokio::test]
+async fn kafka_does_not_create_a_missing_topic() {
+    for _ in 0..2 {
+        let refusal = Kafka::connect(&[variable("TEST_KAFKA")], "missing").await.unwrap_err();
+        assert!(
+            matches!(&refusal, LogError::Refused(text) if text.contains("no topic")),
+            "{refusal}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn kafka_reads_compressed_batches() {
+    let (log, record) = (new_topic("compressed").await, "x".repeat(10_000));
+    for (offset, codec) in (0..).zip(["gzip", "snappy", "lz4", "zstd"]) {
+        let words = ["-P", "-t", "compressed", "-p", "0", "-b", &variable("TEST_KAFKA"), "-X"];
+        let mut kcat = Command::new("kcat");
+        let kcat = kcat.args(words).arg(format!("compression.codec={codec}")).stdin(Stdio::piped());
+        let mut kcat = kcat.spawn().unwrap();
+        writeln!(kcat.stdin.take().unwrap(), "{record}").unwrap();
+        assert!(kcat.wait().unwrap().success());
+        let fetched = log.fetch(Offset(offset), 1 << 20).await;
+        assert_eq!(fetched, Ok(vec![(Offset(offset), record.clone().into())]), "{codec}");
+    }
+}
+
+#[tokio::test]
+async fn kafka_connects_again_after_an_abandoned_call() {
+    let log = new_topic("abandoned").await;
+    assert_eq!(log.produce(vec!["first".into()]).await, Ok(Offset(0)));
+    assert!(log.bounds().now_or_never().is_none(), "the call is dropped after it was sent");
+    assert_eq!(log.produce(vec!["second".into()]).await, Ok(Offset(1)));
+}
+
 #[tokio::test]
 async fn kafka() {
-    let brokers = [variable("TEST_KAFKA")];
-    // The mock creates a topic on first use, and deletes nothing.
+    let log = new_topic("contract").await;
+    // The mock deletes nothing.
     if variable("TEST_KAFKA_KIND") == "mock" {
-        return contract::shared_log_appends(&Kafka::connect(&brokers, "contract").await.unwrap())
-            .await;
-    }
-    let client = rskafka::client::ClientBuilder::new(brokers.to_vec()).build().await.unwrap();
-    client.controller_client().unwrap().create_topic("contract", 1, 1, 5_000).await.unwrap();
-    let log = Kafka::connect(&brokers, "contract").await.unwrap();
-    if variable("TEST_KAFKA_KIND") != "tansu" {
+        return contract::shared_log_appends(&log).await;
+    } else if variable("TEST_KAFKA_KIND") != "tansu" {
         return contract::shared_log(&log).await;
     }
     // tansu deletes only whole batches. The contract's appends leave two, at 0 and at 3.

@@ -156,7 +156,7 @@ fn memory_stays_bounded_and_metrics_count_what_is_stored() {
         let total = match value {
             DebugValue::Counter(total) => total as usize,
             DebugValue::Histogram(samples) => samples.len(),
-            DebugValue::Gauge(_) => 0,
+            DebugValue::Gauge(level) => level.0 as usize,
         };
         (key.key().name().to_owned(), total)
     });
@@ -170,8 +170,11 @@ fn memory_stays_bounded_and_metrics_count_what_is_stored() {
     let expected = [
         ("redo_flush_seconds", 1),
         ("redo_fsync_seconds", sizes(".log").count()),
+        ("redo_open", 0),
         ("redo_written_bytes_total", sizes(".log").sum()),
         ("sink_flush_seconds", sizes(".csv").count()),
+        ("sink_open", 0),
+        ("sink_row_bytes", 1_000),
         ("sink_written_bytes_total", sizes(".csv").sum()),
         ("sink_written_files_total", sizes(".csv").count()),
         ("sink_written_rows_total", 1_000),

@@ -145,8 +145,9 @@ impl Ledger {
 
     /// Inserts, updates and deletes until `stop`, repeating each write until it is acknowledged. A
     /// row whose write was repeated is left alone after that, since the first try may yet land.
-    pub fn write_until(&mut self, dir: &Path, target: &str, stop: &AtomicBool) {
-        let (mut writer, mut settled) = (None, Vec::new());
+    /// Gives the number of tries that failed.
+    pub fn write_until(&mut self, dir: &Path, target: &str, stop: &AtomicBool) -> u32 {
+        let (mut writer, mut settled, mut failures) = (None, Vec::new(), 0);
         while !stop.load(Ordering::Relaxed) {
             let number = self.0.len() as i64;
             let earlier = (number % 3 == 2 && !settled.is_empty()).then(|| settled.remove(0));
@@ -183,15 +184,17 @@ impl Ledger {
                     .parse()
                     .ok()
             });
+            failures += tries - 1;
             settled.extend((tries == 1).then(|| key.clone()));
             self.0.push((ts, key.clone(), value));
             std::thread::sleep(Duration::from_millis(3));
         }
         writer.into_iter().for_each(|(mut child, _)| _ = child.wait().unwrap());
+        failures
     }
 
-    /// Writes while `meanwhile` runs.
-    pub fn write_during(&mut self, dir: &Path, target: &str, meanwhile: impl FnOnce()) {
+    /// Writes while `meanwhile` runs. Gives the number of tries that failed.
+    pub fn write_during(&mut self, dir: &Path, target: &str, meanwhile: impl FnOnce()) -> u32 {
         struct Stop<'a>(&'a AtomicBool);
         impl Drop for Stop<'_> {
             fn drop(&mut self) {
@@ -200,9 +203,11 @@ impl Ledger {
         }
         let stop = AtomicBool::new(false);
         std::thread::scope(|scope| {
-            scope.spawn(|| self.write_until(dir, target, &stop));
-            let _stop = Stop(&stop);
+            let (writer, stop) =
+                (scope.spawn(|| self.write_until(dir, target, &stop)), Stop(&stop));
             meanwhile();
-        });
+            drop(stop);
+            writer.join().unwrap()
+        })
     }
 }

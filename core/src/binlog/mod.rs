@@ -30,7 +30,7 @@ pub(crate) use node::IDENTITY;
 pub use node::{DataNode, NodeOptions};
 pub use reader::{
     CONFIRMS_BEFORE_DURABLE, Mode, NODE_LIST_CACHED, NODES_WITHOUT_TASK, Reader, ReaderOptions,
-    Start,
+    ReaderTask, Start,
 };
 pub use record::{Batch, Record, RecordKind};
 pub use slots::{Position, Slot, SlotName};

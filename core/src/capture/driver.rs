@@ -94,6 +94,12 @@ pub trait TablePipeline: Send {
     /// Tells it to stop. Once it will issue no more writes, this gives its final checkpoint.
     fn stop(&mut self) -> Option<Ts>;
 
+    /// How much work it is, where an idle table is 1. A new table goes to the capture whose tables
+    /// have the least in total. Each change costs a write to the meta store, so it should be coarse.
+    fn workload(&self) -> u32 {
+        1
+    }
+
     /// What keeps it from writing, while it is trying again. Operators are shown it.
     fn error(&self) -> Option<String> {
         None

@@ -40,9 +40,10 @@ pub(super) enum Key {
     Capture(CaptureId),
     Info(FeedName),
     Job(FeedName),
-    /// Under the capture's lease, as are the position and the error.
+    /// Under the capture's lease, as are the position, the workloads and the error.
     Status(CaptureId, FeedName),
     Position(CaptureId, FeedName),
+    Workload(CaptureId, FeedName),
     Error(CaptureId, FeedName),
 }
 
@@ -64,6 +65,7 @@ impl Key {
             Self::Job(feed) => format!("{prefix}job/{feed}"),
             Self::Status(capture, feed) => format!("{prefix}task/status/{capture}/{feed}"),
             Self::Position(capture, feed) => format!("{prefix}task/position/{capture}/{feed}"),
+            Self::Workload(capture, feed) => format!("{prefix}task/workload/{capture}/{feed}"),
             Self::Error(capture, feed) => format!("{prefix}task/error/{capture}/{feed}"),
         }
     }
@@ -78,6 +80,7 @@ impl Key {
             ["job", name] => Self::Job(feed(name)?),
             ["task", "status", id, name] => Self::Status(capture(id)?, feed(name)?),
             ["task", "position", id, name] => Self::Position(capture(id)?, feed(name)?),
+            ["task", "workload", id, name] => Self::Workload(capture(id)?, feed(name)?),
             ["task", "error", id, name] => Self::Error(capture(id)?, feed(name)?),
             _ => return None,
         };
@@ -106,7 +109,7 @@ mod tests {
 
         #[test]
         fn a_key_that_parses_prints_as_itself(
-            text in "c/v1/(capture|job|changefeed/info|task/status|task/position|task/error)(/([1-9]{1,21}|a-b|é|)){0,3}",
+            text in "c/v1/(capture|job|changefeed/info|task/status|task/(position|workload|error))(/([1-9]{1,21}|a-b|é|)){0,3}",
         ) {
             if let Some(key) = Key::parse(&text, &prefix("c")) {
                 prop_assert_eq!(key.text(&prefix("c")), text);

@@ -64,6 +64,7 @@ impl Snapshot {
             | Key::Job(name)
             | Key::Status(_, name)
             | Key::Position(_, name)
+            | Key::Workload(_, name)
             | Key::Error(_, name) = &key
             {
                 let feed = self.feeds.entry(name.clone()).or_default();
@@ -82,6 +83,10 @@ impl Snapshot {
                         _ = feed.positions.insert(*capture, decode(text, value)?)
                     }
                     (Key::Position(capture, _), None) => _ = feed.positions.remove(capture),
+                    (Key::Workload(capture, _), Some(value)) => {
+                        _ = feed.workloads.insert(*capture, decode(text, value)?)
+                    }
+                    (Key::Workload(capture, _), None) => _ = feed.workloads.remove(capture),
                     (Key::Error(capture, _), Some(value)) => {
                         _ = feed.errors.insert(*capture, decode::<Failure>(text, value)?.message)
                     }
@@ -106,7 +111,8 @@ impl Snapshot {
     /// the changefeed's definition, has changed since this snapshot.
     ///
     /// If `keys_max` keys are too few for that, it changes only some captures' keys, and the second
-    /// result is false. One capture's keys always change together, and the watermarks change last.
+    /// result is false. One capture's status, position and error always change together, and the
+    /// watermarks change last.
     pub(super) fn diff(
         &self,
         prefix: &str,
@@ -127,6 +133,10 @@ impl Snapshot {
                 change(Key::Error(*id, name.clone()), error(&now), error(next)),
             ]
         };
+        let workloads = |id: &CaptureId| {
+            let key = Key::Workload(*id, name.clone());
+            [change(key, now.workloads.get(id), next.workloads.get(id)), None, None]
+        };
         let of_feed = [
             change(Key::Job(name.clone()), now.job, next.job),
             change(Key::Info(name.clone()), now.info.as_ref(), next.info.as_ref()),
@@ -138,7 +148,9 @@ impl Snapshot {
         };
         let info = Key::Info(name.clone());
         let mut txn = Txn { compares: vec![unchanged(&info)], writes: Vec::new() };
-        let groups = now.captures.iter().map(|id| (Some(LeaseId(id.0)), of_capture(id)));
+        let groups = now.captures.iter().flat_map(|id| {
+            [of_capture(id), workloads(id)].map(|group| (Some(LeaseId(id.0)), group))
+        });
         for (lease, group) in groups.chain([(None, of_feed)]) {
             let keys = txn.compares.len() + group.iter().flatten().count();
             if keys > keys_max && !txn.writes.is_empty() {

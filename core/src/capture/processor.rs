@@ -97,6 +97,13 @@ impl Processor {
                 _ => {}
             }
         }
+        let reported = state.workloads.get(&id).into_iter().flat_map(|tables| tables.keys());
+        let gone =
+            reported.filter(|table| !self.pipelines.contains_key(table)).map(|table| (table, 1));
+        let running = self.pipelines.iter().map(|(table, pipeline)| (table, pipeline.workload()));
+        let changed =
+            running.chain(gone).filter(|(table, now)| state.workload(id, **table) != *now);
+        patches.extend(changed.map(|(table, now)| Patch::Workload(id, *table, now)));
         self.tables.take_if(|_| self.pipelines.is_empty());
         if report != state.positions.get(&id).copied() {
             patches.push(Patch::Report(id, report));

@@ -57,7 +57,7 @@ impl<E: Env> Opener<E> {
             Some(uri) => Some(job.start_log(job.host.redo(uri).await?, LogKind::Row).await?),
             None => None,
         };
-        let sink = Sink::start(job.env().clone(), store, options)?;
+        let sink = Sink::start_for(Some(&job.name.0), job.env().clone(), store, options)?;
         Ok(current.insert(Arc::new(Outlets { sink, log })).clone())
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::Duration;
 
 use crashlab_env::{Env, Limit, Probe, Task};
 use tokio::sync::watch;
@@ -28,6 +29,10 @@ pub(super) const WENT_IDLE: Probe = Probe::new("pipeline-table-went-idle");
 /// A table goes idle once it has had no commit for this many poll intervals.
 const POLLS_UNTIL_IDLE: Limit = Limit::new("pipeline-polls-until-idle", 5, 1);
 
+/// A table's workload is 1, and 1 more for each time that it reads this many bytes a second.
+const WORKLOAD_UNIT: Limit = Limit::new("pipeline-workload-unit", 256 << 10, 64);
+const MEASURED_SECONDS: u64 = 2;
+
 /// What one changefeed's tables share on a capture.
 pub(super) struct FeedTables<E: Env> {
     opener: Arc<Opener<E>>,
@@ -48,6 +53,8 @@ impl<E: Env> Tables for FeedTables<E> {
         let state = State {
             buffer: VecDeque::new(),
             buffered: 0,
+            bytes_read: 0,
+            workload: 1,
             received: start,
             appended: start,
             newest: start,
@@ -74,6 +81,9 @@ struct State<E> {
     /// Transactions that are in the redo log's queue, and not yet the sink's.
     buffer: VecDeque<TableTxn>,
     buffered: usize,
+    /// All that has ever entered the buffer.
+    bytes_read: u64,
+    workload: u32,
     /// Every transaction up to here has entered the buffer.
     received: Ts,
     /// Every transaction up to here is in the redo log or in its queue.
@@ -133,6 +143,10 @@ impl<E: Env> TablePipeline for Running<E> {
         state.send_if_modified(|state| !std::mem::replace(&mut state.stopping, true));
         let state = state.borrow();
         state.stopped.then_some(state.reached.checkpoint)
+    }
+
+    fn workload(&self) -> u32 {
+        self.table.state.borrow().workload
     }
 
     /// A failure counts until the table has got further than it was then.
@@ -205,6 +219,22 @@ impl<E: Env> Table<E> {
         }
     }
 
+    /// Keeps the workload in step with what the table reads.
+    async fn measure(&self) -> Infallible {
+        let env = self.job.env();
+        loop {
+            let before = self.state.borrow().bytes_read;
+            env.sleep(Duration::from_secs(MEASURED_SECONDS)).await;
+            self.state.send_if_modified(|state| {
+                let units = (state.bytes_read - before)
+                    / MEASURED_SECONDS
+                    / env.limit(WORKLOAD_UNIT) as u64;
+                state.workload = u32::try_from(units + 1).unwrap_or(u32::MAX);
+                false
+            });
+        }
+    }
+
     /// Replicates until the table goes idle, fails, or is told to stop. In each case it returns only
     /// once the sink will issue no more of its writes.
     async fn attempt(&self, opener: &Opener<E>, changed: Ts) -> Result<(), PipelineError> {
@@ -221,6 +251,7 @@ impl<E: Env> Table<E> {
                 Err(error) = self.deliver(writer, start) => error,
                 Err(error) = self.receive(stream.as_ref()) => error,
                 () = self.has_gone_idle(changed) => return Ok(()),
+                never = self.measure() => match never {},
             }))
         };
         let ended = self.unless_stopping(replicate).await;
@@ -233,7 +264,7 @@ impl<E: Env> Table<E> {
             state.reached = state.watermarks();
             let checkpoint = state.reached.checkpoint;
             (state.outlets, state.received, state.appended) = (None, checkpoint, checkpoint);
-            (state.buffer, state.buffered) = Default::default();
+            (state.buffer, state.buffered, state.workload) = (VecDeque::new(), 0, 1);
         });
         ended.unwrap_or(Ok(()))
     }
@@ -301,7 +332,9 @@ impl<E: Env> Table<E> {
                 redo.resolve(received).await?;
             }
             self.state.send_modify(|state| {
-                state.buffered += transactions.iter().map(size).sum::<usize>();
+                let bytes = transactions.iter().map(size).sum::<usize>();
+                state.buffered += bytes;
+                state.bytes_read += bytes as u64;
                 state.newest = transactions.last().map_or(state.newest, |txn| txn.commit_ts);
                 state.buffer.extend(transactions);
                 state.received = received;

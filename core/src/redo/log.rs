@@ -204,7 +204,7 @@ impl<E: Env> Pump<E> {
                     && self.env.planted(CANCELLED_FLUSH_SUCCEEDS) => {}
             result => result?,
         }
-        metrics::histogram!("redo_flush_seconds").record(self.env.now() - began);
+        writer.meters.flush_seconds.record(self.env.now() - began);
         self.env.probe(FLUSHED);
         for (durable, ts) in marks {
             durable.send_if_modified(|now| std::mem::replace(now, ts.max(*now)) < ts);

@@ -11,6 +11,7 @@ mod frame;
 mod leftovers;
 mod log;
 mod meta;
+mod meters;
 mod names;
 mod pages;
 mod reader;

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use crashlab_env::{Bug, Env, File, Fs, ObjectKey, Probe, Task};
 
 use super::frame::{Frames, Unsalted};
+use super::meters::Meters;
 use super::names::{check_field, uuid};
 use super::pages::PageBuffer;
 use super::{Changefeed, Event, FileName, LogKind, RedoError, RedoOptions, Storage, leftovers};
@@ -71,6 +72,7 @@ pub(super) struct Writer<E: Env> {
     open: Option<OpenFile<E>>,
     /// The length of the last log that was sealed.
     sealed_len: u64,
+    pub(super) meters: Meters,
     /// A successor must not seal a file that this writer can still write to.
     _lock: <E::Fs as Fs>::Lock,
 }
@@ -96,6 +98,7 @@ impl<E: Env> Writer<E> {
         leftovers::tidy(&env, &dir, (changefeed, kind), store.is_some()).await?;
         let (capture, changefeed) = (capture.to_owned(), changefeed.clone());
         let mut writer = Self {
+            meters: Meters::new(&changefeed),
             env,
             dir,
             capture,
@@ -175,7 +178,7 @@ impl<E: Env> Writer<E> {
         }
         assert!(open.pages.end() <= limit, "no log grows past its limit");
         self.open = Some(open);
-        metrics::counter!("redo_written_bytes_total").increment(size);
+        self.meters.bytes.increment(size);
         Ok(())
     }
 
@@ -186,7 +189,7 @@ impl<E: Env> Writer<E> {
             return if self.env.planted(ROTATE_ERROR_SWALLOWED) { Ok(()) } else { sealed };
         }
         let Some(open) = &mut self.open else { return Ok(()) };
-        sync(&self.env, open).await?;
+        sync(&self.env, &self.meters, open).await?;
         if !open.name_synced && !self.env.planted(DIR_SYNC_MISSING) {
             self.env.fs().sync_dir(&self.dir).await.doing("sync", &self.dir)?;
             open.name_synced = true;
@@ -198,7 +201,7 @@ impl<E: Env> Writer<E> {
         let Some(mut open) = self.open.take() else { return Ok(()) };
         self.sealed_len = open.pages.end();
         let (fs, len) = (self.env.fs(), self.sealed_len);
-        sync(&self.env, &mut open).await?;
+        sync(&self.env, &self.meters, &mut open).await?;
         if self.store.is_some() {
             open.file.set_len(len).await.doing("truncate", &open.path)?;
         }
@@ -233,11 +236,11 @@ impl<E: Env> Writer<E> {
     }
 }
 
-async fn sync<E: Env>(env: &E, open: &mut OpenFile<E>) -> Result<(), FileError> {
+async fn sync<E: Env>(env: &E, meters: &Meters, open: &mut OpenFile<E>) -> Result<(), FileError> {
     if std::mem::take(&mut open.unsynced) {
         let (began, (offset, data)) = (env.now(), open.pages.drain());
         open.file.write_and_sync(offset, data).await.doing("write", &open.path)?;
-        metrics::histogram!("redo_fsync_seconds").record(env.now() - began);
+        meters.fsync_seconds.record(env.now() - began);
     }
     Ok(())
 }

@@ -104,7 +104,7 @@ impl Scheduler {
         let mut pass = balance::Pass::new(state, job.checkpoint, &mut patches);
         let unplaced = pass.remove_surplus(&holders, &demand.tables);
         self.targets.retain(|table, _| demand.tables.contains(table));
-        pass.place(&unplaced, &mut self.targets);
+        pass.place(&unplaced, &mut self.targets, self.rebalancing);
         if self.rebalance || self.captures_seen != state.captures {
             self.captures_seen.clone_from(&state.captures);
             let before = pass.taken();

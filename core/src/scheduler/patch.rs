@@ -32,6 +32,8 @@ pub enum Patch {
     Advance(CaptureId, TableId, Operation, Operation),
     /// A capture reports its tables' watermarks, or that it runs none.
     Report(CaptureId, Option<Watermarks>),
+    /// A capture reports the workload of a table. It reports 1 for a table that it no longer runs.
+    Workload(CaptureId, TableId, u32),
 }
 
 impl FeedState {
@@ -90,7 +92,19 @@ impl FeedState {
                 _ = self.positions.insert(capture, marks)
             }
             Patch::Report(capture, None) => _ = self.positions.remove(&capture),
+            Patch::Workload(capture, table, workload) if self.captures.contains(&capture) => {
+                let tables = Arc::make_mut(self.workloads.entry(capture).or_default());
+                if workload == 1 {
+                    tables.remove(&table);
+                } else {
+                    tables.insert(table, workload);
+                }
+                if tables.is_empty() {
+                    self.workloads.remove(&capture);
+                }
+            }
             Patch::Add(..)
+            | Patch::Workload(..)
             | Patch::Clean(..)
             | Patch::Finish
             | Patch::Expire

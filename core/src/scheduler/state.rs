@@ -115,8 +115,8 @@ impl TaskStatus {
     }
 }
 
-/// One changefeed's keys, with the captures that are alive. A capture's status, position and error
-/// are under its lease, so they vanish together with it.
+/// One changefeed's keys, with the captures that are alive. A capture's status, position,
+/// workloads and error are under its lease, so they vanish together with it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct FeedState {
@@ -130,6 +130,14 @@ pub struct FeedState {
     pub statuses: BTreeMap<CaptureId, Arc<TaskStatus>>,
     /// The watermarks of each capture that runs a table.
     pub positions: BTreeMap<CaptureId, Watermarks>,
+    /// The workloads that each capture reports for its tables. A table that is not listed has 1.
+    pub workloads: BTreeMap<CaptureId, Arc<BTreeMap<TableId, u32>>>,
     /// What keeps each capture from writing to the changefeed's sink or redo log. It keeps trying.
     pub errors: BTreeMap<CaptureId, String>,
+}
+
+impl FeedState {
+    pub(crate) fn workload(&self, capture: CaptureId, table: TableId) -> u32 {
+        self.workloads.get(&capture).and_then(|tables| tables.get(&table)).copied().unwrap_or(1)
+    }
 }

@@ -72,6 +72,24 @@ fn a_move_reaches_its_target_and_bad_ones_are_dropped() {
     assert_eq!(Vec::from_iter(state.statuses[&CaptureId(1)].held()), [0, 2, 3].map(TableId));
 }
 
+#[test]
+fn a_new_table_goes_to_the_least_total_workload_and_a_rebalance_counts_tables() {
+    let ((mut state, mut demand), mut scheduler) = (running(&[2, 3]), Scheduler::default());
+    let counts = |state: &FeedState| {
+        Vec::from_iter(state.statuses.values().map(|status| status.tables.len()))
+    };
+    state.apply(Patch::Workload(CaptureId(0), TableId(0), 9), SOUND);
+    settle(&mut scheduler, &mut state, &demand);
+    demand.tables.extend([5, 6, 7].map(TableId));
+    settle(&mut scheduler, &mut state, &demand);
+    assert_eq!(counts(&state), [2, 6]);
+    scheduler.request_rebalance();
+    settle(&mut scheduler, &mut state, &demand);
+    assert_eq!(counts(&state), [4, 4]);
+    state.apply(Patch::Workload(CaptureId(0), TableId(0), 1), SOUND);
+    assert!(state.workloads.is_empty());
+}
+
 proptest! {
     #![proptest_config(crate::seeded_cases())]
 

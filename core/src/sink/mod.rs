@@ -15,6 +15,7 @@ mod defragmenter;
 mod format;
 mod index;
 mod layout;
+mod meters;
 mod options;
 mod owner;
 mod pipeline;

@@ -12,9 +12,10 @@ use tokio::sync::{Mutex as Turn, OwnedSemaphorePermit, Semaphore, mpsc, oneshot}
 
 use super::defragmenter::{DEFRAGMENTER_BYPASSED, Defragmenter, HELD_BACK, worker_of};
 use super::layout::Directory;
+use super::meters::Meters;
 use super::table::{Receipt, TableControl, TableWriter};
 use super::{SinkError, SinkOptions, format, worker};
-use crate::change::{TableSchema, TableTxn};
+use crate::change::{TableSchema, TableTxn, row_size};
 use crate::store::Patient;
 use crate::task::Stopped;
 use crate::{TableId, Ts};
@@ -105,7 +106,18 @@ impl<E: Env> Sink<E> {
         store: Arc<dyn ObjectStore>,
         options: SinkOptions,
     ) -> Result<Self, SinkError> {
+        Self::start_for(None, env, store, options)
+    }
+
+    /// The same, with metrics that carry the name of a changefeed.
+    pub fn start_for(
+        changefeed: Option<&str>,
+        env: E,
+        store: Arc<dyn ObjectStore>,
+        options: SinkOptions,
+    ) -> Result<Self, SinkError> {
         options.validate()?;
+        let meters = Arc::new(Meters::new(changefeed));
         let (store, options) =
             (Patient::new(env.clone(), store, options.patience), Arc::new(options));
         let depth = env.limit(QUEUE_DEPTH);
@@ -118,6 +130,7 @@ impl<E: Env> Sink<E> {
             jobs.push(env.spawn(encode(
                 env.clone(),
                 options.clone(),
+                meters.clone(),
                 admitted.clone(),
                 encoded.clone(),
             )));
@@ -135,6 +148,7 @@ impl<E: Env> Sink<E> {
                 env.clone(),
                 options.clone(),
                 store.clone(),
+                meters.clone(),
                 queued,
             )));
             workers.push(input);
@@ -203,6 +217,7 @@ async fn first_error(jobs: &mut Vec<Job>) -> SinkError {
 async fn encode<E: Env>(
     env: E,
     options: Arc<SinkOptions>,
+    meters: Arc<Meters>,
     input: Arc<Turn<mpsc::Receiver<Admitted>>>,
     output: mpsc::Sender<(u64, Encoded)>,
 ) -> Result<(), SinkError> {
@@ -216,6 +231,9 @@ async fn encode<E: Env>(
         }
         let now = env.wall_clock().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         let data = format::encode(&txn, &options, now.as_millis() as u64);
+        for change in &txn.rows {
+            meters.row_bytes.record(change.rows().map(row_size).sum::<usize>() as f64);
+        }
         let (directory, rows) = (Directory::of(&txn, &options), txn.rows.len());
         let TableTxn { table, schema, .. } = { txn };
         // It is still to be copied into its file.

@@ -11,6 +11,7 @@ use tokio::sync::mpsc;
 
 use super::index::Index;
 use super::layout::file_name;
+use super::meters::Meters;
 use super::pipeline::Encoded;
 use super::{SinkError, SinkOptions, schema_file};
 use crate::TableId;
@@ -94,13 +95,14 @@ pub(super) async fn upload<E: Env>(
     env: E,
     options: Arc<SinkOptions>,
     store: Patient<E>,
+    meters: Arc<Meters>,
     mut flushes: mpsc::Receiver<Vec<Batch>>,
 ) -> Result<(), SinkError> {
     let store =
         if env.planted(UPLOAD_HAS_NO_DEADLINE) { store.within(Duration::MAX) } else { store };
     while let Some(batches) = flushes.recv().await {
         for batch in batches {
-            write_file(&env, &options, Objects(&store), batch).await?;
+            write_file(&env, &options, Objects(&store), &meters, batch).await?;
         }
     }
     Ok(())
@@ -111,6 +113,7 @@ async fn write_file(
     env: &impl Env,
     options: &SinkOptions,
     store: Objects<'_>,
+    meters: &Meters,
     batch: Batch,
 ) -> Result<(), SinkError> {
     let began = env.now();
@@ -157,10 +160,10 @@ async fn write_file(
     let index = index.raise(store, (&directory, number), options).await?;
     *assignment.cursor.lock() = Some((directory, index));
 
-    metrics::counter!("sink_written_rows_total").increment(rows as u64);
-    metrics::counter!("sink_written_bytes_total").increment(data.len() as u64);
-    metrics::counter!("sink_written_files_total").increment(1);
-    metrics::histogram!("sink_flush_seconds").record(env.now() - began);
+    meters.rows.increment(rows as u64);
+    meters.bytes.increment(data.len() as u64);
+    meters.files.increment(1);
+    meters.flush_seconds.record(env.now() - began);
     drop(data);
     batch.transactions.into_iter().for_each(|encoded| encoded.receipt.sign());
     Ok(())

@@ -138,3 +138,11 @@ pub fn check_confirmed(
         Err(Invariant::CONVERGES.broken(format!("a confirmation has not moved its slot; {detail}")))
     })
 }
+
+/// A new table has gone to `holder`, whose tables must have had the least total workload.
+pub fn check_placement(holder: &str, totals: &BTreeMap<&str, u32>) -> Verdict {
+    let message = format_args!(
+        "a new table went to a busier capture; {holder} has it, and the workloads were {totals:?}"
+    );
+    require(totals.get(holder) == totals.values().min(), Invariant::CONVERGES, message)
+}

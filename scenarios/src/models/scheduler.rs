@@ -27,10 +27,12 @@ pub struct SchedulerModel {
     pub writes: u64,
     /// The nodes whose next table will fail.
     pub failing: BTreeSet<u8>,
+    /// Whether the tables' workloads differ.
+    uneven: bool,
 }
 
 impl SchedulerModel {
-    pub fn new(tables: u8) -> Self {
+    pub fn new(tables: u8, uneven: bool) -> Self {
         let catalogs = [(Ts(0), (1..=tables).map(|table| TableId(table.into())).collect())].into();
         let (rows, downstreams, failing) = Default::default();
         Self {
@@ -41,7 +43,12 @@ impl SchedulerModel {
             pipelines_started: 0,
             writes: 0,
             failing,
+            uneven,
         }
+    }
+
+    pub fn workload(&self, table: TableId) -> u32 {
+        if self.uneven { [1, 7, 1, 2, 30][table.0 as usize % 5] } else { 1 }
     }
 
     pub fn catalog(&self, ts: Ts) -> Catalog {

@@ -93,6 +93,23 @@ pub enum Start {
     After(Ts),
 }
 
+/// Names one task of a parallel reader whose tasks stand alone, perhaps each in its own process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ReaderTask {
+    /// It reads the table's data node at this position, in the order of their ids, counted from 0.
+    pub id: usize,
+    /// How many tasks there are.
+    pub count: usize,
+}
+
+impl ReaderTask {
+    /// Task `id` of `count`.
+    pub fn new(id: usize, count: usize) -> Self {
+        Self { id, count }
+    }
+}
+
 /// A bounded queue of a table's records, and the tasks that fill it. Dropping it stops them.
 /// Delivery is at least once.
 pub struct Reader<E: Env> {
@@ -116,6 +133,46 @@ impl<E: Env> Reader<E> {
         table: TableId,
         start: Start,
         options: ReaderOptions,
+    ) -> Result<Self, SourceError> {
+        Self::start_share(source, table, start, options, None).await
+    }
+
+    /// Starts one task of a parallel reader on its own: it reads one data node into its own queue,
+    /// and commits only that node's position. It can be stopped and started without the others. A
+    /// surplus task, which has no data node, gives `None` and changes no slot.
+    ///
+    /// `options.mode` is not used, and `options.redistribution` must be on. After
+    /// [`Redistributed`](SourceError::Redistributed) start every task again, the surplus ones too.
+    pub async fn start_task(
+        source: Source<E>,
+        table: TableId,
+        task: ReaderTask,
+        start: Start,
+        options: ReaderOptions,
+    ) -> Result<Option<Self>, SourceError> {
+        let ReaderTask { id, count } = task;
+        if id >= count {
+            return Err(SourceError::Refused(format!(
+                "there is no task {id} among {count}, counted from 0"
+            )));
+        } else if !options.redistribution {
+            // The cluster's nodes can change unnoticed, and then two tasks could read the same one.
+            return Err(SourceError::Refused(
+                "a task that stands alone needs redistribution on".to_owned(),
+            ));
+        }
+        let options = ReaderOptions { mode: Mode::Parallel(count), ..options };
+        let reader = Self::start_share(source, table, start, options, Some(id)).await?;
+        Ok(Some(reader).filter(|reader| !reader.delivered.is_empty()))
+    }
+
+    /// Starts the task with the id in `only`, or else every task.
+    async fn start_share(
+        source: Source<E>,
+        table: TableId,
+        start: Start,
+        options: ReaderOptions,
+        only: Option<usize>,
     ) -> Result<Self, SourceError> {
         let (env, refused) = (source.env().clone(), SourceError::Refused);
         if !(1..=QUEUE_DEPTH_MAX).contains(&options.queue_depth) {
@@ -157,15 +214,12 @@ impl<E: Env> Reader<E> {
                 return Err(SourceError::TooFewTasks { tasks, nodes: nodes.len() });
             }
             Mode::Parallel(tasks) => {
-                if tasks > nodes.len() {
-                    tracing::warn!(
-                        "tasks {} to {} have no data node, and stop",
-                        nodes.len(),
-                        tasks - 1
-                    );
+                let ids = only.map_or(0..tasks, |id| id..id + 1);
+                if ids.end > nodes.len() {
+                    tracing::warn!("tasks from {} on have no data node, and stop", nodes.len());
                     env.probe(SURPLUS_TASK);
                 }
-                cursors.take(tasks).map(|cursor| [cursor].into()).collect()
+                cursors.take(ids.end).skip(ids.start).map(|cursor| [cursor].into()).collect()
             }
         };
         let delivered = shares.iter().flatten().map(|(node, ts)| (*node, *ts)).collect();
@@ -194,7 +248,14 @@ impl<E: Env> Reader<E> {
         &self.delivered
     }
 
-    /// Every record of the table up to here has been delivered.
+    /// All the data nodes that are read, by this reader or by the other tasks that stand alone.
+    pub fn nodes(&self) -> &[NodeId] {
+        &self.plan.nodes
+    }
+
+    /// Every record of the table up to here has been delivered. A task that stands alone speaks only
+    /// for its own node: the table is complete up to the lowest position on all its
+    /// [`nodes`](Self::nodes).
     pub fn complete(&self) -> Ts {
         self.delivered.values().copied().min().unwrap_or_default()
     }

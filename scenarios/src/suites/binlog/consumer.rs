@@ -1,7 +1,7 @@
 //! A consumer's process. It reads one table through a slot, makes the records durable some batches
-//! at a time, and then confirms them.
+//! at a time, and then confirms them. A consumer whose tasks stand alone is one process for each.
 
-use crashlab_core::binlog::{Mode, Reader, ReaderOptions, SlotName, Source, Start};
+use crashlab_core::binlog::{Mode, Reader, ReaderOptions, ReaderTask, SlotName, Source, Start};
 
 use super::plan::Settings;
 use super::{State, Subscription, consumer_name};
@@ -12,10 +12,20 @@ use crate::monitors::{observe_batch, observe_slots};
 use crate::prelude::*;
 
 const QUEUE_DELAY: Duration = Duration::from_secs(1);
+/// A surplus task stops, and is started again after this long in case its table has gained a node.
+const SURPLUS_RESTART_DELAY: Duration = Duration::from_millis(300);
+
+/// Why reading ended without an error.
+enum Ended {
+    Violation(Violation),
+    Surplus,
+}
 
 #[derive(Clone)]
 pub struct ConsumerProcess {
     pub number: u8,
+    /// Its id, if it is a task that stands alone. Task 0 also registers and drops the slots.
+    pub task: Option<u8>,
     pub settings: Settings,
     pub meta: SimMeta,
     pub source: RealSource,
@@ -26,6 +36,7 @@ impl ConsumerProcess {
     pub async fn run_process(self, env: SimEnv) -> Verdict {
         let (source, mut options) =
             (self.source.client_on(&self.meta, &env), self.settings.reader());
+        options.redistribution |= self.task.is_some();
         let current =
             |state: &State| state.subscriptions.get(&self.number).filter(|w| !w.suspended).cloned();
         loop {
@@ -37,7 +48,11 @@ impl ConsumerProcess {
             };
             let subject = self.source.model.lock().subject(wanted.table);
             let error = match ended {
-                Ok(violation) => return Err(about(subject)(violation)),
+                Ok(Ended::Violation(violation)) => return Err(about(subject)(violation)),
+                Ok(Ended::Surplus) => {
+                    env.sleep(SURPLUS_RESTART_DELAY).await;
+                    continue;
+                }
                 Err(error) => error,
             };
             env.world().note_about(&subject, format_args!("the reader fails: {error}"));
@@ -84,7 +99,8 @@ impl ConsumerProcess {
                     if self.source.model.lock().slots.contains_key(&wanted.slot) => {}
                 Err(error) => return Err(error),
             }
-            self.shared.lock().downstreams.entry(wanted.slot.clone()).or_default();
+            self.shared
+                .update(|state| _ = state.downstreams.entry(wanted.slot.clone()).or_default());
         }
         Ok(())
     }
@@ -96,8 +112,14 @@ impl ConsumerProcess {
         source: &Source<SimEnv>,
         wanted: &Subscription,
         options: &ReaderOptions,
-    ) -> Result<Violation, SourceError> {
-        self.subscribe(source, wanted).await?;
+    ) -> Result<Ended, SourceError> {
+        if self.task.is_none_or(|task| task == 0) {
+            self.subscribe(source, wanted).await?;
+        } else {
+            self.shared
+                .until(|state| state.downstreams.contains_key(&wanted.slot).then_some(()))
+                .await;
+        }
         let (table, settings) = (wanted.table, &self.settings);
         let stored = self.shared.lock().downstreams.get(&wanted.slot).map(|d| d.positions.clone());
         let positions = stored.filter(|_| settings.specified).unwrap_or_default();
@@ -109,7 +131,15 @@ impl ConsumerProcess {
             model.nodes.keys().map(|node| (*node, start(node).unwrap_or_default())).collect()
         };
         let start = Start::Slot(SlotName::new(&wanted.slot)?, positions);
-        let mut reader = Reader::start(source.clone(), table, start, options.clone()).await?;
+        let (source, own_options) = (source.clone(), options.clone());
+        let started = match self.task {
+            Some(id) => {
+                let task = ReaderTask::new(id.into(), usize::from(settings.further_tasks()) + 1);
+                Reader::start_task(source, table, task, start, own_options).await?
+            }
+            None => Some(Reader::start(source, table, start, own_options).await?),
+        };
+        let Some(mut reader) = started else { return Ok(Ended::Surplus) };
         let nodes: Vec<u64> = reader.positions().keys().map(|node| node.0).collect();
         let note = format!("a reader of table {table} starts on data nodes {nodes:?}");
         env.world().note_about(self.source.model.lock().subject(table), note);
@@ -121,7 +151,7 @@ impl ConsumerProcess {
                 let model = &mut self.source.model.lock();
                 match observe_batch(model, table, after, !options.columns.is_empty(), batch) {
                     Ok(changes) => volatile.extend(changes),
-                    Err(violation) => return Ok(violation),
+                    Err(violation) => return Ok(Ended::Violation(violation)),
                 }
             }
             if !volatile.is_empty() {
@@ -135,11 +165,15 @@ impl ConsumerProcess {
                     let stored = downstream.positions.entry(*node).or_default();
                     *stored = (*stored).max(*ts);
                 }
-                downstream.complete = downstream.complete.max(reader.complete());
+                let stored = |node| downstream.positions.get(node).copied().unwrap_or_default();
+                let of_all_tasks =
+                    reader.nodes().iter().map(stored).min().filter(|_| self.task.is_some());
+                let complete = reader.complete().min(of_all_tasks.unwrap_or(Ts::MAX));
+                downstream.complete = downstream.complete.max(complete);
                 let series = format_args!("consumer-{} complete", self.number);
                 env.world().publish(series, model.ordinal(downstream.complete));
                 if let Err(violation) = observe_slots(&model, &state.downstreams) {
-                    return Ok(violation);
+                    return Ok(Ended::Violation(violation));
                 }
             }
             reader.confirm(reader.positions()).await?;
@@ -147,7 +181,7 @@ impl ConsumerProcess {
             if let Err(violation) =
                 converges::check_confirmed(&model, &wanted.slot, reader.positions())
             {
-                return Ok(violation);
+                return Ok(Ended::Violation(violation));
             }
         }
     }

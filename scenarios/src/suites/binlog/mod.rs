@@ -105,6 +105,10 @@ fn consumer_name(consumer: u8) -> String {
     format!("consumer-{consumer}")
 }
 
+fn task_name(task: u8) -> String {
+    format!("{}-task-{task}", consumer_name(1))
+}
+
 pub struct Binlog;
 
 impl Scenario for Binlog {
@@ -138,8 +142,9 @@ impl Scenario for Binlog {
         let faults =
             [&[FaultKind::Kill, FaultKind::PowerLoss], FaultKind::NETWORK, FaultKind::TIME]
                 .concat();
-        let consumers =
-            (1..=CONSUMERS).map(|consumer| Target::new(consumer_name(consumer), &faults));
+        let names =
+            (1..=CONSUMERS).map(consumer_name).chain((1..=settings.further_tasks()).map(task_name));
+        let consumers = names.map(|name| Target::new(name, &faults));
         source::targets(settings.topology()).chain(consumers).collect()
     }
 
@@ -151,10 +156,17 @@ impl Scenario for Binlog {
             let shared = shared.clone();
             move |model| observe_slots(model, &shared.lock().downstreams)
         });
-        for number in 1..=CONSUMERS {
+        let host = |name: String, number, task| {
             let (settings, source, shared) = (settings.clone(), source.clone(), shared.clone());
-            let process = ConsumerProcess { number, settings, meta: meta.clone(), source, shared };
-            world.node(&consumer_name(number)).host(move |env| process.clone().run_process(env));
+            let process =
+                ConsumerProcess { number, task, settings, meta: meta.clone(), source, shared };
+            world.node(&name).host(move |env| process.clone().run_process(env));
+        };
+        for number in 1..=CONSUMERS {
+            host(consumer_name(number), number, (settings.standalone && number == 1).then_some(0));
+        }
+        for task in 1..=settings.further_tasks() {
+            host(task_name(task), 1, Some(task));
         }
 
         watch_progress(&world, &settings, &source, &shared);

@@ -31,6 +31,8 @@ settings! {
     parallel: bool = false => any::<bool>(),
     /// The tasks of a parallel reader, or the workers of a coordinated one.
     tasks: u8 = 3 => 1..=4_u8,
+    /// Consumer 1 is as many processes as there can be data nodes, each one task that stands alone.
+    standalone: bool = false => one_in(4),
     /// Reads only `v` and `id`, in that order, and no before images.
     selective: bool = false => any::<bool>(),
     redistribution: bool = true => one_of(&[true, true, true, false]),
@@ -72,6 +74,11 @@ impl Settings {
             deadline_s,
             ..usual
         }
+    }
+
+    /// How many tasks of consumer 1 have a node of their own, beside task 0.
+    pub fn further_tasks(&self) -> u8 {
+        if self.standalone { DATA_NODES_MAX - 1 } else { 0 }
     }
 
     pub fn reader(&self) -> ReaderOptions {

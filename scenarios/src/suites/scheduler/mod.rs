@@ -1,6 +1,7 @@
 //! The `scheduler` scenario: up to five real captures share two changefeeds through the meta store.
 //! The tables' pipelines, the source and the downstream are mocks.
 
+mod placement;
 pub(super) mod plan;
 mod tables;
 
@@ -79,7 +80,7 @@ impl Scenario for Scheduler {
     async fn run(world: World, settings: Settings, workload: Workload<Op>) -> Verdict {
         let (meta, model) = (
             SimMeta::new(&world, "meta").with_txn_ops_max(settings.txn_ops_max.into()),
-            Arc::new(Mutex::new(SchedulerModel::new(settings.tables))),
+            Arc::new(Mutex::new(SchedulerModel::new(settings.tables, settings.uneven))),
         );
         let (observed, monitor) = (model.clone(), Mutex::new(ScheduleMonitor::default()));
         watch_meta(&meta, move |change| {
@@ -130,6 +131,7 @@ impl Scenario for Scheduler {
             world.wait_until(LOOK_EVERY, look).await;
         }
         move_a_table(&world, &cluster, &meta, tables.first().copied()).await?;
+        placement::add_a_table(&world, &meta, &model).await?;
         // A capture can still lose its lease to a call that has hung.
         let before = meta.inspect(MetaState::revision);
         let status = cluster.operator.admin.status().await.map_err(unexplained)?;

@@ -18,6 +18,8 @@ settings! {
     tables: u8 = 2 => one_of(&[1, 3, 3, 8, 24]),
     /// The longest that a row takes to be written downstream.
     write_ms: u16 = 20 => one_of(&[1, 20, 300]),
+    /// The tables' workloads differ. Otherwise each is 1.
+    uneven: bool = false => any::<bool>(),
     /// The captures have their default options, and not the next two.
     shipped: bool = false => swarm::shipped(),
     /// The cluster has another name than the default.

@@ -185,6 +185,10 @@ impl TablePipeline for MockPipeline {
         Ok(Watermarks { checkpoint: self.checkpoint(), resolved: model.now })
     }
 
+    fn workload(&self) -> u32 {
+        self.writer.driver.model.lock().workload(self.writer.table)
+    }
+
     fn stop(&mut self) -> Option<Ts> {
         let now = self.checkpoint();
         Some(*self.frozen.get_or_insert(now)).filter(|_| self.writer.queue.lock().is_empty())

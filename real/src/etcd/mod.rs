@@ -1,6 +1,9 @@
 //! The meta store, on etcd 3.4 or later.
 
+mod members;
+
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -10,14 +13,19 @@ use crashlab_env::meta_store::{
     Write,
 };
 use etcd_client::{
-    Client, CompareOp, ConnectOptions, EventType, GetOptions, KeyValue, PutOptions, ResponseHeader,
-    TxnOp, WatchOptions, WatchStream,
+    CompareOp, ConnectOptions, EventType, GetOptions, KeyValue, PutOptions, ResponseHeader, TxnOp,
+    WatchOptions, WatchStream,
 };
 use tonic::Code;
 
+use members::{Answer, Members, Repeat};
+
 /// A client of an etcd cluster, without TLS. It does not compact the history, so the server should.
+///
+/// A call goes on to the next endpoint when a member is down, hangs or has no leader. So only a
+/// transaction that is under way when its member or the leader dies can end with an unknown outcome.
 #[derive(Clone)]
-pub struct Etcd(Client);
+pub struct Etcd(Arc<Members>);
 
 impl fmt::Debug for Etcd {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -76,70 +84,112 @@ impl Etcd {
         if let Some((user, password)) = login {
             options = options.with_user(user, password).with_auto_token_refresh(true);
         }
-        Client::connect(endpoints, Some(options)).await.map(Self).map_err(failure)
+        let etcd = Self(Arc::new(Members::new(endpoints, options)?));
+        // This checks the endpoint and the login. Without a login it sends nothing.
+        etcd.repeatable(|_| async { Ok(()) }).await.map(|()| etcd)
     }
+
+    async fn repeatable<T, F>(
+        &self,
+        call: impl Fn(etcd_client::Client) -> F,
+    ) -> Result<T, MetaError>
+    where
+        F: Future<Output = Result<T, etcd_client::Error>>,
+    {
+        Ok(self.0.call(Repeat::Freely, call).await?.value)
+    }
+}
+
+/// Whether a transaction's own effect makes its compares fail, so that it lands at most once however
+/// often it is sent.
+fn lands_at_most_once(Txn { compares, writes }: &Txn) -> bool {
+    let is_put =
+        |key| writes.iter().any(|write| matches!(write, Write::Put(put, ..) if put == key));
+    compares.iter().any(|compare| matches!(compare, Compare::Modified(key, _) if is_put(key)))
+}
+
+fn translate(Txn { compares, writes }: Txn) -> Result<etcd_client::Txn, MetaError> {
+    let unknown = || MetaError::Refused("this client does not know the operation".to_owned());
+    let compares = compares.into_iter().map(|compare| match compare {
+        Compare::Modified(key, at) => {
+            Ok(etcd_client::Compare::mod_revision(key, CompareOp::Equal, at.0 as i64))
+        }
+        Compare::Exists(key) => {
+            Ok(etcd_client::Compare::create_revision(key, CompareOp::Greater, 0))
+        }
+        _ => Err(unknown()),
+    });
+    let writes = writes.into_iter().map(|write| match write {
+        Write::Put(key, value, lease) => Ok(TxnOp::put(
+            key,
+            value,
+            lease.map(|lease| PutOptions::new().with_lease(lease.0 as i64)),
+        )),
+        Write::Delete(key) => Ok(TxnOp::delete(key, None)),
+        _ => Err(unknown()),
+    });
+    Ok(etcd_client::Txn::new()
+        .when(compares.collect::<Result<Vec<_>, _>>()?)
+        .and_then(writes.collect::<Result<Vec<_>, _>>()?))
 }
 
 #[async_trait]
 impl MetaStore for Etcd {
     async fn list(&self, prefix: &str) -> Result<Changes, MetaError> {
-        let mut client = self.0.kv_client().max_decoding_message_size(usize::MAX);
-        let found =
-            client.get(prefix, Some(GetOptions::new().with_prefix())).await.map_err(failure)?;
+        let found = self.repeatable(|client| async move {
+            let mut client = client.kv_client().max_decoding_message_size(usize::MAX);
+            client.get(prefix, Some(GetOptions::new().with_prefix())).await
+        });
+        let found = found.await?;
         let keys = found.kvs().iter().filter_map(|pair| entry(pair, true)).collect();
         Ok(Changes { revision: revision(found.header())?, keys })
     }
 
-    async fn commit(&self, Txn { compares, writes }: Txn) -> Result<Revision, MetaError> {
-        let unknown = || MetaError::Refused("this client does not know the operation".to_owned());
-        let compares = compares.into_iter().map(|compare| match compare {
-            Compare::Modified(key, at) => {
-                Ok(etcd_client::Compare::mod_revision(key, CompareOp::Equal, at.0 as i64))
-            }
-            Compare::Exists(key) => {
-                Ok(etcd_client::Compare::create_revision(key, CompareOp::Greater, 0))
-            }
-            _ => Err(unknown()),
-        });
-        let writes = writes.into_iter().map(|write| match write {
-            Write::Put(key, value, lease) => Ok(TxnOp::put(
-                key,
-                value,
-                lease.map(|lease| PutOptions::new().with_lease(lease.0 as i64)),
+    async fn commit(&self, txn: Txn) -> Result<Revision, MetaError> {
+        let repeat = if lands_at_most_once(&txn) { Repeat::Freely } else { Repeat::OnlyIfRejected };
+        let txn = &translate(txn)?;
+        let send = |mut client: etcd_client::Client| async move { client.txn(txn.clone()).await };
+        let Answer { value: done, follows_unknown_try } = self.0.call(repeat, send).await?;
+        match done.succeeded() {
+            true => revision(done.header()),
+            false if follows_unknown_try => Err(MetaError::Unavailable(
+                "a member did not answer, and the transaction may have been committed".to_owned(),
             )),
-            Write::Delete(key) => Ok(TxnOp::delete(key, None)),
-            _ => Err(unknown()),
-        });
-        let txn = etcd_client::Txn::new()
-            .when(compares.collect::<Result<Vec<_>, _>>()?)
-            .and_then(writes.collect::<Result<Vec<_>, _>>()?);
-        let done = self.0.kv_client().txn(txn).await.map_err(failure)?;
-        if done.succeeded() { revision(done.header()) } else { Err(MetaError::CompareFailed) }
+            false => Err(MetaError::CompareFailed),
+        }
     }
 
     async fn watch(&self, prefix: &str, after: Revision) -> Result<Box<dyn Watch>, MetaError> {
-        // From `after` itself: a watch that starts at the compacted revision misses its deletions,
-        // and this way that one is cancelled instead.
-        let options = WatchOptions::new().with_prefix().with_start_revision(after.0.max(1) as i64);
-        let mut client = self.0.watch_client().max_decoding_message_size(usize::MAX);
-        Ok(Box::new(Watcher {
-            stream: client.watch(prefix, Some(options)).await.map_err(failure)?,
-            after,
-        }))
+        let stream = self.repeatable(|client| async move {
+            // From `after` itself: a watch that starts at the compacted revision misses its
+            // deletions, and this way that one is cancelled instead.
+            let start = after.0.max(1) as i64;
+            let options = WatchOptions::new().with_prefix().with_start_revision(start);
+            let mut client = client.watch_client().max_decoding_message_size(usize::MAX);
+            client.watch(prefix, Some(options)).await
+        });
+        Ok(Box::new(Watcher { stream: stream.await?, after }))
     }
 
     async fn grant(&self, ttl: Duration) -> Result<LeaseId, MetaError> {
         let seconds = ttl.max(LEASE_TTL_MIN).as_secs_f64().ceil() as i64;
-        Ok(LeaseId(self.0.lease_client().grant(seconds, None).await.map_err(failure)?.id() as u64))
+        // A lease from an earlier try has no keys, and expires.
+        let granted =
+            self.repeatable(|mut client| async move { client.lease_grant(seconds, None).await });
+        Ok(LeaseId(granted.await?.id() as u64))
     }
 
-    async fn keep_alive(&self, lease: LeaseId) -> Result<(), MetaError> {
+    async fn keep_alive(&self, LeaseId(id): LeaseId) -> Result<(), MetaError> {
         // Opening the stream renews the lease once.
-        self.0.lease_client().keep_alive(lease.0 as i64).await.map(drop).map_err(failure)
+        self.repeatable(
+            |mut client| async move { client.lease_keep_alive(id as i64).await.map(drop) },
+        )
+        .await
     }
 
-    async fn revoke(&self, lease: LeaseId) -> Result<(), MetaError> {
-        self.0.lease_client().revoke(lease.0 as i64).await.map(drop).map_err(failure)
+    async fn revoke(&self, LeaseId(id): LeaseId) -> Result<(), MetaError> {
+        self.repeatable(|mut client| async move { client.lease_revoke(id as i64).await.map(drop) })
+            .await
     }
 }
 
