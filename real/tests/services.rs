@@ -51,7 +51,7 @@ async fn etcd_logs_in_again_when_its_token_is_old() {
     let mut admin = etcd_client::Client::connect(&endpoints, Some(as_root)).await.unwrap();
     admin.user_add("other", "secret", None).await.unwrap();
     let stale = admin.put("a", "", None).await.unwrap_err().to_string();
-    assert!(stale.contains("revision of auth store is old"), "{stale}");
+    assert!(stale.contains("is old"), "{stale}");
     store.commit(put()).await.unwrap();
 
     let refusal = Etcd::connect(&endpoints, login("wrong")).await.unwrap_err();

@@ -20,6 +20,10 @@ const PATIENCE: Duration = Duration::from_secs(8);
 /// had a try, so that a slow cluster is still served.
 const FIRST_WAIT: Duration = Duration::from_secs(1);
 const PAUSE_BETWEEN_ROUNDS: Duration = Duration::from_millis(100);
+/// What etcd says of a token that has expired or that predates a change to its users. Version 3.4 uses
+/// the last wording. Later ones use the second, with the code of a permanent error.
+const STALE_TOKEN: [&str; 3] =
+    ["invalid auth token", "revision of auth store is old", "revision in header is old"];
 
 /// What may be done after a try whose outcome is unknown.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -65,12 +69,10 @@ impl From<Error> for Failure {
         let Error::GRpcStatus(status) = &error else { return Self::of(super::failure(error)) };
         let mut causes = std::iter::successors(status.source(), |cause| (*cause).source());
         let unavailable = || MetaError::Unavailable(status.message().to_owned());
-        // etcd gives the first of these the code of a permanent error.
-        let needs_login = ["revision of auth store is old", "invalid auth token"]
-            .map(|text| status.message().contains(text));
+        let needs_login = STALE_TOKEN.iter().any(|text| status.message().contains(text));
         if causes.any(|cause| cause.is::<tonic::ConnectError>()) {
             Self::Unreachable(unavailable())
-        } else if needs_login.contains(&true)
+        } else if needs_login
             || status.code() == Code::Unavailable && status.message().ends_with("no leader")
         {
             Self::Rejected(unavailable())
