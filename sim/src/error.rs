@@ -26,6 +26,11 @@ or unset RUSTFLAGS and put this in .cargo/config.toml:
     Plan(String),
     #[error("{0}")]
     Usage(String),
+    /// A recorded program does something that would make a pass mean nothing.
+    #[error("{0}")]
+    CannotTell(String),
+    #[error("it was interrupted")]
+    Interrupted,
     #[error("cannot {action} {}: {source}", path.display())]
     Io { action: &'static str, path: PathBuf, source: io::Error },
 }

@@ -6,10 +6,11 @@
 //! scenarios gets the whole command line and its `cargo test` entries. A [`Script`] runs one
 //! sequence of events that is written by hand.
 //!
-//! Blocking code needs none of that: the [`explorer`] crashes it at every disk call.
+//! Blocking code needs none of that: the [`explorer`] crashes it at every disk call. Code that uses
+//! `std::fs`, and that you would rather not change, is recorded by [`exec`].
 //!
 //! Running a simulation needs `--cfg madsim --cfg tokio_unstable`. Without them this crate still
-//! builds, [`disk`] and [`explorer`] work, and a simulation fails at once with the line to set.
+//! builds, [`disk`], [`explorer`] and [`exec`] work, and a simulation fails at once with the line to set.
 
 // Each module imports only those that are listed before it.
 mod error;
@@ -35,8 +36,8 @@ mod report;
 
 mod entry;
 
-pub use entry::explorer;
 pub use entry::script::Script;
+pub use entry::{exec, explorer};
 use error::Error;
 pub use plan::{About, FaultKind, Target};
 pub use trial::{Scenario, Suite};

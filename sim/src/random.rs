@@ -14,6 +14,11 @@ pub(crate) const fn mix(a: u64, b: u64) -> u64 {
     x ^ (x >> 31)
 }
 
+/// A seed that differs from run to run. It is short enough to type, and exact in any JSON reader.
+pub(crate) fn random_seed() -> u64 {
+    std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0) >> 24
+}
+
 /// The seed of the stream called `name` under `seed`.
 pub(crate) fn derive(seed: u64, name: &str) -> u64 {
     mix(seed, xxh3_64(name.as_bytes()))

@@ -2,6 +2,7 @@
 //! the file is lost. The exploration knows nothing of it.
 
 mod exploration;
+mod key_value;
 
 use std::io::Error as BackendError;
 
@@ -18,4 +19,12 @@ fn the_lost_length_is_found() {
     // The adapter made the call, and the cause names the engine's line that asked for it.
     let engine_line = finding.cause.split("(through ").next().unwrap();
     assert!(engine_line.contains("redb-4.1.0/src/"), "{}", finding.cause);
+}
+
+#[test]
+fn a_campaign_finds_three_causes() {
+    let result = key_value::campaign("redb-4-1-campaign").run();
+    let Err(ExploreError::Failed(finding)) = result else { panic!("{result:?}") };
+    println!("{finding}");
+    assert!(finding.others.len() >= 2);
 }

@@ -19,6 +19,12 @@ pub(crate) enum Action {
     RemoveFile,
     RemoveDir,
     RenameTo(PathBuf),
+    ExchangeWith(PathBuf),
+    /// Gives the file this further name.
+    LinkAs(PathBuf),
+    SymlinkTo(PathBuf),
+    CreateUnnamed,
+    SetMode(u32),
     List,
     SyncDir,
     Lock,
@@ -26,6 +32,8 @@ pub(crate) enum Action {
     Read(Range<u64>),
     Write(Range<u64>),
     Sync,
+    SyncRange(Range<u64>),
+    SyncEverything,
     SetLen(u64),
     Allocate(u64),
 }
@@ -45,7 +53,7 @@ impl Action {
     }
 
     pub(crate) fn is_sync(&self) -> bool {
-        matches!(self, Self::Sync | Self::SyncDir)
+        matches!(self, Self::Sync | Self::SyncDir | Self::SyncRange(_) | Self::SyncEverything)
     }
 
     /// Whether it leaves the disk as it was.
@@ -71,6 +79,13 @@ impl fmt::Display for Call {
             Action::RemoveFile => write!(f, "remove_file {path}"),
             Action::RemoveDir => write!(f, "remove_dir {path}"),
             Action::RenameTo(to) => write!(f, "rename {path} to {}", to.display()),
+            Action::ExchangeWith(other) => write!(f, "exchange {path} and {}", other.display()),
+            Action::LinkAs(name) => write!(f, "link {path} as {}", name.display()),
+            Action::SymlinkTo(target) => write!(f, "symlink {path} to {}", target.display()),
+            Action::CreateUnnamed => write!(f, "create an unnamed file"),
+            Action::SetMode(mode) => write!(f, "set_mode {path} {mode:o}"),
+            Action::SyncRange(range) => write!(f, "sync {path} {range:?}"),
+            Action::SyncEverything => write!(f, "sync everything"),
             Action::List => write!(f, "list {path}"),
             Action::SyncDir => write!(f, "sync_dir {path}"),
             Action::Lock => write!(f, "lock {path}"),

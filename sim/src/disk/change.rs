@@ -12,7 +12,19 @@ pub(crate) fn site_text(site: Site) -> String {
 }
 
 /// Numbers a disk's changes in program order.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    serde::Serialize,
+    serde::Deserialize,
+)]
 pub struct ChangeId(pub(super) u64);
 
 impl ChangeId {
@@ -52,6 +64,8 @@ pub enum ChangeKind {
     Create,
     /// Moved a file or directory to the name, from this one.
     Rename(String),
+    /// Swapped what the name and this one stand for.
+    Exchange(String),
     /// Removed the name.
     Remove,
 }
@@ -105,6 +119,22 @@ impl Change {
     pub fn is_name(&self) -> bool {
         !matches!(self.kind, ChangeKind::Write(_) | ChangeKind::Resize { .. })
     }
+
+    /// Its path without the numbers and hashes that programs put in names, so that files which are
+    /// written in the same way have the same pattern.
+    pub(crate) fn path_pattern(&self) -> String {
+        let is_serial = |word: &str| {
+            word.contains(|c: char| c.is_ascii_digit())
+                || word.len() == 2 && word != "db" && word.chars().all(|c| c.is_ascii_hexdigit())
+        };
+        let words = self.path.split_inclusive(|c: char| !c.is_alphanumeric());
+        let masked =
+            words.map(|word| match word.trim_end_matches(|c: char| !c.is_alphanumeric()) {
+                bare if is_serial(bare) => ["#", &word[bare.len()..]].concat(),
+                _ => word.to_owned(),
+            });
+        masked.collect()
+    }
 }
 
 impl fmt::Display for Change {
@@ -117,6 +147,7 @@ impl fmt::Display for Change {
             }
             ChangeKind::Create => write!(f, "the name {path}"),
             ChangeKind::Rename(from) => write!(f, "the rename of {from} to {path}"),
+            ChangeKind::Exchange(other) => write!(f, "the exchange of {other} and {path}"),
             ChangeKind::Remove => write!(f, "the removal of {path}"),
         }
     }

@@ -3,15 +3,56 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::BLOCK;
+use crate::random::mix;
+
+/// Images share most of their blocks, so each block remembers its hash.
+#[derive(Debug, Default)]
+struct Block {
+    bytes: Vec<u8>,
+    /// It is 0 until it has been computed.
+    hash: AtomicU64,
+}
+
+impl Clone for Block {
+    fn clone(&self) -> Self {
+        Self { bytes: self.bytes.clone(), hash: AtomicU64::new(0) }
+    }
+}
+
+impl Block {
+    fn edit(block: &mut Arc<Self>) -> &mut Vec<u8> {
+        let block = Arc::make_mut(block);
+        *block.hash.get_mut() = 0;
+        &mut block.bytes
+    }
+
+    fn without_last_zeros(&self) -> &[u8] {
+        &self.bytes[..self.bytes.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1)]
+    }
+
+    /// `None` if it holds only zeros, as an absent block does.
+    fn hash(&self) -> Option<u64> {
+        const OF_ZEROS: u64 = 1;
+        if self.hash.load(Ordering::Relaxed) == 0 {
+            let bytes = self.without_last_zeros();
+            let hash = if bytes.is_empty() { OF_ZEROS } else { xxh3_64(bytes) | 2 };
+            self.hash.store(hash, Ordering::Relaxed);
+        }
+        Some(self.hash.load(Ordering::Relaxed)).filter(|hash| *hash != OF_ZEROS)
+    }
+}
 
 /// A block may be shorter than [`BLOCK`] or absent; the rest reads as zeros. No block holds bytes
 /// past `len`.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Data {
+pub(crate) struct Data {
     len: u64,
-    blocks: Arc<Vec<Option<Arc<Vec<u8>>>>>,
+    blocks: Arc<Vec<Option<Arc<Block>>>>,
     /// The true value of each byte that rot has changed.
     rotten: Option<Arc<BTreeMap<u64, u8>>>,
 }
@@ -28,12 +69,31 @@ impl Data {
         self.len
     }
 
+    /// The blocks that hold anything but zeros, with their offsets.
+    pub(super) fn blocks(&self) -> impl Iterator<Item = (u64, &[u8])> {
+        let blocks = (0..)
+            .zip(self.blocks.iter())
+            .filter_map(|(index, block)| Some((index, block.as_ref()?)));
+        blocks
+            .filter(|(_, block)| block.hash().is_some())
+            .map(|(index, block)| (index * BLOCK, &block.bytes[..]))
+    }
+
+    /// It is the same for the same bytes, however they were written.
+    pub(super) fn hash(&self) -> u64 {
+        let blocks = (0..).zip(self.blocks.iter());
+        let hashes = blocks.filter_map(|(index, block)| Some(mix(index, block.as_ref()?.hash()?)));
+        hashes.fold(self.len, mix)
+    }
+
     /// The part of `range` that lies within the file.
     pub(super) fn read(&self, range: Range<u64>) -> Vec<u8> {
         let range = range.start..range.end.min(self.len);
         let mut out = Vec::with_capacity(range.end.saturating_sub(range.start) as usize);
         for (index, piece) in pieces(range.clone(), BLOCK) {
-            if let Some(Some(block)) = self.blocks.get(index as usize) {
+            if let Some(Block { bytes: block, .. }) =
+                self.blocks.get(index as usize).and_then(Option::as_deref)
+            {
                 let within = |offset: u64| ((offset - index * BLOCK) as usize).min(block.len());
                 out.extend_from_slice(&block[within(piece.start)..within(piece.end)]);
             }
@@ -58,7 +118,7 @@ impl Data {
         }
         for (index, piece) in pieces(range, BLOCK) {
             let source = &bytes[(piece.start - offset) as usize..(piece.end - offset) as usize];
-            let block = Arc::make_mut(blocks[index as usize].get_or_insert_default());
+            let block = Block::edit(blocks[index as usize].get_or_insert_default());
             let start = (piece.start % BLOCK) as usize;
             if block.capacity() < start + source.len() && start > 0 {
                 // A block that grows once is likely to grow again.
@@ -79,7 +139,7 @@ impl Data {
             let blocks = Arc::make_mut(&mut self.blocks);
             blocks.truncate(len.div_ceil(BLOCK) as usize);
             if let Some(Some(last)) = blocks.get_mut((len / BLOCK) as usize) {
-                Arc::make_mut(last).truncate((len % BLOCK) as usize);
+                Block::edit(last).truncate((len % BLOCK) as usize);
             }
             if let Some(rotten) = &mut self.rotten {
                 Arc::make_mut(rotten).retain(|at, _| *at < len);

@@ -1,7 +1,8 @@
-//! One regular file: what reads see, what the disk holds, and the edits between the two.
+//! One regular file or symbolic link: what reads see, what the disk holds, and the edits between the two.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
+use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -30,6 +31,12 @@ pub(super) struct FileNode {
     pub(super) sync_failures: u32,
     pub(super) handles: u32,
     pub(super) locked: bool,
+    /// Its permissions, if they have been set.
+    pub(super) mode: Option<u16>,
+    /// What it points to, if it is a symbolic link.
+    pub(super) target: Option<Arc<Path>>,
+    /// Whether it was made without a name, and may yet be given one.
+    pub(super) awaits_name: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -127,6 +134,34 @@ impl FileNode {
         let count = self.pending.partition_point(|edit| edit.id <= last);
         for edit in self.pending.drain(..count) {
             edit.apply(&mut self.durable);
+        }
+    }
+
+    /// Makes the pages of `range` durable, with as much of the length as it takes to read them.
+    /// No pending edit may have made the file shorter.
+    pub(super) fn persist_range(&mut self, range: Range<u64>) {
+        let needed = range.end.min(self.cache.len());
+        let pages = range.start / BLOCK * BLOCK..needed.next_multiple_of(BLOCK);
+        let grows = |edit: &&Edit| edit.len_before < pages.end;
+        let len =
+            self.pending.iter().rfind(grows).map_or(self.durable.len(), |edit| edit.len_after);
+        self.durable.resize(len);
+        for edit in std::mem::take(&mut self.pending) {
+            let (len_before, len_after) = (edit.len_before.max(len), edit.len_after.max(len));
+            let (edit, written) = (Edit { len_before, len_after, ..edit.clone() }, edit.range());
+            let EditKind::Write(offset, data) = &edit.kind else {
+                self.pending.extend(edit.resizes().then_some(edit));
+                continue;
+            };
+            let [start, end] =
+                [pages.start, pages.end].map(|at| at.clamp(written.start, written.end));
+            edit.write_piece(&(start..end), &mut self.durable);
+            for rest in
+                [written.start..start, end..written.end].into_iter().filter(|rest| !rest.is_empty())
+            {
+                let data = data.slice((rest.start - offset) as usize..(rest.end - offset) as usize);
+                self.pending.push(Edit { kind: EditKind::Write(rest.start, data), ..edit.clone() });
+            }
         }
     }
 

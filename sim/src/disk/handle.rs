@@ -5,6 +5,7 @@
 
 use std::fmt;
 use std::io::{self, ErrorKind};
+use std::ops::Range;
 use std::panic::Location;
 use std::path::Path;
 use std::sync::Arc;
@@ -138,6 +139,48 @@ impl Mount {
         self.state()?.rename(site, from, to)
     }
 
+    /// Swaps what two names stand for, in one step.
+    #[track_caller]
+    pub fn exchange(&self, one: impl AsRef<Path>, other: impl AsRef<Path>) -> io::Result<()> {
+        let _turn = self.announce(Action::ExchangeWith(other.as_ref().into()), &one)?;
+        self.state()?.exchange(Location::caller(), one.as_ref(), other.as_ref())
+    }
+
+    /// Gives a file a further name.
+    #[track_caller]
+    pub fn hard_link(&self, original: impl AsRef<Path>, link: impl AsRef<Path>) -> io::Result<()> {
+        let _turn = self.announce(Action::LinkAs(link.as_ref().into()), &original)?;
+        let mut state = self.state()?;
+        let ino = state.find(original.as_ref())?;
+        state.link(Location::caller(), ino, link.as_ref())
+    }
+
+    /// Creates a symbolic link. No call here follows one, but an [export](super::Disk::export) has it.
+    #[track_caller]
+    pub fn symlink(&self, target: impl AsRef<Path>, link: impl AsRef<Path>) -> io::Result<()> {
+        let _turn = self.announce(Action::SymlinkTo(target.as_ref().into()), &link)?;
+        self.state()?.symlink(Location::caller(), target.as_ref(), link.as_ref()).map(drop)
+    }
+
+    /// Creates a file that has no name until it is [linked](DiskFile::link), as `O_TMPFILE` does.
+    #[track_caller]
+    pub fn create_unnamed(&self) -> io::Result<DiskFile> {
+        let _turn = self.announce(Action::CreateUnnamed, "")?;
+        let mut state = self.state()?;
+        let ino = state.create_unnamed();
+        state.file(ino)?.handles += 1;
+        let (failures_heard, position) = Default::default();
+        Ok(DiskFile { mount: self.clone(), ino, writable: true, failures_heard, position })
+    }
+
+    /// Sets the permissions that an [export](super::Disk::export) gives a file or a directory.
+    #[track_caller]
+    pub fn set_mode(&self, path: impl AsRef<Path>, mode: u32) -> io::Result<()> {
+        let _turn = self.announce(Action::SetMode(mode), &path)?;
+        let mut state = self.state()?;
+        state.find(path.as_ref()).map(|ino| state.set_mode(ino, mode))
+    }
+
     /// A directory's entries, sorted by name.
     #[track_caller]
     pub fn list(&self, path: impl AsRef<Path>) -> io::Result<Vec<DirEntry>> {
@@ -246,6 +289,20 @@ impl DiskFile {
     pub fn sync(&self) -> io::Result<()> {
         let _turn = self.announce(Action::Sync)?;
         self.sync_through(ChangeId::MAX)
+    }
+
+    /// Makes the pages of `range` durable, as a write under `O_DSYNC` or an `msync` does.
+    #[track_caller]
+    pub fn sync_range(&self, range: Range<u64>) -> io::Result<()> {
+        let _turn = self.announce(Action::SyncRange(range.clone()))?;
+        self.mount.state()?.sync_range(self.ino, range)
+    }
+
+    /// Gives the file a further name, or its first.
+    #[track_caller]
+    pub fn link(&self, path: impl AsRef<Path>) -> io::Result<()> {
+        let _turn = self.announce(Action::LinkAs(path.as_ref().into()))?;
+        self.mount.state()?.link(Location::caller(), self.ino, path.as_ref())
     }
 
     pub(crate) fn sync_through(&self, last: ChangeId) -> io::Result<()> {

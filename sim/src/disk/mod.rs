@@ -25,14 +25,17 @@ mod data;
 mod faults;
 mod file;
 mod handle;
+mod links;
 mod names;
+mod replay;
 mod state;
 mod stream;
 mod sync;
+mod tree;
 
-use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
+use std::{fmt, io};
 
 pub use crashlab_env::OpenMode;
 use parking_lot::Mutex;
@@ -45,7 +48,9 @@ pub use crash::Survival;
 pub use faults::{DiskFault, FileView, is_injected};
 pub(crate) use faults::{Notice, eio};
 pub use handle::{DiskFile, DiskLock, Mount};
+pub(crate) use replay::{DiskOp, FileId, Replay};
 use state::State;
+pub(crate) use tree::{Tree, link_target};
 
 /// The unit that a disk writes atomically, unless it [tears sectors](Disk::tear_sectors).
 pub const SECTOR: u64 = 512;
@@ -74,6 +79,14 @@ pub enum Profile {
 impl Profile {
     /// Every profile, weakest first.
     pub const ALL: &[Self] = &[Self::Posix, Self::Ext4, Self::Ordered];
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Posix => "posix",
+            Self::Ext4 => "ext4",
+            Self::Ordered => "ordered",
+        }
+    }
 }
 
 /// A disk with its page cache. Clones share it; [`fork`](Self::fork) copies it.
@@ -84,6 +97,21 @@ impl Disk {
     /// An empty disk.
     pub fn new(profile: Profile) -> Self {
         Self::holding(State::new(profile))
+    }
+
+    /// A disk that durably holds a copy of a real directory, with its links and permissions. Sockets,
+    /// pipes and devices are left out. It takes at most 100,000 names and 1 GiB of data.
+    pub fn import(dir: impl AsRef<Path>, profile: Profile) -> io::Result<Self> {
+        Tree::read(dir.as_ref())?.to_disk(profile)
+    }
+
+    /// Writes what reads see into a real directory, which must exist and be empty.
+    pub fn export(&self, dir: impl AsRef<Path>) -> io::Result<()> {
+        self.tree().write(dir.as_ref())
+    }
+
+    pub(crate) fn tree(&self) -> Tree {
+        Tree::of(&self.0.lock())
     }
 
     fn holding(state: State) -> Self {
@@ -151,6 +179,11 @@ impl Disk {
         self.0.lock().has_unsynced()
     }
 
+    /// The changes that a power loss now could take, in program order.
+    pub fn unsynced(&self) -> Vec<ChangeId> {
+        self.0.lock().unsynced()
+    }
+
     /// Damages the disk or arms a failure. `seed` decides the details.
     pub fn inject(&self, fault: DiskFault, seed: u64) {
         self.0.lock().inject(fault, seed);
@@ -197,6 +230,33 @@ impl Disk {
     /// What faults have done since the last call.
     pub(crate) fn take_notices(&self) -> Vec<Notice> {
         std::mem::take(&mut self.0.lock().notices)
+    }
+}
+
+/// A disk as it was at some moment. It is made only when it is asked for, since a long run has too many
+/// moments to keep a copy for each.
+#[derive(Clone)]
+pub(crate) struct LazyDisk(Arc<dyn Fn() -> Disk + Send + Sync>);
+
+impl LazyDisk {
+    pub(crate) fn new(make: impl Fn() -> Disk + Send + Sync + 'static) -> Self {
+        Self(Arc::new(make))
+    }
+
+    pub(crate) fn copy_of(disk: &Disk) -> Self {
+        let copy = disk.fork();
+        Self::new(move || copy.fork())
+    }
+
+    /// Gives a copy that the caller may change.
+    pub(crate) fn get(&self) -> Disk {
+        self.0()
+    }
+}
+
+impl fmt::Debug for LazyDisk {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.get().fmt(f)
     }
 }
 

@@ -20,6 +20,8 @@ pub(super) type Entries = Arc<BTreeMap<Name, Ino>>;
 pub(super) struct Dir {
     pub(super) cache: Entries,
     pub(super) durable: Entries,
+    /// Its permissions, if they have been set.
+    pub(super) mode: Option<u16>,
 }
 
 /// A directory operation. Each half is taken out as it reaches the disk.
@@ -29,12 +31,23 @@ pub(super) struct NameChange {
     pub(super) path: Arc<str>,
     pub(super) kind: ChangeKind,
     pub(super) link: Option<(Slot, Ino)>,
+    /// The other name of an exchange. It reaches the disk together with `link`.
+    pub(super) relink: Option<(Slot, Ino)>,
     pub(super) unlink: Option<Slot>,
 }
 
 impl NameChange {
+    /// A change that has no halves yet.
+    pub(super) fn new(site: Site, path: Arc<str>, kind: ChangeKind) -> Self {
+        Self { site, path, kind, link: None, relink: None, unlink: None }
+    }
+
+    pub(super) fn links(&self) -> impl Iterator<Item = &(Slot, Ino)> {
+        self.link.iter().chain(&self.relink)
+    }
+
     fn slots(&self) -> impl Iterator<Item = &Slot> {
-        self.link.iter().map(|(slot, _)| slot).chain(&self.unlink)
+        self.links().map(|(slot, _)| slot).chain(&self.unlink)
     }
 
     pub(super) fn describe(&self, id: ChangeId, fate: Fate) -> Change {
@@ -65,7 +78,7 @@ impl Names {
         if let Some(slot) = &change.unlink {
             self.set(slot, None, |dir| &mut dir.cache);
         }
-        if let Some((slot, ino)) = &change.link {
+        for (slot, ino) in change.links() {
             self.set(slot, Some(*ino), |dir| &mut dir.cache);
         }
         for slot in change.slots() {
@@ -91,7 +104,11 @@ impl Names {
         while let Some((slot, last)) = work.pop() {
             while let Some(id) = self.pop_due(&slot, last) {
                 let Some(change) = self.journal.get_mut(&id) else { continue };
-                let linked = change.link.take_if(|(linked, _)| *linked == slot).map(|(_, ino)| ino);
+                let is_here = |(linked, _): &mut (Slot, Ino)| *linked == slot;
+                let linked =
+                    change.link.take_if(is_here).or_else(|| change.relink.take_if(is_here));
+                let linked = linked.map(|(_, ino)| ino);
+                let is_exchange = matches!(change.kind, ChangeKind::Exchange(_));
                 if linked.is_none() {
                     change.unlink = None;
                 }
@@ -99,7 +116,9 @@ impl Names {
                 self.set(&slot, linked, |dir| &mut dir.durable);
                 match other_half {
                     None => drop(self.journal.remove(&id)),
-                    Some(other) if linked.is_none_or(|ino| self.dirs.contains_key(&ino)) => {
+                    Some(other)
+                        if is_exchange || linked.is_none_or(|ino| self.dirs.contains_key(&ino)) =>
+                    {
                         work.push((other, id));
                     }
                     Some(_) => {}

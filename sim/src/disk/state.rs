@@ -43,26 +43,26 @@ pub(super) struct State {
 }
 
 /// A path, resolved as far as its last name.
-struct Resolved<'a> {
+pub(super) struct Resolved<'a> {
     /// The directories from the root down, the last holding `name`.
-    ancestors: Vec<Ino>,
+    pub(super) ancestors: Vec<Ino>,
     dir: Ino,
     /// `None` where the path names `dir` itself.
     name: Option<&'a OsStr>,
-    found: Option<Ino>,
+    pub(super) found: Option<Ino>,
 }
 
 impl Resolved<'_> {
-    fn slot(&self) -> io::Result<Slot> {
+    pub(super) fn slot(&self) -> io::Result<Slot> {
         Ok((self.dir, Arc::from(self.name.ok_or(ErrorKind::InvalidInput)?)))
     }
 
-    fn existing(&self) -> io::Result<Ino> {
+    pub(super) fn existing(&self) -> io::Result<Ino> {
         Ok(self.found.ok_or(ErrorKind::NotFound)?)
     }
 }
 
-fn shown(path: &Path) -> Arc<str> {
+pub(super) fn shown(path: &Path) -> Arc<str> {
     path.to_string_lossy().trim_start_matches("./").trim_start_matches('/').into()
 }
 
@@ -100,7 +100,7 @@ impl State {
         }
     }
 
-    fn next_change(&mut self) -> ChangeId {
+    pub(super) fn next_change(&mut self) -> ChangeId {
         self.last_change.0 += 1;
         self.last_change
     }
@@ -113,7 +113,7 @@ impl State {
         Ok(self.names.dirs.get(&ino).ok_or(ErrorKind::NotADirectory)?)
     }
 
-    fn resolve<'a>(&self, path: &'a Path) -> io::Result<Resolved<'a>> {
+    pub(super) fn resolve<'a>(&self, path: &'a Path) -> io::Result<Resolved<'a>> {
         let found = (!path.as_os_str().is_empty()).then_some(ROOT);
         let mut at = Resolved { ancestors: Vec::new(), dir: ROOT, name: None, found };
         for component in path.components() {
@@ -149,12 +149,17 @@ impl State {
     }
 
     /// Gives a new inode its first name. Its number is that of the change.
-    fn create(&mut self, site: Site, path: &Path, slot: Slot) -> io::Result<(Ino, ChangeId)> {
+    pub(super) fn create(
+        &mut self,
+        site: Site,
+        path: &Path,
+        slot: Slot,
+    ) -> io::Result<(Ino, ChangeId)> {
         self.need_room_for_a_name()?;
         self.collect_garbage();
         let id = self.next_change();
-        let (link, kind) = (Some((slot, Ino(id.0))), ChangeKind::Create);
-        self.names.record(id, NameChange { site, path: shown(path), kind, link, unlink: None });
+        let change = NameChange::new(site, shown(path), ChangeKind::Create);
+        self.names.record(id, NameChange { link: Some((slot, Ino(id.0))), ..change });
         Ok((Ino(id.0), id))
     }
 
@@ -171,6 +176,9 @@ impl State {
                 ino
             }
         };
+        if self.file(ino)?.target.is_some() {
+            return Err(rustix::io::Errno::LOOP.into());
+        }
         if mode == OpenMode::Truncate {
             self.set_len(site, ino, 0)?;
         }
@@ -203,7 +211,7 @@ impl State {
         let at = self.resolve(path)?;
         self.check_removable(at.existing()?, as_dir)?;
         let (unlink, kind, id) = (Some(at.slot()?), ChangeKind::Remove, self.next_change());
-        self.names.record(id, NameChange { site, path: shown(path), kind, link: None, unlink });
+        self.names.record(id, NameChange { unlink, ..NameChange::new(site, shown(path), kind) });
         Ok(())
     }
 
@@ -229,7 +237,7 @@ impl State {
             None => self.last_dir_move = id,
         }
         let kind = ChangeKind::Rename(shown(from).to_string());
-        self.names.record(id, NameChange { site, path, kind, link, unlink });
+        self.names.record(id, NameChange { link, unlink, ..NameChange::new(site, path, kind) });
         Ok(())
     }
 
@@ -340,7 +348,7 @@ impl State {
         }
         let mut work = vec![ROOT];
         for change in self.names.journal.values() {
-            work.extend(change.link.iter().flat_map(|((dir, _), ino)| [*dir, *ino]));
+            work.extend(change.links().flat_map(|((dir, _), ino)| [*dir, *ino]));
             work.extend(change.unlink.iter().map(|(dir, _)| *dir));
         }
         let mut live = BTreeSet::new();
@@ -350,7 +358,7 @@ impl State {
             }
         }
         self.names.dirs.retain(|ino, _| live.contains(ino));
-        self.files.retain(|ino, file| file.handles > 0 || live.contains(ino));
+        self.files.retain(|ino, file| file.handles > 0 || file.awaits_name || live.contains(ino));
         self.dirty.retain(|ino| self.files.contains_key(ino));
         let size = self.files.len() + self.names.dirs.len() + self.names.journal.len();
         self.collect_at = 2 * size + 32;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io;
+use std::ops::Range;
 use std::path::Path;
 
 use super::change::{ChangeId, Fate};
@@ -32,6 +33,38 @@ impl State {
         Ok(())
     }
 
+    /// Syncs the pages of `range`, as a write under `O_DSYNC` or an `msync` does.
+    pub(super) fn sync_range(&mut self, ino: Ino, range: Range<u64>) -> io::Result<()> {
+        let is_failing = self.armed.iter().any(|(fault, _)| *fault == DiskFault::SyncError);
+        let (profile, file) = (self.profile, self.file(ino)?);
+        // A truncation cannot be settled in part, so then the whole file is synced.
+        let has_shrunk = file.pending.iter().any(|edit| edit.len_after < edit.len_before);
+        if is_failing || has_shrunk || profile == Profile::Ordered {
+            return self.sync_file(ino, ChangeId::MAX);
+        } else if range.start < range.end.min(file.cache.len()) {
+            file.persist_range(range);
+        }
+        let named_by = file.named_by;
+        if file.pending.is_empty() {
+            self.dirty.remove(&ino);
+        }
+        if profile == Profile::Ext4 {
+            self.names.persist_through(named_by.max(self.last_dir_move));
+        }
+        Ok(())
+    }
+
+    /// The changes that a power loss now could take, in program order.
+    pub(super) fn unsynced(&self) -> Vec<ChangeId> {
+        let edits =
+            self.dirty.iter().filter_map(|ino| self.files.get(ino)).flat_map(|f| &f.pending);
+        let mut ids =
+            Vec::from_iter(edits.map(|edit| edit.id).chain(self.names.journal.keys().copied()));
+        ids.sort_unstable();
+        ids.dedup();
+        ids
+    }
+
     pub(super) fn sync_dir(&mut self, path: &Path, last: ChangeId) -> io::Result<()> {
         let dir = self.find_dir(path)?;
         if self.strike(DiskFault::SyncError).is_some() {
@@ -52,7 +85,7 @@ impl State {
         }
     }
 
-    fn persist_file(&mut self, ino: Ino, last: ChangeId) {
+    pub(super) fn persist_file(&mut self, ino: Ino, last: ChangeId) {
         if let Some(file) = self.files.get_mut(&ino) {
             file.persist_through(last);
             if file.pending.is_empty() {

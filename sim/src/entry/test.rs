@@ -4,6 +4,7 @@ use std::path::Path;
 use std::time::Instant;
 
 use crate::plan::DrawOptions;
+use crate::random::random_seed;
 use crate::report::corpus::{Corpus, Health, SEARCH_SEEDS, workspace_root};
 use crate::report::{Invocation, Reference, Reporter, Reproducer, Source, TraceFilter};
 use crate::search::{Batch, Search};
@@ -21,7 +22,7 @@ impl Suite {
     /// |---|---|
     /// | `CRASHLAB_SEED` | Run only this seed ID, seed number or case file |
     /// | `CRASHLAB_SEEDS`, `MADSIM_TEST_NUM` | How many seeds |
-    /// | `CRASHLAB_START` | The first seed |
+    /// | `CRASHLAB_START` | The first seed, or `random` |
     /// | `MADSIM_TEST_SEED` | The first seed, and by default the only one |
     /// | `CRASHLAB_TIME` | Search for this long, such as `5m` |
     /// | `RUST_LOG` | Print the trace of the chosen or failing seed |
@@ -39,6 +40,18 @@ impl Suite {
             Err(error) => panic!("{error}"),
         }
     }
+}
+
+/// The first seed that `CRASHLAB_START` asks for. A random one is printed, so that it can be given again.
+pub(super) fn start_variable() -> Result<Option<u64>, Error> {
+    variable("CRASHLAB_START", |text| match text.eq_ignore_ascii_case("random") {
+        true => Ok(random_seed()).inspect(|seed| eprintln!("CRASHLAB_START={seed}")),
+        false => parse_number(text),
+    })
+}
+
+pub(super) fn time_variable() -> Result<Option<std::time::Duration>, Error> {
+    variable("CRASHLAB_TIME", humantime::parse_duration)
 }
 
 /// Parses an environment variable, unless it is unset or empty.
@@ -95,10 +108,10 @@ impl<'a> Test<'a> {
         }
 
         let pinned = variable("MADSIM_TEST_SEED", parse_number)?;
-        let start = variable("CRASHLAB_START", parse_number)?.or(pinned).unwrap_or(0);
+        let start = start_variable()?.or(pinned).unwrap_or(0);
         let count = variable("CRASHLAB_SEEDS", parse_number)?
             .or(variable("MADSIM_TEST_NUM", parse_number)?);
-        let time = variable("CRASHLAB_TIME", humantime::parse_duration)?;
+        let time = time_variable()?;
         if count == Some(0) {
             return Err(Error::Usage("the number of seeds must be at least 1".to_owned()));
         }

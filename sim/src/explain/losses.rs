@@ -5,13 +5,17 @@
 //! only if sparing it mends the run on other schedules too.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
 use super::experiments::{Lab, Schedule, Variation};
 use super::source::Sources;
 use crate::disk::{Action, Call, Change, ChangeId, ChangeKind, Fate, site_text};
+use crate::plan::{FaultKind, Plan};
 use crate::words::count;
 use crate::world::Outcome;
-use crate::world::record::{Entity, EventId, Incident, IncidentKind, Lane, Payload, Record};
+use crate::world::record::{
+    Caller, Entity, Event, EventId, Incident, IncidentKind, Lane, Payload, Record,
+};
 
 /// The most losses that are tried one by one. The latest are chosen.
 const TRIED_MAX: usize = 200;
@@ -61,6 +65,38 @@ pub(super) fn needed(lab: &Lab<'_>) -> Losses {
         losses.together = true;
     }
     losses
+}
+
+/// What one of a plan's power losses took.
+pub(super) struct PowerLoss {
+    /// Its index among the plan's faults.
+    pub(super) fault: usize,
+    pub(super) lost: Vec<ChangeId>,
+    /// The first change that it lost, and every unsynced one after that.
+    pub(super) from_first_lost: Vec<ChangeId>,
+}
+
+/// The plan must be one whose faults strike in their order, as those of blocking code do.
+pub(super) fn power_losses(plan: &Plan, outcome: &Outcome) -> Vec<PowerLoss> {
+    let faults =
+        (0..plan.faults.len()).filter(|index| plan.faults[*index].kind == FaultKind::PowerLoss);
+    let incidents =
+        outcome.record.incidents.iter().filter(|incident| incident.kind == IncidentKind::PowerLoss);
+    let describe = |(fault, incident): (usize, &Incident)| {
+        let (changes, has_survived) =
+            (incident.report.changes.iter(), |change: &&Change| change.fate == Fate::Survived);
+        let lost = changes
+            .clone()
+            .filter(|change| !has_survived(change))
+            .map(|change| change.id)
+            .collect();
+        PowerLoss {
+            fault,
+            lost,
+            from_first_lost: changes.skip_while(has_survived).map(|change| change.id).collect(),
+        }
+    };
+    faults.zip(incidents).map(describe).collect()
 }
 
 fn all_losses(record: &Record) -> AllLosses<'_> {
@@ -148,14 +184,25 @@ impl Losses {
         self.keys.iter().filter_map(|key| all.get(key)).map(loss).collect()
     }
 
-    /// The lines whose work was lost.
+    /// The lines whose work was lost. In a recorded program, they are the syncs that are missing.
     pub(super) fn lines(&self, record: &Record, sources: &Sources) -> BTreeSet<String> {
-        self.each(record).iter().map(|loss| loss.line(record, sources)).collect()
+        let line = |loss: &Loss<'_>| match loss.caller(record) {
+            Some(_) => format!("{} {}", loss.change.is_name(), loss.change.path_pattern()),
+            None => loss.line(record, sources),
+        };
+        self.each(record).iter().map(line).collect()
     }
 
     pub(super) fn sentences(&self, record: &Record, sources: &Sources) -> Vec<String> {
         let all = self.each(record);
         let mut lines = Vec::from_iter(all.iter().take(SHOWN).map(|l| l.sentence(record, sources)));
+        if all.iter().any(|loss| loss.caller(record).is_some() && loss.is_replacement(record)) {
+            lines.push(
+                "ext4 usually hides this: with `auto_da_alloc`, its default, it writes a file's data before \
+                 the rename or the truncation by which that file replaces another. Nothing promises that."
+                    .to_owned(),
+            );
+        }
         if all.len() > SHOWN {
             lines.push(format!("The report marks {} more.", all.len() - SHOWN));
         }
@@ -184,6 +231,9 @@ impl Losses {
 }
 
 fn call_that_made(record: &Record, incident: &Incident, change: &Change) -> Option<EventId> {
+    if let Some(call) = record.made_by.get(&change.id) {
+        return Some(*call);
+    }
     let candidates = record.iter().rev().filter(|(id, event)| {
         Some(*id) <= incident.event
             && event.lane == incident.lane
@@ -211,6 +261,37 @@ pub(super) struct Loss<'a> {
 }
 
 impl Loss<'_> {
+    fn caller<'a>(&self, record: &'a Record) -> Option<&'a Caller> {
+        record[self.call?].origin.caller()
+    }
+
+    /// Whether it is data of a file that has replaced another, by a rename or by a truncation.
+    fn is_replacement(&self, record: &Record) -> bool {
+        let path = self.change.path.as_str();
+        let replaces = |(id, event): (EventId, &Event)| match &event.payload {
+            Payload::Disk(Call { action: Action::RenameTo(to), .. }, _) => {
+                to == Path::new(path) && Some(id) > self.call
+            }
+            Payload::Disk(Call { action: Action::SetLen(0), path: truncated }, _) => {
+                truncated == path && Some(id) < self.call
+            }
+            _ => false,
+        };
+        !self.change.is_name() && record.iter().any(replaces)
+    }
+
+    /// Who made the change, and where.
+    fn author(&self, record: &Record, sources: &Sources) -> String {
+        let (Some(Caller { process, syscall, .. }), Some(call)) = (self.caller(record), self.call)
+        else {
+            return format!("at {}", self.line(record, sources));
+        };
+        let frames =
+            record[call].origin.stack().map(|stack| sources.own_frames(stack)).unwrap_or_default();
+        let line = frames.first().map(|place| format!(" at {}:{}", place.file, place.line));
+        format!("by `{process}` ({syscall}, {}){}", record[call].at, line.unwrap_or_default())
+    }
+
     /// The line that made the change. Behind an adapter, that is the engine's line.
     fn line(&self, record: &Record, sources: &Sources) -> String {
         let stack = self.call.and_then(|call| record[call].origin.stack());
@@ -229,6 +310,7 @@ impl Loss<'_> {
             ChangeKind::Resize { .. } => "resized",
             ChangeKind::Create => "created",
             ChangeKind::Rename(_) => "renamed",
+            ChangeKind::Exchange(_) => "exchanged",
             ChangeKind::Remove => "removed",
         };
         let sync = match change.path.rsplit_once('/') {
@@ -249,8 +331,8 @@ impl Loss<'_> {
                 call.map(|call| format!(" at {}", site_text(call))).unwrap_or_default()
             ),
         };
-        let (fate, line) = (fate_text(&change.fate), self.line(record, sources));
-        format!("{change} was {fate}. It was {verb} at {line}, and {reason}.")
+        let (fate, author) = (fate_text(&change.fate), self.author(record, sources));
+        format!("{change} was {fate}. It was {verb} {author}, and {reason}.")
     }
 }
 

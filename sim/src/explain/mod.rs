@@ -10,6 +10,7 @@ mod experiments;
 mod graph;
 mod leads;
 mod losses;
+mod mildest;
 mod nearest;
 mod shrink;
 mod source;
@@ -49,6 +50,8 @@ pub(crate) struct Explanation {
     pub(crate) cause: String,
     /// The lost changes that the failure needs.
     pub(crate) losses: Vec<LossKey>,
+    /// In a campaign, the mildest crash that causes it.
+    pub(crate) profile: Option<&'static str>,
     pub(crate) chain: Vec<Link>,
     pub(crate) suspects: Vec<Place>,
     /// The source round each suspect, where it can be read.
@@ -102,6 +105,10 @@ pub(crate) fn explain(
         cause.push(faults.sentence(&lab, text));
     }
     cause.extend(losses.doubt());
+    let has_crash = plan.faults.iter().any(|fault| fault.kind.is_crash());
+    let mildest = (trial.effort().is_campaign && has_crash).then(|| mildest::find(&lab, &losses));
+    let (profile, sentence) = mildest.unzip();
+    cause.extend(sentence);
     cause.extend(cause::steadiness(&lab, repeats));
     cause.extend(stuck::sentences(&stuck, &run.record, &sources));
 
@@ -120,6 +127,7 @@ pub(crate) fn explain(
     Ok(Explanation {
         cause: cause.join("\n"),
         losses: losses.keys,
+        profile,
         chain,
         excerpts: suspects.iter().map(|place| sources.excerpt(place)).collect(),
         suspects,

@@ -85,12 +85,21 @@ impl<'a> Draw<'a> {
 
     /// Settings and operations each have a stream, so that pinning a setting disturbs the rest little.
     fn stream(&self, name: &str) -> TestRunner {
-        let mut key = [0; 32];
-        key[..8].copy_from_slice(&self.seed.to_le_bytes());
-        key[8..16].copy_from_slice(&derive(0, name).to_le_bytes());
-        let config = Config { failure_persistence: None, ..Config::default() };
-        TestRunner::new_with_rng(config, TestRng::from_seed(RngAlgorithm::ChaCha, &key))
+        stream(self.seed, name)
     }
+}
+
+fn stream(seed: u64, name: &str) -> TestRunner {
+    let mut key = [0; 32];
+    key[..8].copy_from_slice(&seed.to_le_bytes());
+    key[8..16].copy_from_slice(&derive(0, name).to_le_bytes());
+    let config = Config { failure_persistence: None, ..Config::default() };
+    TestRunner::new_with_rng(config, TestRng::from_seed(RngAlgorithm::ChaCha, &key))
+}
+
+/// The value that a strategy gives for a seed.
+pub(crate) fn draw_from<S: Strategy>(strategy: &S, seed: u64) -> Result<S::Value, Error> {
+    sample(strategy, &mut stream(seed, "operations"))
 }
 
 fn sample<S: Strategy>(strategy: &S, stream: &mut TestRunner) -> Result<S::Value, Error> {

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub use about::{About, Target};
-pub(crate) use draw::Draw;
+pub(crate) use draw::{Draw, draw_from};
 pub use fault::FaultKind;
 pub(crate) use fault::{Anchor, Fault, LONG_OUTAGE, When};
 pub(crate) use mutation::Mutation;

@@ -8,12 +8,15 @@ use super::stored::{self, JsonFile};
 use crate::Error;
 use crate::disk::Survival;
 use crate::plan::{Anchor, DrawOptions, Fault, FaultKind, Plan, When};
-use crate::trial::{Build, SeedId, Trial, TrialId, blocking};
+use crate::trial::recorded::Image;
+use crate::trial::{Build, SeedId, Trial, TrialId, processes};
 use crate::world::Outcome;
 
-/// A scenario's cases and an explorer's are told apart by their fields, and have versions of their own.
+/// The cases of scenarios, explorers and recorded programs are told apart by their fields, and have
+/// versions of their own.
 const SCENARIO_FORMAT: u64 = 1;
 const EXPLORER_FORMAT: u64 = 2;
+const PROGRAM_FORMAT: u64 = 1;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -37,6 +40,9 @@ pub(crate) struct Case {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) steps: Vec<String>,
     pub(crate) plan: Plan,
+    /// What a crash of a recorded program left, in place of `id`. Its plan only says how that came about.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) image: Option<Image>,
 }
 
 pub(crate) fn digest_text(digest: u64) -> String {
@@ -51,7 +57,9 @@ impl Case {
         plan: Plan,
         outcome: &Outcome,
     ) -> Result<Self, Error> {
+        let image = trial.image(&plan)?;
         let (format, id, explorer, steps) = match trial.id() {
+            _ if image.is_some() => (PROGRAM_FORMAT, None, None, trial.describe(&plan)?.lines()),
             TrialId::Seed(id) => (SCENARIO_FORMAT, Some(id), None, Vec::new()),
             TrialId::Explorer(name) => {
                 (EXPLORER_FORMAT, None, Some(name), trial.describe(&plan)?.lines())
@@ -61,12 +69,42 @@ impl Case {
             (options.clone(), build.clone(), digest_text(outcome.record.digest));
         let invariant = outcome.invariant().map(str::to_owned);
         let message = outcome.violation.as_ref().map(|violation| violation.message.clone());
-        Ok(Self { format, id, explorer, options, build, invariant, message, digest, steps, plan })
+        Ok(Self {
+            format,
+            id,
+            explorer,
+            options,
+            build,
+            invariant,
+            message,
+            digest,
+            steps,
+            plan,
+            image,
+        })
+    }
+
+    /// An explorer's case that says nothing of its outcome.
+    pub(super) fn of_unfinished_run(explorer: String, plan: Plan) -> Self {
+        Self {
+            format: EXPLORER_FORMAT,
+            id: None,
+            explorer: Some(explorer),
+            options: DrawOptions::default(),
+            build: Build::new(""),
+            invariant: None,
+            message: None,
+            digest: String::new(),
+            steps: Vec::new(),
+            plan,
+            image: None,
+        }
     }
 
     pub(crate) fn load(path: &Path) -> Result<Self, Error> {
         let file = JsonFile::read(path, "case")?;
         match file.value.get("explorer") {
+            None if file.value.get("image").is_some() => file.parse(PROGRAM_FORMAT),
             None => file.parse(SCENARIO_FORMAT),
             Some(_) if file.value["format"] == 1 => file.parse::<ExplorerCaseV1>(1)?.migrate(),
             Some(_) => file.parse(EXPLORER_FORMAT),
@@ -74,7 +112,7 @@ impl Case {
     }
 
     pub(crate) fn save(&self, path: &Path) -> Result<(), Error> {
-        stored::save(path, self)
+        stored::save_readable(path, self)
     }
 }
 
@@ -115,7 +153,7 @@ impl ExplorerCaseV1 {
         let profile = serde_json::from_value(setting("profile=").into())?;
         let operations = story.operations.iter().map(|index| u32::from(*index) + 1);
         let mut plan =
-            blocking::plan(profile, setting("tear_sectors=") == Some("true"), operations);
+            processes::plan(profile, setting("tear_sectors=") == Some("true"), operations);
         let mut after = Anchor::Start;
         for CallV1 { call, variant, survival } in story.bad_call.into_iter().chain(story.crashes) {
             // Version 1 does not say what kind of call fails. The trial fails whichever it meets.
@@ -126,21 +164,11 @@ impl ExplorerCaseV1 {
                 (None, None) => FaultKind::Kill,
             };
             let (id, seed) = (plan.next_id(), variant.map_or(0, |variant| call << 8 | variant));
-            let fault = Fault::new(id, kind, blocking::MACHINE, after, When::Call(call));
+            let fault = Fault::new(id, kind, processes::MACHINE, after, When::Call(call));
             plan.faults.push(Fault { seed, survival, ..fault });
             after = if kind.is_crash() { Anchor::Step(id) } else { after };
         }
-        Ok(Case {
-            format: EXPLORER_FORMAT,
-            id: None,
-            explorer: Some(explorer),
-            options: DrawOptions::default(),
-            build: Build::new(""),
-            invariant: Some(invariant),
-            message: Some(message),
-            digest: String::new(),
-            steps,
-            plan,
-        })
+        let (invariant, message) = (Some(invariant), Some(message));
+        Ok(Case { invariant, message, steps, ..Case::of_unfinished_run(explorer, plan) })
     }
 }

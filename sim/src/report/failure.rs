@@ -27,6 +27,8 @@ pub(crate) struct Failure {
     pub(crate) case: Option<PathBuf>,
     pub(crate) report: Option<PathBuf>,
     pub(crate) cause: Option<String>,
+    /// In a campaign over crashes, the mildest that causes it: `kill`, `ordered`, `ext4` or `posix`.
+    pub(crate) profile: Option<String>,
     /// The events that led to the violation, in order.
     pub(crate) chain: Option<Vec<Link>>,
     /// Where to look, best first.
@@ -53,6 +55,7 @@ pub(crate) struct Failure {
 impl Failure {
     pub(super) fn add(&mut self, explanation: &Explanation) {
         self.cause = Some(explanation.cause.clone());
+        self.profile = explanation.profile.map(str::to_owned);
         self.chain = Some(explanation.chain.clone());
         self.suspects = Some(explanation.suspects.clone());
         self.nearest_pass = explanation.nearest_pass.as_ref().map(|pass| pass.text.clone());
@@ -67,12 +70,14 @@ impl Failure {
             writeln!(f, "{on}{word}{off} {}   {}", self.id, self.invariant)?;
             paragraph(f, "  ", &self.message)?;
             if let Some(steps) = &self.shrunk_steps {
-                writeln!(
-                    f,
-                    "\n  shrunk from {} to {}",
-                    count(self.steps_before, "step"),
-                    self.steps
-                )?;
+                match self.steps_before {
+                    before if before == self.steps && matches!(self.id, TrialId::Explorer(_)) => {
+                        writeln!(f, "\n  it takes {}", count(before, "step"))?
+                    }
+                    before => {
+                        writeln!(f, "\n  shrunk from {} to {}", count(before, "step"), self.steps)?
+                    }
+                }
                 let width = steps.len().to_string().len() + 4;
                 (1..).zip(steps).try_for_each(|(n, step)| writeln!(f, "{n:>width$}  {step}"))?;
                 if let Some(message) = self.shrunk_message.as_ref().filter(|m| **m != self.message)

@@ -4,6 +4,7 @@ pub(crate) mod campaign;
 mod case;
 pub(crate) mod corpus;
 mod failure;
+mod findings;
 mod html;
 mod invocation;
 mod reporter;
@@ -13,6 +14,7 @@ mod trace;
 
 pub(crate) use case::{Case, digest_text};
 pub(crate) use failure::Failure;
+pub(crate) use findings::Findings;
 pub(crate) use invocation::Invocation;
 pub(crate) use reporter::Reporter;
 pub(crate) use reproducer::{Reference, Reproducer, Source};

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::stored::write_file;
 use super::{Case, Failure, Invocation, Reproducer, Source, html};
-use crate::explain::{explain, shrink};
-use crate::plan::{DrawOptions, Plan};
+use crate::explain::{Explanation, explain, shrink};
+use crate::plan::{DrawOptions, Plan, PlanText};
 use crate::random::derive;
 use crate::search::FailedRun;
 use crate::terminal::{Progress, lose_result};
@@ -26,7 +26,13 @@ pub(crate) struct Reporter {
 }
 
 impl Reporter {
-    fn failure(&self, id: TrialId, invariant: &str, message: &str, steps: usize) -> Failure {
+    pub(crate) fn failure(
+        &self,
+        id: TrialId,
+        invariant: &str,
+        message: &str,
+        steps: usize,
+    ) -> Failure {
         Failure {
             id,
             invariant: invariant.to_owned(),
@@ -35,6 +41,7 @@ impl Reporter {
             case: None,
             report: None,
             cause: None,
+            profile: None,
             chain: None,
             suspects: None,
             nearest_pass: None,
@@ -118,6 +125,13 @@ impl Reporter {
         Ok(failure)
     }
 
+    /// Saves the plan on which an explorer hangs. Gives the path of its case.
+    pub(crate) fn save_hanging(&self, explorer: &str, plan: Plan) -> Result<PathBuf, Error> {
+        let path =
+            self.out.join(format!("hang-{:06x}", derive(0, explorer) >> 40)).join("case.json");
+        Case::of_unfinished_run(explorer.to_owned(), plan).save(&path).map(|()| path)
+    }
+
     /// Investigates a plan that has been seen to fail.
     pub(crate) fn investigate_failing(
         &self,
@@ -163,18 +177,29 @@ impl Reporter {
         reproducer: &Reproducer<impl Trial>,
         plan: Plan,
     ) -> Result<(), Error> {
-        let trial = &reproducer.trial;
-        let text = trial.describe(&plan)?;
-        let explanation = explain(trial, &plan, &text)?;
+        let text = reproducer.trial.describe(&plan)?;
+        let explanation = explain(&reproducer.trial, &plan, &text)?;
+        self.save_explained(failure, reproducer, plan, &text, &explanation)
+    }
+
+    /// `text` is the plan in words.
+    pub(super) fn save_explained(
+        &self,
+        failure: &mut Failure,
+        reproducer: &Reproducer<impl Trial>,
+        plan: Plan,
+        text: &PlanText,
+        explanation: &Explanation,
+    ) -> Result<(), Error> {
         let outcome = &explanation.outcome;
         failure.steps = text.steps.len();
         failure.shrunk_steps = Some(text.lines());
-        failure.add(&explanation);
+        failure.add(explanation);
         failure.shrunk_message = outcome.violation.as_ref().map(|broken| broken.message.clone());
         failure.violation = outcome.violation.clone().or(failure.violation.take());
         self.save_case(failure, reproducer, Some(plan), outcome)?;
         let replay_case = failure.case.as_deref().map(|case| self.invocation.replay_file(case));
-        let page = html::render(failure, replay_case, &text, &explanation);
+        let page = html::render(failure, replay_case, text, explanation);
         let path = self.directory(reproducer).join("index.html");
         failure.report = kept(page.and_then(|page| write_file(&path, &page)), path);
         Ok(())
@@ -199,7 +224,7 @@ impl Reporter {
             outcome,
         )?;
         failure.case = kept(case.save(&path), path);
-        if let (Source::Derived(_), Some(path)) = (source, &failure.case) {
+        if let (Source::Derived(_) | Source::Campaign, Some(path)) = (source, &failure.case) {
             failure.replay = self.invocation.replay_file(path);
             failure.message = case.message.unwrap_or(failure.message.clone());
         }
@@ -217,6 +242,7 @@ impl Reporter {
         }
         let plan = || hash(&serde_json::to_string(plan).unwrap_or_default());
         self.out.join(match (trial.id(), source) {
+            (id, Source::Campaign) => format!("{name}{}", hash(&(id.to_string() + &plan()))),
             (TrialId::Explorer(own), _) if own != name || own.is_empty() => name + &hash(&own),
             (TrialId::Explorer(_), _) | (_, Source::Seed) => name,
             (_, Source::File(..)) => format!("{name}-case{}", plan()),

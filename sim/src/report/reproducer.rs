@@ -23,6 +23,8 @@ pub(crate) enum Source {
     File(PathBuf, Box<Case>),
     /// The named command made it from another plan, so only a case can reproduce it.
     Derived(&'static str),
+    /// It is one of the findings of a campaign over crashes.
+    Campaign,
 }
 
 impl Reproducer {
@@ -51,6 +53,9 @@ impl Reproducer {
             Some(name) => bad(format!(
                 "it is a case of the explorer {name:?}; give it to that test in CRASHLAB_CASE"
             )),
+            None if case.image.is_some() => {
+                bad("it is the case of a recorded program, which only `replay` takes".to_owned())
+            }
             None => bad("not a valid case: missing field `id`".to_owned()),
         })?;
         let trial = suite.trial(id).and_then(|trial| trial.validate(&case.plan).map(|()| trial));

@@ -61,6 +61,17 @@ pub(super) fn save(path: &Path, value: &impl Serialize) -> Result<(), Error> {
     write_file(path, &(serde_json::to_string_pretty(value)? + "\n"))
 }
 
+/// The same, unless the file would be too large to read again.
+pub(super) fn save_readable(path: &Path, value: &impl Serialize) -> Result<(), Error> {
+    let text = serde_json::to_string_pretty(value)? + "\n";
+    if text.len() as u64 > SIZE_MAX {
+        let reason =
+            format!("it was not written, since it would take more than {} MiB", SIZE_MAX >> 20);
+        return Err(Error::File { path: path.to_owned(), reason });
+    }
+    write_file(path, &text)
+}
+
 /// Creates a directory, and keeps other runs out of it for as long as the result is held.
 pub(crate) fn lock_directory(dir: &Path) -> Result<File, Error> {
     std::fs::create_dir_all(dir).map_err(Error::io("create", dir))?;

@@ -24,7 +24,7 @@ pub(crate) use parallel::in_order;
 pub(crate) use score::{Score, score};
 pub(crate) use shard::{SHARDS_MAX, Shard};
 pub(crate) use summary::{Attempt, FailedRun, Summary, SymptomGroup};
-pub(crate) use sweep::{Coverage, Sweep};
+pub(crate) use sweep::{Campaign, Coverage, Sweep};
 pub(crate) use symptom::{symptom, symptom_of};
 pub(crate) use worker::Worker;
 

@@ -1,11 +1,13 @@
 //! What can be tried. A trial takes a plan and gives an outcome: a verdict and a record of events.
 //!
 //! Crash points, shrinking, causes, cases and reports are all written against [`Trial`], so they
-//! serve a scenario in the simulated world and a blocking workload alike.
+//! serve a scenario in the simulated world, a blocking workload and a recorded program alike.
 
 pub(crate) mod blocking;
 mod determinism;
 mod id;
+pub(crate) mod processes;
+pub(crate) mod recorded;
 mod scenario;
 mod simulated;
 mod suite;
@@ -52,9 +54,57 @@ pub(crate) trait Trial {
     /// The file that holds the test. Its crate is the last place to look for a mistake.
     fn source_file(&self) -> &'static str;
 
+    /// For a recorded program, the files that the plan's last crash leaves. A case holds those, since
+    /// the program might not make the same calls again.
+    fn image(&self, _plan: &Plan) -> Result<Option<recorded::Image>, Error> {
+        Ok(None)
+    }
+
     /// Runs it, and keeps its events.
     fn record(&self, plan: &Plan) -> Result<Outcome, Error> {
         self.run(plan, RunOptions { record: true, ..RunOptions::default() })
+    }
+}
+
+impl<T: Trial + ?Sized> Trial for &T {
+    fn id(&self) -> TrialId {
+        (**self).id()
+    }
+
+    fn validate(&self, plan: &Plan) -> Result<(), Error> {
+        (**self).validate(plan)
+    }
+
+    fn run(&self, plan: &Plan, options: RunOptions) -> Result<Outcome, Error> {
+        (**self).run(plan, options)
+    }
+
+    fn describe(&self, plan: &Plan) -> Result<PlanText, Error> {
+        (**self).describe(plan)
+    }
+
+    fn default_settings(&self) -> Value {
+        (**self).default_settings()
+    }
+
+    fn drawn_plan(&self, seed: u64) -> Option<Plan> {
+        (**self).drawn_plan(seed)
+    }
+
+    fn is_scheduled(&self) -> bool {
+        (**self).is_scheduled()
+    }
+
+    fn effort(&self) -> Effort {
+        (**self).effort()
+    }
+
+    fn source_file(&self) -> &'static str {
+        (**self).source_file()
+    }
+
+    fn image(&self, plan: &Plan) -> Result<Option<recorded::Image>, Error> {
+        (**self).image(plan)
     }
 }
 
@@ -69,6 +119,11 @@ pub(crate) struct Effort {
     pub(crate) second_crashes: usize,
     /// Whether each call is also made to fail.
     pub(crate) fails_calls: bool,
+    /// Decides the samples.
+    pub(crate) seed: u64,
+    /// Whether the search goes on past a failure. Shrinking then takes care to keep each failure's own
+    /// losses, since another cause may show the same symptom.
+    pub(crate) is_campaign: bool,
 }
 
 /// Which power losses are tried at one crash point.

@@ -14,8 +14,14 @@ use crate::world::{Outcome, RunOptions, Setup, Workload, run};
 
 /// Each crash costs a whole run, so a sweep samples the crashes inside recovery.
 const IMAGES: Images = Images { most: 32, attempts: 256, random: 8 };
-const EFFORT: Effort =
-    Effort { first: IMAGES, again: IMAGES, second_crashes: 6_000, fails_calls: false };
+const EFFORT: Effort = Effort {
+    first: IMAGES,
+    again: IMAGES,
+    second_crashes: 6_000,
+    fails_calls: false,
+    seed: 0,
+    is_campaign: false,
+};
 
 /// A scenario, with the seed and the planted bug that an ID names.
 #[derive(Clone)]

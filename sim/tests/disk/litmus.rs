@@ -233,3 +233,83 @@ fn t18_preallocated_log() {
     };
     litmus([A, A, F], &[], operations, |d| holds(d, "f", &runs(&[(0, 4096), (b'n', 4096)])));
 }
+
+#[test]
+fn t19_link_then_unlink() {
+    let operations = |run: &mut Run| {
+        run.step(run.disk.mount().hard_link("temporary", "final"));
+        run.step(run.disk.mount().remove_file("temporary"));
+    };
+    let has_no_name = |d: &Disk| read(d, "temporary").is_none() && read(d, "final").is_none();
+    litmus([A, F, F], &[("temporary", b"x")], operations, has_no_name);
+}
+
+#[test]
+fn t20_links_share_their_data() {
+    let operations = |run: &mut Run| {
+        run.disk.mount().hard_link("a", "b").unwrap();
+        run.disk.sync_everything();
+        run.write("b", 0, b"new");
+    };
+    litmus([F, F, F], &[("a", b"old")], operations, |d| read(d, "a") != read(d, "b"));
+}
+
+#[test]
+fn t21_exchange_is_atomic_and_not_durable() {
+    let setup: &[(&str, &[u8])] = &[("a", b"1"), ("b", b"2")];
+    let operations = |run: &mut Run| run.step(run.disk.mount().exchange("a", "b"));
+    litmus([F, F, F], setup, operations, |d| read(d, "a") == read(d, "b"));
+    litmus([A, A, A], setup, operations, |d| holds(d, "a", b"1"));
+    litmus([A, A, A], setup, operations, |d| holds(d, "a", b"2") && holds(d, "b", b"1"));
+}
+
+#[test]
+fn t22_unnamed_file_linked_into_place() {
+    let publish = |syncs: bool| {
+        move |run: &mut Run| {
+            let file = run.step(run.disk.mount().create_unnamed());
+            run.step(file.write_all_at(0, b"whole"));
+            if syncs {
+                run.step(file.sync());
+            }
+            run.step(file.link("f"));
+        }
+    };
+    let is_partial = |d: &Disk| read(d, "f").is_some_and(|found| found != b"whole");
+    litmus([A, A, F], &[], publish(false), is_partial);
+    litmus([F, F, F], &[], publish(true), is_partial);
+}
+
+#[test]
+fn t23_range_sync_saves_only_its_range() {
+    let operations = |run: &mut Run| {
+        run.write("f", 0, b"n");
+        run.write("f", 8192, b"n").sync_range(8192..8193).unwrap();
+        run.then_crash();
+    };
+    let setup: &[(&str, &[u8])] = &[("f", &[b'o'; 8192])];
+    litmus([A, A, F], setup, operations, |d| read(d, "f").unwrap()[0] == b'o');
+    litmus([F, F, F], setup, operations, |d| read(d, "f").unwrap().get(8192) != Some(&b'n'));
+}
+
+#[test]
+fn t24_symbolic_link_needs_its_directory_synced() {
+    let is_lost = |d: &Disk| d.mount().list("/").unwrap().is_empty();
+    let link = |run: &mut Run| run.step(run.disk.mount().symlink("target", "link"));
+    litmus([A, A, A], &[], link, is_lost);
+    let link_and_sync = |run: &mut Run| {
+        link(run);
+        run.disk.mount().sync_dir("/").unwrap();
+        run.then_crash();
+    };
+    litmus([F, F, F], &[], link_and_sync, is_lost);
+}
+
+#[test]
+fn one_change_can_be_lost_alone() {
+    let disk = disk_with(Profile::Posix, &[("a", b"o"), ("b", b"o"), ("c", b"o")]);
+    ["a", "b", "c"].iter().for_each(|path| create(&disk, path).write_all_at(0, b"n").unwrap());
+    let (image, _) =
+        disk.image(&Survival::AllBut(vec![disk.unsynced()[1]], Survival::Nothing.into()));
+    assert_eq!(["a", "b", "c"].map(|path| read(&image, path).unwrap()).concat(), b"non");
+}

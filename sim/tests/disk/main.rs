@@ -3,6 +3,8 @@
 
 mod failures;
 mod images;
+#[cfg(target_os = "linux")]
+mod kernel;
 mod litmus;
 
 use crashlab_sim::disk::{Disk, DiskFile, OpenMode, Profile};

@@ -43,7 +43,7 @@ pub struct Put {
     size: usize,
 }
 
-fn open(disk: &Mount) -> Result<Database, Box<dyn std::error::Error + Send + Sync>> {
+pub fn open(disk: &Mount) -> Result<Database, Box<dyn std::error::Error + Send + Sync>> {
     Ok(Database::builder().create_with_backend(Backend(disk.open("db", OpenMode::Create)?))?)
 }
 

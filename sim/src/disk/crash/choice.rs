@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::disk::{BLOCK, SECTOR};
+use crate::disk::{BLOCK, ChangeId, SECTOR};
 use crate::random::{mix, scale};
 
 /// Which unsynced changes survive a power loss, within what the profile permits.
@@ -23,6 +23,9 @@ pub enum Survival {
     Random(u64),
     /// One exact image, from [`Disk::survivals`](crate::disk::Disk::survivals).
     Chosen(Vec<u32>),
+    /// All but these changes, with whatever the survivors depend on. The second field decides what
+    /// is left of these.
+    AllBut(Vec<ChangeId>, Box<Survival>),
 }
 
 impl fmt::Display for Survival {
@@ -31,7 +34,10 @@ impl fmt::Display for Survival {
             Self::Nothing => "losing everything unsynced",
             Self::NamesOnly => "keeping unsynced names but not their data",
             Self::Everything => "keeping everything written",
-            Self::Random(_) | Self::Chosen(_) => "keeping part of what was unsynced",
+            Self::AllBut(changes, _) if changes.len() == 1 => "keeping all but one unsynced change",
+            Self::Random(_) | Self::Chosen(_) | Self::AllBut(..) => {
+                "keeping part of what was unsynced"
+            }
         })
     }
 }
@@ -90,7 +96,8 @@ impl<'a> Chooser<'a> {
             _ if most == 0 => 0,
             Survival::NamesOnly if aspect == Aspect::Name => most,
             Survival::Nothing | Survival::NamesOnly => 0,
-            Survival::Everything => most,
+            // `AllBut` has been taken apart before any choice is made.
+            Survival::Everything | Survival::AllBut(..) => most,
             Survival::Chosen(script) => {
                 let pick = script.get(self.arities.len()).map_or(0, |pick| *pick as usize);
                 self.arities.push(options as u32);

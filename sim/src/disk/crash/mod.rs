@@ -17,9 +17,16 @@ use super::file::FileNode;
 use super::names::{Dir, Ino, Names};
 use super::state::State;
 use super::{BLOCK, Profile};
-use crate::random::{derive, mix};
+use crate::random::{derive, hash_of, mix};
 
 pub(super) fn crash(state: &State, survival: &Survival) -> (State, CrashReport) {
+    if let Survival::AllBut(at_risk, survival) = survival {
+        let (at_risk, mut sparing) = (BTreeSet::from_iter(at_risk), state.clone());
+        sparing.spared.extend(state.unsynced().into_iter().filter(|id| !at_risk.contains(id)));
+        let (mut after, report) = crash(&sparing, survival);
+        after.spared.clone_from(&state.spared);
+        return (after, report);
+    }
     let (after, changes) = settle(state, &mut Chooser::new(survival, state.tears_sectors));
     let mut files: BTreeMap<String, FileAtCrash> = BTreeMap::new();
     for (path, _, file) in state.named_files() {
@@ -58,7 +65,8 @@ pub(super) fn enumerate(state: &State, limit: usize) -> Option<Vec<Survival>> {
 
 pub(super) fn fingerprint(state: &State) -> u64 {
     state.names.walk(|dir| &dir.cache).into_iter().fold(0, |hash, (path, ino)| {
-        let contents = state.files.get(&ino).map(|file| xxh3_64(&file.cache.read(0..u64::MAX)));
+        let contents =
+            state.files.get(&ino).map(|file| hash_of((file.cache.hash(), file.mode, &file.target)));
         mix(derive(hash, &path), contents.unwrap_or_default())
     })
 }
@@ -117,10 +125,7 @@ fn choose_names(state: &State, names: &mut Names, chooser: &mut Chooser<'_>) {
 
 /// The first change that an ordered disk had not finished.
 fn choose_cut(state: &State, chooser: &mut Chooser<'_>) -> ChangeId {
-    let edits = state.dirty.iter().filter_map(|ino| state.files.get(ino)).flat_map(|f| &f.pending);
-    let mut ids: Vec<ChangeId> = edits.map(|edit| edit.id).collect();
-    ids.extend(state.names.journal.keys());
-    ids.sort_unstable();
+    let ids = state.unsynced();
     let last_name = state.names.journal.keys().next_back();
     let kept = match chooser.survival {
         Survival::NamesOnly => ids.partition_point(|id| Some(id) <= last_name),
@@ -162,13 +167,17 @@ fn cut_file(
 fn reboot(before: &State, names: &Names, contents: &BTreeMap<Ino, Data>) -> State {
     let mut after = before.successor();
     for (path, ino) in names.walk(|dir| &dir.durable) {
-        if let Some(Dir { durable, .. }) = names.dirs.get(&ino) {
-            after.names.dirs.insert(ino, Dir { cache: durable.clone(), durable: durable.clone() });
+        if let Some(dir) = names.dirs.get(&ino) {
+            after.names.dirs.insert(ino, Dir { cache: dir.durable.clone(), ..dir.clone() });
         } else if let Some(file) = before.files.get(&ino) {
             let durable = contents.get(&ino).unwrap_or(&file.durable).clone();
             let bad = file.bad.iter().copied().filter(|b| b * BLOCK < durable.len()).collect();
             let (cache, path) = (durable.clone(), path.into());
-            after.files.insert(ino, FileNode { cache, durable, path, bad, ..FileNode::default() });
+            let (mode, target) = (file.mode, file.target.clone());
+            after.files.insert(
+                ino,
+                FileNode { cache, durable, path, bad, mode, target, ..FileNode::default() },
+            );
         }
     }
     after

@@ -1,6 +1,5 @@
 //! The command line's grammar.
 
-use std::hash::{BuildHasher, RandomState};
 use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -8,6 +7,8 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand};
 
 use super::draw::DrawArgs;
+use super::exec::ExecArgs;
+use crate::random::random_seed;
 use crate::report::{Reference, Reproducer, TraceFilter};
 use crate::search::{Shard, all_cores, worker};
 use crate::trial::{SeedId, parse_number, unwrap_pasted};
@@ -35,6 +36,14 @@ pub(super) enum Command {
     List,
     /// Search seeds for a broken invariant
     Run(Box<RunArgs>),
+    /// Crash-test any program, unmodified
+    #[command(after_help = "\
+Each command runs under `sh -c`, in a scratch folder that is the disk under test. For example:
+
+  exec --setup 'seq 1000 > f' --run 'gzip f' --check 'test -f f || gzip -t f.gz'
+
+Exit status: 0 the check always passed; 1 it failed after a crash; 2 bad usage or input; 3 it cannot tell.")]
+    Exec(Box<ExecArgs>),
     /// Print a plan without running it
     Show(One),
     /// Run one seed or case again
@@ -179,6 +188,9 @@ pub(super) struct ReplayArgs {
     /// Stop in the debugger at the event with this number, inside the task that makes it
     #[arg(long, value_name = "EVENT", value_parser = event, conflicts_with = "until")]
     pub(super) r#break: Option<NonZeroU64>,
+    /// For a case of `exec`: leave the image in this new or empty folder
+    #[arg(long, value_name = "DIR")]
+    pub(super) keep: Option<PathBuf>,
     /// Run it twice, and show the first event that differs
     #[arg(long)]
     pub(super) check_determinism: bool,
@@ -198,7 +210,7 @@ pub(super) struct BisectArgs {
 pub(super) struct One {
     /// A seed ID such as wal:17 or wal:17+BUG, or a case file
     #[arg(value_name = "ID|FILE")]
-    reference: PathBuf,
+    pub(super) reference: PathBuf,
     /// Plant this bug, or `none`, instead of the one that the ID or case names
     #[arg(long, value_name = "NAME")]
     bug: Option<String>,
@@ -245,7 +257,7 @@ fn at_most(limit: u64, text: &str) -> Result<NonZeroU64, String> {
         .ok_or_else(|| format!("the limit is {limit}"))
 }
 
-fn duration(text: &str) -> Result<Duration, String> {
+pub(super) fn duration(text: &str) -> Result<Duration, String> {
     match humantime::parse_duration(text.trim()) {
         Ok(Duration::ZERO) => Err("it must be longer than zero".to_owned()),
         parsed => parsed.map_err(|error| error.to_string()),
@@ -258,10 +270,9 @@ pub(super) struct Start {
     pub(super) is_random: bool,
 }
 
-fn start(text: &str) -> Result<Start, String> {
+pub(super) fn start(text: &str) -> Result<Start, String> {
     let is_random = text.trim().eq_ignore_ascii_case("random");
-    // A random one is short enough to type, and exact in any JSON reader.
-    let seed = if is_random { RandomState::new().hash_one(0) >> 24 } else { parse_number(text)? };
+    let seed = if is_random { random_seed() } else { parse_number(text)? };
     Ok(Start { seed, is_random })
 }
 
@@ -300,6 +311,11 @@ impl Out {
 }
 
 impl One {
+    /// Whether any option changes what is run.
+    pub(super) fn is_varied(&self) -> bool {
+        self.bug.is_some() || self.draw.is_given()
+    }
+
     pub(super) fn reproducer(&self, suite: &Suite) -> Result<Reproducer, Error> {
         let mut reproducer = match Reference::parse(&self.reference, &["".as_ref()])? {
             _ if self.draw.is_guided() => {

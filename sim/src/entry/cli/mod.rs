@@ -4,6 +4,7 @@ mod args;
 mod bisect;
 mod corpus;
 mod draw;
+mod exec;
 mod grade;
 mod inspect;
 mod results;
@@ -94,6 +95,8 @@ impl Session<'_> {
             Command::Show(one) => self.show(&self.load(one)?),
             Command::Merge(args) => self.merge(args),
             Command::Bisect(args) => Ok(self.bisect(args)),
+            Command::Exec(args) => self.exec(args),
+            Command::Replay(args) if let Some(status) = self.replay_image(args)? => Ok(status),
             _ if !engine::AVAILABLE => Err(Error::FlagsMissing),
             _ if let Err(reason) = &*WATCHDOG => Err(Error::Usage(reason.clone())),
             Command::Run(args) => self.run(args),
@@ -129,6 +132,10 @@ impl Suite {
         let status = match status {
             Ok(Status::Held) if result_was_lost() => Status::BadInput,
             Ok(status) => status,
+            Err(Error::Interrupted) => {
+                warn("error: it was interrupted");
+                Status::Untrusted
+            }
             Err(error) => {
                 warn(format_args!("error: {error}"));
                 Status::BadInput

@@ -4,6 +4,7 @@
 //! Passes repeat until none helps. The work is bounded by a count of runs and events and never by
 //! wall time, so one input always gives one result.
 
+mod narrow;
 mod perturb;
 mod values;
 
@@ -21,6 +22,8 @@ use values::{replaced, simpler};
 
 /// The budget, as [`Outcome::work`] counts.
 const WORK_MAX: u64 = 30_000_000;
+/// A campaign has several failures to shrink, and is charged the rest of the budget from the start.
+const CAMPAIGN_WORK_MAX: u64 = 3_000_000;
 const WORK_PER_CHECK: u64 = 1_000;
 /// This many steps of a plan are simplified one by one.
 const SMALL: usize = 40;
@@ -39,10 +42,14 @@ const EXTRA_PASSES: u64 = 4;
 
 pub(crate) fn shrink(trial: &dyn Trial, plan: &Plan, progress: &Progress) -> Result<Plan, Error> {
     let outcome = trial.run(plan, RunOptions::default())?;
+    let work = if trial.effort().is_campaign { WORK_MAX - CAMPAIGN_WORK_MAX } else { 0 };
     let mut shrinker =
-        Shrinker { trial, best: plan.clone(), outcome, work: 0, extra_passes: 0, progress };
+        Shrinker { trial, best: plan.clone(), outcome, work, extra_passes: 0, progress };
     if shrinker.outcome.violation.is_some() {
         shrinker.run();
+        if trial.effort().is_campaign {
+            shrinker.narrow_losses();
+        }
     }
     Ok(shrinker.best)
 }
@@ -252,6 +259,10 @@ impl Shrinker<'_> {
             });
             self.edit(|plan| plan.faults[index].when = When::AT_ONCE);
             self.edit(|plan| plan.faults[index].lasts = Micros(0));
+            // Losing more could bring in another cause with the same symptom.
+            if self.trial.effort().is_campaign {
+                continue;
+            }
             let fault = &self.best.faults[index];
             if fault.kind == FaultKind::PowerLoss && fault.survival != Some(Survival::Nothing) {
                 _ = self.edit(|plan| plan.faults[index].survival = Some(Survival::Nothing))

@@ -5,6 +5,7 @@
 mod coverage;
 mod functions;
 mod paths;
+mod recorded;
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -93,9 +94,12 @@ struct Frame {
 pub(super) struct Sources {
     workspace: Workspace,
     frames: RefCell<BTreeMap<usize, Rc<[Frame]>>>,
+    binaries: RefCell<recorded::Binaries>,
     files: RefCell<BTreeMap<String, Option<Rc<SourceFile>>>>,
     /// Whether any line of the user's code was found.
     has_debug_info: bool,
+    /// Whether the stacks are those of a recorded program.
+    is_recorded: bool,
 }
 
 impl Sources {
@@ -106,7 +110,9 @@ impl Sources {
             workspace,
             frames: RefCell::default(),
             files: RefCell::default(),
+            binaries: RefCell::default(),
             has_debug_info: false,
+            is_recorded: record.events.iter().any(|event| event.origin.caller().is_some()),
         };
         let wakeups = record.polls.iter().filter_map(|poll| poll.woken_by.as_ref()?.stack.as_ref());
         let stacks = record.events.iter().filter_map(|event| event.origin.stack()).chain(wakeups);
@@ -114,13 +120,16 @@ impl Sources {
         let lines = frames.iter().flat_map(|frames| frames.iter()).filter_map(|f| f.line.as_ref());
         let paths = Vec::from_iter(lines.map(|(path, _)| path.as_path()));
         sources.workspace = Workspace::find(test_file, &paths);
-        sources.has_debug_info =
-            paths.iter().any(|path| sources.workspace.role(path) != Role::Library);
+        sources.has_debug_info = paths.iter().any(|path| sources.is_own(path));
         sources
     }
 
     /// The frames of each address of the stack, with the innermost first.
     fn resolve(&self, stack: &Stack) -> Vec<Rc<[Frame]>> {
+        let addresses = match stack {
+            Stack::Own(addresses) => addresses.iter(),
+            Stack::Recorded(caller) => return self.binaries.borrow_mut().resolve(caller),
+        };
         let frames_at = |address: usize| {
             let mut frames = Vec::new();
             backtrace::resolve(address as *mut _, |symbol| {
@@ -131,7 +140,6 @@ impl Sources {
             frames.into()
         };
         let known = &mut *self.frames.borrow_mut();
-        let addresses = stack.addresses().iter();
         addresses.map(|at| known.entry(*at).or_insert_with(|| frames_at(*at)).clone()).collect()
     }
 
@@ -141,7 +149,8 @@ impl Sources {
         for frame in self.resolve(stack).iter().flat_map(|frames| frames.iter()) {
             if let Some((path, line)) = frame.line.as_ref().filter(|(path, _)| self.is_own(path)) {
                 let mut place = self.place(path, *line);
-                if self.file(&place.file).is_none() {
+                if self.file(&place.file).is_none() || self.is_recorded && place.function.is_empty()
+                {
                     place.function = functions::from_symbol(&frame.symbol);
                 }
                 // A closure or an async block makes a second frame in the same function.
@@ -184,11 +193,19 @@ impl Sources {
     }
 
     fn is_own(&self, path: &Path) -> bool {
-        self.workspace.role(path) != Role::Library
+        self.role(path) != Role::Library
+    }
+
+    fn role(&self, path: &Path) -> Role {
+        if self.is_recorded && paths::is_in_another_language(path) {
+            Role::UnderTest
+        } else {
+            self.workspace.role(path)
+        }
     }
 
     pub(super) fn is_under_test(&self, file: &str) -> bool {
-        self.workspace.role(&self.workspace.absolute(file)) == Role::UnderTest
+        self.role(&self.workspace.absolute(file)) == Role::UnderTest
     }
 
     /// Whether the lines of this file are worth measuring: the user's own, inside the workspace.
@@ -245,6 +262,8 @@ impl Sources {
     pub(super) fn limits(&self, suspects: &[Place]) -> Vec<String> {
         let unread = suspects.iter().find(|place| !self.can_read(place));
         let limit = match unread {
+            _ if !self.has_debug_info && self.is_recorded => {
+ Some("the program has no debug information, so no lines of its source are known.".to_owned()) }
             _ if !self.has_debug_info => Some(
                 "this build has no line tables, so only the lines of calls are known, and no task's stack. \
                  Set `debug = \"line-tables-only\"` in its Cargo profile, and do not strip it."

@@ -66,6 +66,11 @@ pub(super) fn source_tree(path: &Path) -> &Path {
     path.ancestors().find(is_tree).or(path.parent()).unwrap_or(path)
 }
 
+/// Whether it is a source file that is neither Rust nor one of the system's headers.
+pub(super) fn is_in_another_language(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension != "rs") && !path.starts_with("/usr/include")
+}
+
 fn is_library(path: &Path) -> bool {
     let (tree, harness) = (source_tree(path), Path::new(env!("CARGO_MANIFEST_DIR")));
     let is_harness =

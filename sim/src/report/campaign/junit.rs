@@ -1,5 +1,6 @@
 //! A campaign as JUnit XML: a suite for each scenario, and a test case for each failure.
 
+use std::path::Path;
 use std::time::Duration;
 
 use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
@@ -7,6 +8,7 @@ use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
 use super::{Campaign, Group, Part};
 use crate::Error;
 use crate::report::Failure;
+use crate::report::stored::write_file;
 use crate::trial::TrialId;
 use crate::verdict::is_untrusted;
 
@@ -43,6 +45,30 @@ pub(super) fn render(
         status.set_message(caveat);
         report.add_test_suite(suite("campaign", vec![("every shard finishes".to_owned(), status)]));
     }
+    text(&report)
+}
+
+/// Writes the result for one recorded program. `doubt` is why it cannot be trusted.
+pub(crate) fn write_for_program(
+    path: &Path,
+    name: &str,
+    failures: &[Failure],
+    doubt: Option<&str>,
+) -> Result<(), Error> {
+    let mut cases = Vec::from_iter(failures.iter().map(failed));
+    if cases.is_empty() {
+        let mut status = doubt.map_or(TestCaseStatus::success(), |_| {
+            TestCaseStatus::non_success(NonSuccessKind::Error)
+        });
+        doubt.inspect(|doubt| _ = status.set_message(*doubt));
+        cases.push(("every invariant holds".to_owned(), status));
+    }
+    let mut report = Report::new("crashlab");
+    report.add_test_suite(suite(name, cases));
+    write_file(path, &text(&report)?)
+}
+
+fn text(report: &Report) -> Result<String, Error> {
     report.to_string().map_err(|error| Error::Usage(format!("cannot write JUnit XML: {error}")))
 }
 

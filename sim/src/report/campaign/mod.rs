@@ -1,7 +1,7 @@
 //! The result of a search over several scenarios, or of several shards of one.
 
 mod file;
-mod junit;
+pub(crate) mod junit;
 mod merge;
 mod pages;
 

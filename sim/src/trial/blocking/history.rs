@@ -4,8 +4,9 @@ use std::fmt::{self, Debug};
 use std::sync::Arc;
 
 use super::Verdict;
-use super::recording::{OpsState, Recorder};
+use super::recorder::Recorder;
 use crate::plan::StepId;
+use crate::trial::processes::OpsState;
 use crate::world::record::Operation;
 
 /// The operations that the workload has yet to perform.

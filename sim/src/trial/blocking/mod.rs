@@ -1,65 +1,43 @@
 //! Blocking code as a trial. It needs no executor and no compiler flag.
 //!
-//! Its plan has some of the program's operations, at most one disk call that fails, and a crash of
-//! the workload and then of each recovery. The workload runs once for all plans that differ only in
-//! their crashes, and each crash starts from a copy of the disk that was taken then.
+//! The workload runs once for all plans that differ only in their crashes, and each crash starts from
+//! a copy of the disk that was taken then.
 
 mod history;
 mod program;
-mod recording;
-mod timeline;
+mod recorder;
+mod watchdog;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::rc::Rc;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 pub use history::{History, Ops};
 pub(crate) use program::Program;
 pub use program::Verdict;
 
+pub(crate) use watchdog::Watchdog;
+
+use super::processes::{self, Broken, OpsState, Recording, Timeline};
 use super::{Effort, Trial, TrialId};
-use crate::disk::{Disk, Profile};
-use crate::plan::{
-    Anchor, Fault, FaultKind, Micros, Plan, PlanText, Step, StepId, When, WorldSettings,
-};
+use crate::disk::Disk;
+use crate::plan::{Plan, PlanText, StepId};
 use crate::random::hash_of;
 use crate::world::{Outcome, RunOptions};
 use crate::{Error, Violation};
-use recording::{Broken, OpsState, Recording};
-use timeline::Timeline;
 
 /// The most operations, and the most crash points, of one workload. Each point holds a copy of the
 /// disk's maps.
 pub(crate) const POINTS_MAX: usize = 10_000;
-/// The name of the one lane, which every fault targets.
-pub(crate) const MACHINE: &str = "the machine";
-const FAULTS: [FaultKind; 6] = {
-    use FaultKind::{Kill, PowerLoss, ReadError, ShortWrite, SyncError, WriteError};
-    [Kill, PowerLoss, ReadError, ShortWrite, SyncError, WriteError]
-};
-const TEAR_SECTORS: &str = "tear_sectors";
-
-/// A plan with these of a program's operations, which count from 1, and with no fault.
-pub(crate) fn plan(
-    profile: Profile,
-    tears_sectors: bool,
-    operations: impl Iterator<Item = u32>,
-) -> Plan {
-    let step = |id| Step { id: StepId(id), client: 0, pause: Micros(0), op: Value::Null };
-    Plan {
-        world: WorldSettings { profile, oracle_budget: 0, ..WorldSettings::default() },
-        settings: json!({ TEAR_SECTORS: tears_sectors }),
-        operations: operations.map(step).collect(),
-        faults: Vec::new(),
-    }
-}
 
 pub(crate) struct BlockingTrial<'a, Op> {
     program: &'a Program<'a, Op>,
+    operations: Vec<Op>,
     effort: Effort,
+    watchdog: &'a Watchdog,
     cache: RefCell<Cache>,
 }
 
@@ -84,16 +62,21 @@ fn cached(slot: &mut Option<Keyed>, key: u64, record: impl FnOnce() -> Recording
 }
 
 impl<'a, Op: Clone + Debug> BlockingTrial<'a, Op> {
-    pub(crate) fn new(program: &'a Program<'a, Op>, effort: Effort) -> Self {
-        Self { program, effort, cache: RefCell::default() }
+    pub(crate) fn new(
+        program: &'a Program<'a, Op>,
+        operations: Vec<Op>,
+        effort: Effort,
+        watchdog: &'a Watchdog,
+    ) -> Self {
+        Self { program, operations, effort, watchdog, cache: RefCell::default() }
     }
 
     /// Refuses a program that is too long, or that could not fail.
     pub(crate) fn refuse_if_untestable(&self, plan: &Plan) -> Result<(), Error> {
+        let _watched = self.watchdog.watch(plan);
         let workload = self.workload(plan, &RunOptions::default()).1;
-        let is_blind = |disk: &Disk| {
-            let check =
-                self.recover(plan, disk.fork(), &workload.ops_state, &RunOptions::default());
+        let is_blind = |disk: Disk| {
+            let check = self.recover(plan, disk, &workload.ops_state, &RunOptions::default());
             check.calls == 0 && check.broken.is_none()
         };
         let flaw = match workload.snapshots.last().filter(|_| workload.broken.is_none()) {
@@ -106,7 +89,7 @@ impl<'a, Op: Clone + Debug> BlockingTrial<'a, Op> {
             Some(_) if workload.ops_state.started == 0 && plan.steps() > 0 => {
                 "the workload performed none of its operations"
             }
-            Some(end) if is_blind(&end.disk) => {
+            Some(end) if is_blind(end.disk.get()) => {
                 "the check made no call to the disk that it was given"
             }
             _ => return Ok(()),
@@ -120,7 +103,7 @@ impl<'a, Op: Clone + Debug> BlockingTrial<'a, Op> {
     }
 
     fn operations(&self, plan: &Plan) -> Vec<(StepId, Op)> {
-        let op = |id: StepId| self.program.operations.get((id.0 as usize).checked_sub(1)?);
+        let op = |id: StepId| self.operations.get((id.0 as usize).checked_sub(1)?);
         plan.operations.iter().filter_map(|step| Some((step.id, op(step.id)?.clone()))).collect()
     }
 
@@ -133,7 +116,7 @@ impl<'a, Op: Clone + Debug> BlockingTrial<'a, Op> {
         let key = hash_of((ids, failure, spared.clone().collect::<Vec<_>>()));
         let work = || {
             let disk = Disk::new(plan.world.profile);
-            disk.tear_sectors(plan.settings[TEAR_SECTORS] == true);
+            disk.tear_sectors(processes::tears_sectors(plan));
             self.program.work(disk, &self.operations(plan), failure, spared, options)
         };
         let cache = &mut *self.cache.borrow_mut();
@@ -158,6 +141,7 @@ impl<'a, Op: Clone + Debug> BlockingTrial<'a, Op> {
     /// Runs the plan's processes one after another, each on what the crash of the last has left.
     fn run_processes(&self, plan: &Plan, options: &RunOptions) -> Result<Timeline, Error> {
         self.validate(plan)?;
+        let _watched = self.watchdog.watch(plan);
         let workload = self.workload(plan, options);
         let (mut timeline, mut process) = (Timeline::new(plan, options), workload.1.clone());
         let cache = &mut *self.cache.borrow_mut();
@@ -213,19 +197,7 @@ impl<Op: Clone + Debug> Trial for BlockingTrial<'_, Op> {
     }
 
     fn validate(&self, plan: &Plan) -> Result<(), Error> {
-        let starts = |anchor| plan.operations.iter().any(|step| Anchor::Step(step.id) == anchor);
-        let is_placed = |fault: &Fault| match fault.when {
-            When::AT_ONCE => fault.kind.is_crash() && starts(fault.after),
-            When::Call(call) => call > 0 && !starts(fault.after),
-            _ => false,
-        };
-        let is_known = |fault: &Fault| FAULTS.contains(&fault.kind);
-        match plan.faults.iter().find(|fault| !is_known(fault) || !is_placed(fault)) {
-            Some(fault) => {
-                Err(Error::Plan(format!("the explorer cannot make fault {}", fault.id.0)))
-            }
-            None => Ok(()),
-        }
+        processes::validate(plan)
     }
 
     fn run(&self, plan: &Plan, options: RunOptions) -> Result<Outcome, Error> {
@@ -233,11 +205,9 @@ impl<Op: Clone + Debug> Trial for BlockingTrial<'_, Op> {
     }
 
     fn describe(&self, plan: &Plan) -> Result<PlanText, Error> {
-        let profile = format!("profile={:?}", plan.world.profile).to_lowercase();
-        let settings = vec![profile, format!("{TEAR_SECTORS}={}", plan.settings[TEAR_SECTORS])];
         let steps =
             self.run_processes(plan, &RunOptions { record: true, ..RunOptions::default() })?.steps;
-        Ok(PlanText { settings, steps })
+        Ok(PlanText { settings: processes::settings_text(plan), steps })
     }
 
     fn default_settings(&self) -> Value {

@@ -3,9 +3,9 @@
 use std::fmt::Debug;
 
 use super::history::{History, Ops};
-use super::recording::{Broken, Recording};
 use crate::disk::{ChangeId, Disk, Mount};
 use crate::plan::{Fault, StepId};
+use crate::trial::processes::{Broken, RECOVERABLE, Recording};
 use crate::world::RunOptions;
 use crate::world::run::{Panic, catching};
 use crate::{Invariant, Violation};
@@ -13,7 +13,6 @@ use crate::{Invariant, Violation};
 /// What a workload or a check returns. An error that is a [`Violation`] keeps its invariant.
 pub type Verdict = Result<(), Box<dyn std::error::Error + Send + Sync>>;
 
-const RECOVERABLE: Invariant = Invariant::new("recoverable", "After any crash, the check passes");
 const WORKS: Invariant = Invariant::new("works", "The workload succeeds while nothing fails");
 
 type Setup<'a> = Box<dyn Fn(&Mount) -> Verdict + 'a>;
@@ -22,7 +21,6 @@ type Check<'a, Op> = Box<dyn Fn(&Mount, &History<Op>) -> Verdict + 'a>;
 
 pub(crate) struct Program<'a, Op> {
     pub(crate) name: String,
-    pub(crate) operations: Vec<Op>,
     pub(crate) setup: Setup<'a>,
     pub(crate) workload: Workload<'a, Op>,
     pub(crate) check: Check<'a, Op>,

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::{Payload, PollId, Stack};
+use super::{Caller, Payload, PollId, Stack};
 use crate::disk::{Site, site_text};
 use crate::words::time;
 
@@ -74,6 +74,11 @@ impl Origin {
             Self::Stack(stack, _) => Some(stack),
             Self::Line(_) | Self::Unknown => None,
         }
+    }
+
+    /// Who made the call, if it was a recorded program.
+    pub(crate) fn caller(&self) -> Option<&Caller> {
+        if let Self::Stack(Stack::Recorded(caller), _) = self { Some(caller) } else { None }
     }
 
     /// Adds `stack`, unless it has one already.

@@ -17,10 +17,10 @@ pub(crate) use event::{Entity, Event, EventId, Lane, Moment, Origin, TaskId};
 pub use payload::Reply;
 pub(crate) use payload::{Effect, Kind, Operation, Payload, Request, written};
 pub(crate) use polls::{PollId, TaskPoll, Wait, Wakeup};
-pub(crate) use stack::Stack;
+pub(crate) use stack::{Caller, Stack};
 pub(crate) use text::Decoder;
 
-use crate::disk::{CrashReport, Site};
+use crate::disk::{ChangeId, CrashReport, Site};
 use crate::plan::{FaultKind, StepId};
 use crate::random::{hash_of, mix};
 
@@ -76,6 +76,8 @@ pub(crate) struct Record {
     pub(crate) lanes: Vec<String>,
     pub(crate) strikes: Vec<Strike>,
     pub(crate) incidents: Vec<Incident>,
+    /// For a recorded program, the call that made each change.
+    pub(crate) made_by: BTreeMap<ChangeId, EventId>,
 }
 
 impl Record {

@@ -224,9 +224,13 @@ impl Payload {
             Self::Invoked(operation) | Self::Replied(operation, _) => {
                 operation.subjects.iter().map(|subject| Entity::Subject(subject)).collect()
             }
-            Self::Disk(Call { path, action: Action::RenameTo(to) }, _) => {
-                [Some(&**path), to.to_str()].into_iter().flatten().map(Entity::File).collect()
-            }
+            Self::Disk(
+                Call {
+                    path,
+                    action: Action::RenameTo(to) | Action::ExchangeWith(to) | Action::LinkAs(to),
+                },
+                _,
+            ) => [Some(&**path), to.to_str()].into_iter().flatten().map(Entity::File).collect(),
             Self::Disk(Call { path, .. }, _) | Self::Fault(_, Effect::Damage(path, _)) => {
                 vec![Entity::File(path)]
             }

@@ -6,14 +6,27 @@
 #![allow(unsafe_code)]
 
 use std::cell::RefCell;
+use std::path::Path;
 use std::sync::Arc;
 use std::task::{Context, RawWaker, RawWakerVTable, Waker};
 
 const FRAMES_MAX: usize = 200;
 
-/// Return addresses, with the innermost first.
 #[derive(Clone, Debug)]
-pub(crate) struct Stack(Arc<[usize]>);
+pub(crate) enum Stack {
+    /// Return addresses in this process, with the innermost first.
+    Own(Arc<[usize]>),
+    Recorded(Arc<Caller>),
+}
+
+/// Who made a system call in a recorded program.
+#[derive(Debug)]
+pub(crate) struct Caller {
+    pub(crate) process: Arc<str>,
+    pub(crate) syscall: &'static str,
+    /// Each is a binary that has line tables, and an address in it. The innermost is first.
+    pub(crate) frames: Vec<(Arc<Path>, u64)>,
+}
 
 impl Stack {
     pub(crate) fn capture() -> Self {
@@ -29,11 +42,7 @@ impl Stack {
         } else {
             backtrace::trace(visit);
         }
-        Self(addresses.into())
-    }
-
-    pub(crate) fn addresses(&self) -> &[usize] {
-        &self.0
+        Self::Own(addresses.into())
     }
 }
 

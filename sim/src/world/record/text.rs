@@ -118,6 +118,9 @@ impl Wording<'_> {
         match &event.payload {
             Payload::Invoked(operation) => operation.op.to_string(),
             Payload::Replied(operation, reply) => format!("{}: {reply}", operation.op),
+            Payload::Disk(call, None) if let Some(caller) = event.origin.caller() => {
+                format!("{}: {call}", caller.process)
+            }
             Payload::Disk(call, None) => call.to_string(),
             Payload::Disk(call, Some(error)) => format!("{call} failed: {error}"),
             Payload::Request(to, request) => {

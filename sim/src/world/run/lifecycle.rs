@@ -188,8 +188,15 @@ impl World {
     pub(in crate::world) fn survey_call(&self, state: &mut State, lane: Lane) {
         let (node, operations) = (&state.nodes[lane.0], state.history.invoked);
         if state.healed_at.is_none() {
-            let (call, disk) = (node.calls, node.disk.fork());
-            state.crash_points.push(CrashPoint { lane, call, before: None, operations, disk });
+            let (call, disk) = (node.calls, crate::disk::LazyDisk::copy_of(&node.disk));
+            state.crash_points.push(CrashPoint {
+                lane,
+                call,
+                before: None,
+                operations,
+                follows_promise: false,
+                disk,
+            });
         }
     }
 }

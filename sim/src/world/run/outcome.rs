@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::disk::{ChangeId, Disk};
+use crate::disk::{ChangeId, LazyDisk};
 use crate::plan::{Fault, StepId, WorldSettings};
 use crate::world::Firing;
 use crate::world::record::{Decoder, Lane, PollId, Record};
@@ -71,8 +71,9 @@ pub(crate) struct CrashPoint {
     pub(crate) before: Option<StepId>,
     /// How many operations had started.
     pub(crate) operations: u64,
-    /// A copy of the disk as it was then.
-    pub(crate) disk: Disk,
+    /// Whether something has just been acknowledged, or the process has ended.
+    pub(crate) follows_promise: bool,
+    pub(crate) disk: LazyDisk,
 }
 
 #[derive(Clone, Debug, Default)]

@@ -6,66 +6,11 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::POINTS_MAX;
-use crate::Violation;
-use crate::disk::{Action, Call, Change, Disk, DiskFault, Mount, Notice, Site, Tap, Turn, eio};
+use crate::disk::{Action, Call, Disk, DiskFault, LazyDisk, Mount, Notice, Site, Tap, Turn, eio};
 use crate::plan::{Fault, FaultKind, StepId, When};
+use crate::trial::processes::{Broken, Entry, Recording, Snapshot};
 use crate::world::record::{Operation, Origin, Payload, Stack};
 use crate::world::{Reply, RunOptions};
-
-/// What has become of a workload's operations so far.
-#[derive(Clone, Debug, Default, Hash)]
-pub(super) struct OpsState {
-    /// How many operations have started.
-    pub(super) started: usize,
-    /// Those that have started and have not succeeded.
-    pub(super) unknown: Vec<StepId>,
-}
-
-/// The state of a process just before a call, or after its last.
-pub(super) struct Snapshot {
-    pub(super) call: u32,
-    /// The operation that starts next, if it does so before the call.
-    pub(super) before: Option<StepId>,
-    /// How many entries had been made.
-    pub(super) entries: usize,
-    pub(super) disk: Disk,
-    pub(super) ops_state: OpsState,
-}
-
-/// An event, before it has its place in the record of a whole run.
-pub(super) struct Entry {
-    /// The number of the disk call that it stands for, or else of the next disk call.
-    pub(super) call: u32,
-    pub(super) origin: Origin,
-    pub(super) payload: Payload,
-}
-
-/// A violation, with the stack if it was a panic.
-#[derive(Clone)]
-pub(super) struct Broken {
-    pub(super) violation: Violation,
-    pub(super) origin: Origin,
-}
-
-impl From<Violation> for Broken {
-    fn from(violation: Violation) -> Self {
-        Self { violation, origin: Origin::Unknown }
-    }
-}
-
-#[derive(Default)]
-pub(super) struct Recording {
-    pub(super) calls: u32,
-    pub(super) entries: Vec<Entry>,
-    /// There is one for each stretch of calls over which neither the disk nor the operations changed.
-    pub(super) snapshots: Vec<Snapshot>,
-    /// What a failed sync did to a file's writes.
-    pub(super) dropped: Vec<Change>,
-    pub(super) broken: Option<Broken>,
-    pub(super) ops_state: OpsState,
-    /// Whether the latest snapshot still holds.
-    is_current: bool,
-}
 
 impl Recording {
     /// Runs `process` on `disk`. If there is a `failure`, the call that it names fails.
@@ -92,20 +37,21 @@ impl Recording {
         Self { broken, ..recording }
     }
 
-    /// A process of which only the verdict is known.
-    pub(super) fn unrecorded(broken: Option<Broken>) -> Self {
-        Self { broken, ..Self::default() }
-    }
-
     fn add(&mut self, origin: Origin, payload: Payload) {
-        self.entries.push(Entry { call: self.calls + 1, origin, payload });
+        self.entries.push(Entry { call: self.calls + 1, origin, payload, change: None });
     }
 
     fn take_snapshot(&mut self, disk: &Disk, before: Option<StepId>) {
         if !std::mem::replace(&mut self.is_current, true) && self.snapshots.len() <= POINTS_MAX {
             let (call, entries, ops_state) =
                 (self.calls + 1, self.entries.len(), self.ops_state.clone());
-            self.snapshots.push(Snapshot { call, before, entries, disk: disk.fork(), ops_state });
+            self.snapshots.push(Snapshot {
+                call,
+                before,
+                entries,
+                disk: LazyDisk::copy_of(disk),
+                ops_state,
+            });
         }
     }
 }
@@ -154,7 +100,7 @@ impl Tap for Recorder {
         recording.calls += 1;
         match (failure, action) {
             (None, _) => {}
-            (Some(fault), Action::Sync | Action::SyncDir) => {
+            (Some(fault), action) if action.is_sync() => {
                 self.disk.inject(DiskFault::SyncError, fault.seed.into())
             }
             (Some(fault), Action::Write(_)) if fault.kind == FaultKind::ShortWrite => {

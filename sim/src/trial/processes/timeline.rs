@@ -1,4 +1,4 @@
-//! Joins the recordings of a blocking trial's processes into the outcome of one run.
+//! Joins the recordings of a trial's processes into the outcome of one run.
 
 use super::MACHINE;
 use super::recording::{Entry, OpsState, Recording};
@@ -10,10 +10,10 @@ use crate::world::{CrashPoint, Firing, Outcome, RunOptions};
 
 const LANE: Lane = Lane(0);
 
-pub(super) struct Timeline {
-    pub(super) outcome: Outcome,
+pub(in crate::trial) struct Timeline {
+    pub(in crate::trial) outcome: Outcome,
     /// The steps that have been taken, in words. Only a recorded run has them all.
-    pub(super) steps: Vec<StepText>,
+    pub(in crate::trial) steps: Vec<StepText>,
     failure: Option<Fault>,
     spared: Vec<ChangeId>,
     survey: bool,
@@ -22,7 +22,7 @@ pub(super) struct Timeline {
 }
 
 impl Timeline {
-    pub(super) fn new(plan: &Plan, options: &RunOptions) -> Self {
+    pub(in crate::trial) fn new(plan: &Plan, options: &RunOptions) -> Self {
         let mut outcome = Outcome::default();
         (outcome.record.recording, outcome.record.lanes) = (options.record, vec![MACHINE.into()]);
         outcome.record.follows_polls = options.follow_polls;
@@ -33,7 +33,11 @@ impl Timeline {
 
     /// Adds what `process` did before `crash`. Gives the disk that the crash leaves, and how far the
     /// process had come; or nothing, if the crash never strikes.
-    pub(super) fn crash(&mut self, process: &Recording, crash: &Fault) -> Option<(Disk, OpsState)> {
+    pub(in crate::trial) fn crash(
+        &mut self,
+        process: &Recording,
+        crash: &Fault,
+    ) -> Option<(Disk, OpsState)> {
         let mut snapshots = process.snapshots.iter();
         let (snapshot, call) = match crash.when {
             When::Call(call) => (snapshots.rfind(|snapshot| snapshot.call <= call)?, call),
@@ -55,7 +59,7 @@ impl Timeline {
             (None, false) => "after the last call".to_owned(),
             (None, true) => "after recovery".to_owned(),
         };
-        let image = snapshot.disk.fork();
+        let image = snapshot.disk.get();
         image.spare(self.spared.iter().copied());
         if crash.kind == FaultKind::PowerLoss {
             let report = image.power_loss(&crash.survival());
@@ -72,7 +76,7 @@ impl Timeline {
     }
 
     /// Adds the last process, which runs to its end.
-    pub(super) fn finish(&mut self, process: &Recording, violation: Option<Violation>) {
+    pub(in crate::trial) fn finish(&mut self, process: &Recording, violation: Option<Violation>) {
         self.add_entries(process, process.entries.len());
         self.outcome.violation.clone_from(&violation);
         if let Some(violation) = violation {
@@ -85,6 +89,7 @@ impl Timeline {
         for (index, snapshot) in snapshots.iter().enumerate().skip(usize::from(self.elapsed > 0)) {
             let shares_its_call =
                 snapshots.get(index + 1).is_some_and(|next| next.call == snapshot.call);
+            let last_entry = process.entries[..snapshot.entries].last();
             self.outcome.crash_points.push(CrashPoint {
                 lane: LANE,
                 call: self.elapsed + snapshot.call,
@@ -94,6 +99,9 @@ impl Timeline {
                 } else {
                     snapshot.ops_state.started as u64
                 },
+                follows_promise: last_entry
+                    .is_some_and(|entry| matches!(entry.payload, Payload::Replied(..)))
+                    || index + 1 == snapshots.len(),
                 disk: snapshot.disk.clone(),
             });
         }
@@ -104,9 +112,11 @@ impl Timeline {
     }
 
     fn add_entries(&mut self, process: &Recording, count: usize) {
-        for Entry { call, origin, payload } in &process.entries[..count] {
+        for Entry { call, origin, payload, change } in &process.entries[..count] {
             let at = self.at(*call);
             self.outcome.record.push(at, LANE, origin.clone(), 0, || payload.clone());
+            let record = &mut self.outcome.record;
+            record.made_by.extend(change.zip(record.latest()));
             if let Payload::Invoked(operation) = payload {
                 self.outcome.operations += 1;
                 let text = self.outcome.record.recording.then(|| operation.op.to_string());

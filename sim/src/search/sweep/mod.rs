@@ -3,14 +3,20 @@
 //! There are three rounds, so that the simplest failure is found first: one crash, then a second
 //! crash inside the recovery from the first, and then a call that fails with a crash soon after it.
 
+mod campaign;
+
 use std::num::NonZeroUsize;
 use std::ops::ControlFlow;
+use std::time::Instant;
 
+pub(crate) use campaign::Campaign;
+
+use super::interrupted;
 use super::parallel::in_order;
 use crate::Error;
 use crate::disk::{Action, Survival};
 use crate::plan::{Anchor, Fault, FaultKind, Plan, When};
-use crate::random::mix;
+use crate::random::{mix, scale};
 use crate::terminal::Progress;
 use crate::trial::{Effort, Images, Trial};
 use crate::world::record::{Moment, Payload};
@@ -27,6 +33,8 @@ pub(crate) struct Coverage {
     pub(crate) images: u64,
     /// The crash points with too many images to try them all.
     pub(crate) sampled_points: u64,
+    /// In a campaign, the crash points at which every image has been tried.
+    pub(crate) exhausted_points: u64,
     pub(crate) second_crashes: u64,
     /// The points inside recoveries, among which the second crashes were placed.
     pub(crate) recovery_points: u64,
@@ -36,10 +44,11 @@ pub(crate) struct Coverage {
 }
 
 impl Coverage {
-    fn add(&mut self, other: &Self) {
+    pub(crate) fn add(&mut self, other: &Self) {
         self.crash_points += other.crash_points;
         self.images += other.images;
         self.sampled_points += other.sampled_points;
+        self.exhausted_points += other.exhausted_points;
         self.second_crashes += other.second_crashes;
         self.recovery_points += other.recovery_points;
         self.failed_calls += other.failed_calls;
@@ -58,6 +67,8 @@ enum Job<'a> {
 enum Stop {
     Failing(Box<Plan>),
     Error(Error),
+    /// A campaign's time is over, or it has been interrupted.
+    Late,
 }
 
 pub(crate) struct Sweep<'a, T: ?Sized> {
@@ -68,6 +79,7 @@ pub(crate) struct Sweep<'a, T: ?Sized> {
     survey: Outcome,
     /// The calls that are made to fail, each in one of the ways in which it can.
     failures: Vec<Fault>,
+    deadline: Option<Instant>,
 }
 
 impl<'a, T: Trial + ?Sized> Sweep<'a, T> {
@@ -76,7 +88,7 @@ impl<'a, T: Trial + ?Sized> Sweep<'a, T> {
         base.world.oracle_budget = 0;
         let options = RunOptions { survey: true, record: effort.fails_calls, ..Default::default() };
         let survey = trial.run(&base, options)?;
-        let mut sweep = Self { trial, effort, base, survey, failures: Vec::new() };
+        let mut sweep = Self { trial, effort, base, survey, failures: Vec::new(), deadline: None };
         let lanes = &sweep.survey.record.lanes;
         let open: Vec<bool> =
             lanes.iter().map(|lane| sweep.takes(lane, FaultKind::PowerLoss)).collect();
@@ -168,7 +180,7 @@ impl<'a, T: Trial + ?Sized> Sweep<'a, T> {
             // The quota is spread evenly over the points, from an offset that differs between first
             // crashes. If it is larger than their number, each point gets several images.
             let (tries, shift) =
-                (quota.min(later.len()), mix(point.call.into(), salt) as u32 as usize);
+                (quota.min(later.len()), self.draw(point.call, salt) as u32 as usize);
             for turn in 0..tries {
                 let inside = &later[(shift + turn * later.len() / tries) % later.len()];
                 let (seconds, _) = self.crashes(&once, inside, Images::FEW);
@@ -199,16 +211,36 @@ impl<'a, T: Trial + ?Sized> Sweep<'a, T> {
 
     /// The crashes to add to `plan` at a point, and whether they are only a sample. A kill is first.
     fn crashes(&self, plan: &Plan, point: &CrashPoint, images: Images) -> (Vec<Fault>, bool) {
-        let all = point.disk.survivals(images.attempts).filter(|all| all.len() <= images.most);
+        let disk = point.disk.get();
+        let all = disk.survivals(images.attempts).filter(|all| all.len() <= images.most);
         let is_sample = all.is_none();
         let survivals = all.unwrap_or_else(|| {
-            let random = (0..images.random as u64)
-                .map(|n| Survival::Random(mix(point.call.into(), n) >> 32));
+            let unsynced = if self.effort.is_campaign { disk.unsynced() } else { Vec::new() };
+            let random = (0..images.random as u64).map(|n| {
+                let random = Survival::Random(self.draw(point.call, n) >> 32);
+                // A campaign spends half of its sample on images in which one change alone is at risk.
+                match unsynced.get(scale(self.draw(point.call, !n), unsynced.len() as u64) as usize)
+                {
+                    Some(change) if n % 2 == 1 => Survival::AllBut(vec![*change], random.into()),
+                    _ => random,
+                }
+            });
             [Survival::Nothing, Survival::NamesOnly, Survival::Everything]
                 .into_iter()
                 .chain(random)
                 .collect()
         });
+        (self.faults_at(plan, point, survivals), is_sample)
+    }
+
+    /// A random word that follows from the seed, a call and a number.
+    fn draw(&self, call: u32, number: u64) -> u64 {
+        const SPREAD: u64 = 0x9e37_79b9_7f4a_7c15;
+        mix(u64::from(call) ^ self.effort.seed.wrapping_mul(SPREAD), number)
+    }
+
+    /// A kill at the point, and then a power loss for each of `survivals`.
+    fn faults_at(&self, plan: &Plan, point: &CrashPoint, survivals: Vec<Survival>) -> Vec<Fault> {
         let node = self.survey.record.name(point.lane);
         let (after, when) = match point.before {
             Some(operation) => (Anchor::Step(operation), When::AT_ONCE),
@@ -221,7 +253,7 @@ impl<'a, T: Trial + ?Sized> Sweep<'a, T> {
             ..kill.clone()
         };
         let kills = self.takes(node, FaultKind::Kill).then(|| kill.clone());
-        (kills.into_iter().chain(survivals.into_iter().map(power_loss)).collect(), is_sample)
+        kills.into_iter().chain(survivals.into_iter().map(power_loss)).collect()
     }
 
     /// Each way in which each call of the workload can fail. A failed sync can drop any part of what
@@ -233,7 +265,7 @@ impl<'a, T: Trial + ?Sized> Sweep<'a, T> {
                 continue;
             };
             let kinds: &[FaultKind] = match &call.action {
-                Action::Sync | Action::SyncDir => &[FaultKind::SyncError; 4],
+                action if action.is_sync() => &[FaultKind::SyncError; 4],
                 Action::Write(_) => &[FaultKind::WriteError, FaultKind::ShortWrite],
                 action if action.only_reads() => &[FaultKind::ReadError],
                 _ => &[FaultKind::WriteError],
@@ -254,9 +286,15 @@ impl<'a, T: Trial + ?Sized> Sweep<'a, T> {
     }
 
     fn passes(&self, plan: &Plan, survey: bool) -> Result<Outcome, Stop> {
+        if self.deadline.is_some_and(|deadline| Instant::now() >= deadline)
+            || self.effort.is_campaign && interrupted()
+        {
+            return Err(Stop::Late);
+        }
         match self.trial.run(plan, RunOptions { survey, ..RunOptions::default() }) {
             Ok(outcome) if outcome.violation.is_none() => Ok(outcome),
             Ok(_) => Err(Stop::Failing(plan.clone().into())),
+            Err(Error::Interrupted) => Err(Stop::Late),
             Err(error) => Err(Stop::Error(error)),
         }
     }
@@ -272,7 +310,7 @@ impl<'a, T: Trial + ?Sized> Sweep<'a, T> {
 
 fn conclude(coverage: Coverage, stop: Option<Stop>) -> Result<(Coverage, Option<Plan>), Error> {
     match stop {
-        None => Ok((coverage, None)),
+        None | Some(Stop::Late) => Ok((coverage, None)),
         Some(Stop::Failing(plan)) => Ok((coverage, Some(*plan))),
         Some(Stop::Error(error)) => Err(error),
     }

@@ -1,0 +1,198 @@
+//! The system calls of x86-64 Linux that can change a file, and what their arguments mean.
+
+use std::ops::Range;
+
+use libc::{AT_FDCWD, c_long};
+
+use super::sys::Registers;
+
+/// A path in the program's memory, and the descriptor of the directory that it starts from.
+#[derive(Clone, Copy)]
+pub(super) struct PathArg {
+    pub(super) dir: i32,
+    pub(super) address: u64,
+    /// Whether a symbolic link at its end is followed.
+    pub(super) follows: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Subject {
+    Fd(i32),
+    Path(PathArg),
+}
+
+/// Where a write goes.
+#[derive(Clone, Copy)]
+pub(super) enum Offset {
+    Current,
+    At(u64),
+    /// It is stored at this address.
+    Behind(u64),
+    End,
+}
+
+pub(super) enum Flags {
+    Given(i32),
+    /// They are stored at this address.
+    Behind(u64),
+}
+
+pub(super) enum Request {
+    Write {
+        fd: i32,
+        offset: Offset,
+        is_synced: bool,
+    },
+    Open(PathArg, Flags),
+    /// Makes a directory, a symbolic link or a special file.
+    Create(PathArg),
+    Link {
+        from: PathArg,
+        to: PathArg,
+    },
+    Rename {
+        from: PathArg,
+        to: PathArg,
+        is_exchange: bool,
+    },
+    Remove(PathArg),
+    SetLen(Subject, u64),
+    Allocate {
+        fd: i32,
+        mode: i32,
+        range: Range<u64>,
+    },
+    SetMode(Subject),
+    Sync(i32),
+    SyncEverything,
+    MapShared {
+        fd: i32,
+        len: u64,
+        is_writable: bool,
+    },
+    MapCode,
+    MakeWritable(Range<u64>),
+    SyncMapping(Range<u64>),
+    Reflink(i32),
+    AsyncIo,
+}
+
+macro_rules! traced {
+    ($($call:ident),* $(,)?) => {
+        /// The calls that stop a recorded program. `sync_file_range` is not among them, since it promises
+        /// nothing.
+        pub(super) const TRACED: &[c_long] = &[$(libc::$call),*];
+
+        pub(super) fn name(registers: &Registers) -> &'static str {
+            match registers.orig_rax as c_long {
+                $(libc::$call => &stringify!($call)["SYS_".len()..],)*
+                _ => "an unknown call",
+            }
+        }
+    };
+}
+
+traced! {
+    SYS_write, SYS_pwrite64, SYS_writev, SYS_pwritev, SYS_pwritev2, SYS_sendfile, SYS_splice,
+    SYS_copy_file_range, SYS_open, SYS_openat, SYS_openat2, SYS_creat, SYS_mkdir, SYS_mkdirat, SYS_mknod,
+    SYS_mknodat, SYS_symlink, SYS_symlinkat, SYS_link, SYS_linkat, SYS_rename, SYS_renameat, SYS_renameat2,
+    SYS_unlink, SYS_unlinkat, SYS_rmdir, SYS_truncate, SYS_ftruncate, SYS_fallocate, SYS_chmod, SYS_fchmod,
+    SYS_fchmodat, SYS_fchmodat2, SYS_fsync, SYS_fdatasync, SYS_sync, SYS_syncfs, SYS_mmap, SYS_mprotect,
+    SYS_msync, SYS_ioctl, SYS_io_setup, SYS_io_uring_setup, SYS_setxattr, SYS_lsetxattr, SYS_fsetxattr,
+    SYS_chown, SYS_lchown, SYS_fchown, SYS_fchownat,
+}
+
+/// Whether the third argument of the call is its number of bytes, so that it can be shortened.
+pub(super) fn has_plain_count(registers: &Registers) -> bool {
+    matches!(registers.orig_rax as c_long, libc::SYS_write | libc::SYS_pwrite64)
+}
+
+/// Whether the call can wait for another process, as one that reads from a pipe does.
+pub(super) fn can_block(registers: &Registers) -> bool {
+    registers.orig_rax as c_long == libc::SYS_splice
+}
+
+/// `None` if, with these arguments, the call changes no file.
+pub(super) fn decode(registers: &Registers) -> Option<Request> {
+    let Registers { rdi: a, rsi: b, rdx: c, r10: d, r8: e, r9: f, .. } = *registers;
+    let at = |dir: u64, address| PathArg { dir: dir as i32, address, follows: false };
+    let here = |address| at(AT_FDCWD as u64, address);
+    let followed = |path| PathArg { follows: true, ..path };
+    let has = |flags: u64, flag: i32| flags as i32 & flag != 0;
+    let write = |fd: u64, offset| Request::Write { fd: fd as i32, offset, is_synced: false };
+    let behind = |address| if address == 0 { Offset::Current } else { Offset::Behind(address) };
+    let range = |start: u64, len| start..start.saturating_add(len);
+    Some(match registers.orig_rax as c_long {
+        libc::SYS_write | libc::SYS_writev | libc::SYS_sendfile => write(a, Offset::Current),
+        libc::SYS_pwrite64 | libc::SYS_pwritev => write(a, Offset::At(d)),
+        libc::SYS_pwritev2 => {
+            let offset = match d {
+                _ if has(f, libc::RWF_APPEND) => Offset::End,
+                u64::MAX => Offset::Current,
+                _ => Offset::At(d),
+            };
+            Request::Write {
+                fd: a as i32,
+                offset,
+                is_synced: has(f, libc::RWF_DSYNC | libc::RWF_SYNC),
+            }
+        }
+        libc::SYS_splice | libc::SYS_copy_file_range => write(c, behind(d)),
+        libc::SYS_open => Request::Open(followed(here(a)), Flags::Given(b as i32)),
+        libc::SYS_openat => Request::Open(followed(at(a, b)), Flags::Given(c as i32)),
+        libc::SYS_openat2 => Request::Open(followed(at(a, b)), Flags::Behind(c)),
+        libc::SYS_creat => {
+            Request::Open(followed(here(a)), Flags::Given(libc::O_CREAT | libc::O_TRUNC))
+        }
+        libc::SYS_mkdir | libc::SYS_mknod => Request::Create(here(a)),
+        libc::SYS_mkdirat | libc::SYS_mknodat => Request::Create(at(a, b)),
+        libc::SYS_symlink => Request::Create(here(b)),
+        libc::SYS_symlinkat => Request::Create(at(b, c)),
+        libc::SYS_link => Request::Link { from: here(a), to: here(b) },
+        libc::SYS_linkat => {
+            let from = PathArg { follows: has(e, libc::AT_SYMLINK_FOLLOW), ..at(a, b) };
+            Request::Link { from, to: at(c, d) }
+        }
+        libc::SYS_rename => Request::Rename { from: here(a), to: here(b), is_exchange: false },
+        libc::SYS_renameat => Request::Rename { from: at(a, b), to: at(c, d), is_exchange: false },
+        libc::SYS_renameat2 => Request::Rename {
+            from: at(a, b),
+            to: at(c, d),
+            is_exchange: has(e, libc::RENAME_EXCHANGE as i32),
+        },
+        libc::SYS_unlink | libc::SYS_rmdir => Request::Remove(here(a)),
+        libc::SYS_unlinkat => Request::Remove(at(a, b)),
+        libc::SYS_truncate => Request::SetLen(Subject::Path(followed(here(a))), b),
+        libc::SYS_ftruncate => Request::SetLen(Subject::Fd(a as i32), b),
+        libc::SYS_fallocate => {
+            Request::Allocate { fd: a as i32, mode: b as i32, range: range(c, d) }
+        }
+        // A new owner or a new access control list can change the mode too.
+        libc::SYS_chmod
+        | libc::SYS_chown
+        | libc::SYS_lchown
+        | libc::SYS_setxattr
+        | libc::SYS_lsetxattr => Request::SetMode(Subject::Path(followed(here(a)))),
+        libc::SYS_fchmod | libc::SYS_fchown | libc::SYS_fsetxattr => {
+            Request::SetMode(Subject::Fd(a as i32))
+        }
+        libc::SYS_fchmodat | libc::SYS_fchmodat2 | libc::SYS_fchownat => {
+            Request::SetMode(Subject::Path(followed(at(a, b))))
+        }
+        libc::SYS_fsync | libc::SYS_fdatasync => Request::Sync(a as i32),
+        libc::SYS_sync | libc::SYS_syncfs => Request::SyncEverything,
+        libc::SYS_mmap if has(d, libc::MAP_SHARED) && !has(d, libc::MAP_ANONYMOUS) => {
+            Request::MapShared { fd: e as i32, len: b, is_writable: has(c, libc::PROT_WRITE) }
+        }
+        libc::SYS_mmap if has(c, libc::PROT_EXEC) && !has(d, libc::MAP_ANONYMOUS) => {
+            Request::MapCode
+        }
+        libc::SYS_mprotect if has(c, libc::PROT_WRITE) => Request::MakeWritable(range(a, b)),
+        libc::SYS_msync if has(c, libc::MS_SYNC) => Request::SyncMapping(range(a, b)),
+        libc::SYS_ioctl if [libc::FICLONE, libc::FICLONERANGE].contains(&(b as u32 as _)) => {
+            Request::Reflink(a as i32)
+        }
+        libc::SYS_io_setup | libc::SYS_io_uring_setup => Request::AsyncIo,
+        _ => return None,
+    })
+}

@@ -1,0 +1,236 @@
+//! Runs a process under `ptrace`, with all that it starts. That needs no privilege.
+//!
+//! Every process is traced, since that is a sure way to end its whole tree. One that is recorded also
+//! gets a seccomp filter, so that it stops at the calls that can change a file and at no others.
+
+mod calls;
+mod intent;
+mod proc;
+mod recorder;
+mod stacks;
+mod sys;
+mod terminal;
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::AsFd;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::FailedCall;
+use super::program::{Ending, Finished, Launch, Surroundings, Task, last_lines};
+use super::trace::Trace;
+use crate::Error;
+use crate::disk::Tree;
+use crate::world::run::catching;
+use recorder::Recorder;
+use sys::{Stop, Tid};
+use terminal::Terminal;
+
+const TICK: Duration = Duration::from_millis(20);
+/// A function runs on a copy of the tracer's stack.
+const STACK_SIZE: usize = 8 << 20;
+/// A process whose output grows past this is taken to hang.
+const OUTPUT_SIZE_MAX: u64 = 256 << 20;
+
+pub(super) fn refuse_if_absent() -> Result<(), Error> {
+    match Path::new("/proc/self/fd").exists() {
+        true => Ok(()),
+        false => Err(Error::Usage("programs cannot be recorded without /proc".to_owned())),
+    }
+}
+
+pub(super) fn run(launch: &Launch<'_>) -> Result<Finished, Error> {
+    supervise(launch, None, None)
+}
+
+/// `files` is what the folder holds now. It also gives what the folder holds afterwards.
+pub(super) fn record(
+    launch: &Launch<'_>,
+    files: &Tree,
+    failure: Option<FailedCall>,
+) -> Result<(Finished, Trace, Tree), Error> {
+    let (dir, terminal_failed) =
+        (&launch.folder.dir, || Error::io("use a terminal from", "/dev/ptmx".as_ref()));
+    // What a check prints acknowledges nothing.
+    let terminal =
+        launch.acks.is_none().then(Terminal::open).transpose().map_err(terminal_failed())?;
+    let path = terminal.as_ref().map(|terminal| terminal.path.as_path());
+    let (mut recorder, has_ended) = (
+        Recorder::new(dir, files, path, failure).map_err(Error::io("read", dir))?,
+        AtomicBool::new(false),
+    );
+    let (finished, printed) = std::thread::scope(|scope| {
+        let drain = scope.spawn(|| {
+            terminal.as_ref().map_or(Ok(Vec::new()), |terminal| terminal.drain(&has_ended))
+        });
+        let finished = supervise(launch, terminal.as_ref(), Some(&mut recorder));
+        has_ended.store(true, Ordering::Release);
+        (finished, drain.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    });
+    let (finished, printed) = (finished?, printed.map_err(terminal_failed())?);
+    recorder.finish(printed).map(|(trace, files)| (finished, trace, files))
+}
+
+/// Traces the process on a thread of its own, and kills it from this one if it must not go on.
+fn supervise(
+    launch: &Launch<'_>,
+    terminal: Option<&Terminal>,
+    recorder: Option<&mut Recorder>,
+) -> Result<Finished, Error> {
+    let (folder, began) = (launch.folder, Instant::now());
+    let ((output_path, output), (error_path, error)) =
+        (folder.file_beside("output", &[])?, folder.file_beside("error", &[])?);
+    let acks =
+        launch.acks.map(|acks| folder.file_beside("acks", acks)).transpose()?.map(|(path, _)| path);
+    let nothing = File::open("/dev/null").map_err(Error::io("open", "/dev/null".as_ref()))?;
+    let terminal = terminal.map(|terminal| &terminal.input);
+    // A function is given the terminal, so that what its engine prints acknowledges nothing.
+    let stdout = terminal.filter(|_| matches!(launch.task, Task::Shell(_))).unwrap_or(&output);
+    let surroundings = Surroundings { dir: &folder.dir, acks: acks.as_deref(), terminal };
+    let (root, (ended, end)) = (&Mutex::new(None), mpsc::channel::<()>());
+    let (stdio, error_file) = ([nothing.as_fd(), stdout.as_fd(), output.as_fd()], &error);
+    let trace = move || {
+        let _ended = ended;
+        let calls = recorder.is_some().then_some(calls::TRACED);
+        let child = sys::spawn(stdio, calls, || start(launch.task, surroundings, error_file)).map_err(|error| {
+            Error::Usage(format!("cannot trace a process: {error}. A debugger, or a sandbox that forbids ptrace, can be the reason"))
+        })?;
+        *root.lock() = Some(child);
+        follow(child, root, recorder)
+    };
+    let (ending, is_overdue) = std::thread::scope(|scope| {
+        // A function's process takes its name from this thread.
+        let thread =
+            std::thread::Builder::new().name(launch.role.to_owned()).stack_size(STACK_SIZE);
+        let tracer = thread
+            .spawn_scoped(scope, trace)
+            .map_err(|error| Error::Usage(format!("cannot start a thread: {error}")))?;
+        let mut is_overdue = false;
+        while end.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
+            let floods = output.metadata().is_ok_and(|found| found.len() > OUTPUT_SIZE_MAX);
+            if let Some(root) = root
+                .lock()
+                .filter(|_| floods || began.elapsed() > launch.limit || (launch.is_interrupted)())
+            {
+                root.kill();
+                is_overdue = true;
+            }
+        }
+        Ok::<_, Error>((
+            tracer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?,
+            is_overdue,
+        ))
+    })?;
+    if (launch.is_interrupted)() {
+        return Err(Error::Interrupted);
+    }
+    let ending = if is_overdue { Ending::TimedOut(launch.limit) } else { ending };
+    let error = last_lines(&error, &folder.dir).map_err(Error::io("read", &error_path))?.join("\n");
+    let output = last_lines(&output, &folder.dir).map_err(Error::io("read", &output_path))?;
+    Ok(Finished {
+        ending,
+        output,
+        error: Some(error).filter(|text| !text.is_empty()),
+        took: began.elapsed(),
+    })
+}
+
+/// The body of the forked child. It gives the exit status, and writes a reason to `error`.
+fn start(task: &Task<'_>, surroundings: Surroundings<'_>, mut error: &File) -> i32 {
+    let (status, reason) = match (std::env::set_current_dir(surroundings.dir), task) {
+        (Err(failed), _) => (Ending::ERROR_STATUS, format!("cannot enter the folder: {failed}")),
+        (_, Task::Shell(command)) => {
+            let mut shell = Command::new("/bin/sh");
+            // On a terminal, programs would otherwise start a pager or print colours.
+            shell
+                .args(["-c", command])
+                .env("PWD", surroundings.dir)
+                .env("TERM", "dumb")
+                .env("PAGER", "cat");
+            let failed = shell.envs(surroundings.acks.map(|path| ("CRASHLAB_ACKS", path))).exec();
+            (Ending::ERROR_STATUS, format!("cannot run /bin/sh: {failed}"))
+        }
+        (_, Task::Function(function)) => match catching(|| function(surroundings)) {
+            Ok(Ok(())) => return 0,
+            Ok(Err(failed)) => (Ending::ERROR_STATUS, failed.to_string()),
+            Err(panic) => (Ending::PANIC_STATUS, panic.text),
+        },
+    };
+    _ = error.write_all(reason.as_bytes());
+    status
+}
+
+/// Lets the traced threads run until the first process ends, and then kills the rest. `root` holds that
+/// process for as long as its id is its own.
+fn follow(
+    first: Tid,
+    root: &Mutex<Option<Tid>>,
+    mut recorder: Option<&mut Recorder>,
+) -> Result<Ending, Error> {
+    let (mut live, mut outcome) = (BTreeSet::from([first]), None);
+    let (mut killed, has_recorder) = (BTreeSet::new(), recorder.is_some());
+    let failed = |error| Error::Usage(format!("cannot follow a process: {error}"));
+    while let Some((tid, stop)) = sys::wait().map_err(failed)? {
+        live.insert(tid);
+        let mut tell = |what: fn(&mut Recorder, Tid) -> Result<(), Error>, tid| {
+            recorder.as_deref_mut().map_or(Ok(()), |recorder| what(recorder, tid))
+        };
+        let handled = match stop {
+            Stop::Ended(ending) => {
+                live.remove(&tid);
+                killed.remove(&tid);
+                if root.lock().take_if(|root| *root == tid).is_some() {
+                    outcome.get_or_insert(Ok(ending));
+                }
+                tell(Recorder::forget, tid)
+            }
+            // A program's own filter can ask for a tracer too.
+            Stop::Entering { .. } if !has_recorder => {
+                tid.resume(0);
+                Ok(())
+            }
+            Stop::Entering { is_foreign: true } => Err(Error::CannotTell(format!(
+                "`{}` makes 32-bit system calls, which cannot be recorded",
+                tid.process_name().unwrap_or_default()
+            ))),
+            // Once the first process has ended, no new call is let in.
+            Stop::Entering { .. } if outcome.is_some() => Ok(()),
+            Stop::Entering { .. } => tell(Recorder::enter, tid),
+            Stop::Returning => tell(Recorder::leave, tid),
+            Stop::Executed(former) => {
+                live.retain(|other| *other != former || former == tid);
+                tid.resume(0);
+                tell(Recorder::forget, former).and(tell(Recorder::forget, tid))
+            }
+            Stop::Signalled(signal) => {
+                tid.resume(signal);
+                Ok(())
+            }
+            Stop::Suspended => {
+                tid.stay_suspended();
+                Ok(())
+            }
+            Stop::Other => {
+                tid.resume(0);
+                Ok(())
+            }
+        };
+        if let Err(error) = handled {
+            (outcome, recorder) = (Some(Err(error)), None);
+        }
+        if outcome.is_some() && !recorder.as_ref().is_some_and(|recorder| recorder.is_busy()) {
+            live.iter().filter(|tid| killed.insert(**tid)).for_each(|tid| tid.kill());
+        }
+    }
+    outcome.unwrap_or_else(|| {
+        Err(Error::Usage("another part of this program has collected a traced process".to_owned()))
+    })
+}
