@@ -11,6 +11,13 @@
 //!
 //! Running a simulation needs `--cfg madsim --cfg tokio_unstable`. Without them this crate still
 //! builds, [`disk`], [`explorer`] and [`exec`] work, and a simulation fails at once with the line to set.
+//!
+//! The default features are `cli`, for [`Suite::main`], and `exec`. The explorer builds sooner without
+//! them.
+#![cfg_attr(
+    not(feature = "cli"),
+    allow(dead_code, unused_imports, reason = "only the command line uses some of this")
+)]
 
 // Each module imports only those that are listed before it.
 mod error;
@@ -36,8 +43,10 @@ mod report;
 
 mod entry;
 
+#[cfg(feature = "exec")]
+pub use entry::exec;
+pub use entry::explorer;
 pub use entry::script::Script;
-pub use entry::{exec, explorer};
 use error::Error;
 pub use plan::{About, FaultKind, Target};
 pub use trial::{Scenario, Suite};

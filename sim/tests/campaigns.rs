@@ -126,7 +126,7 @@ fn subject() {
 #[test]
 fn a_drawn_workload_and_a_hang_both_replay_from_their_cases() {
     for (variable, status, words) in
-        [("DRAW", 101, "the root directory"), ("HANG", 3, "a check after a crash has not returned")]
+        [("DRAW", 101, "root directory"), ("HANG", 3, "a check after a crash has not returned")]
     {
         let out = tempfile::tempdir().unwrap();
         let run = |case: &str| {

@@ -28,7 +28,13 @@ pub fn observe_redo_store(state: &mut RedoModel, change: ObjectChange<'_>) -> Ve
     // A new log breaks nothing until a meta relies on it. Nor does a meta that comes or goes
     // without moving the merged one.
     let is_new_log = key.as_str().ends_with(".log") && after.is_some();
-    if !(is_new_log || key.as_str().ends_with(".meta") && stored_meta(objects) == Some(state.seen))
+    // Recovery does not read a sealed log below the checkpoint, so it cannot miss one. Recovering after
+    // each such deletion would take quadratic time.
+    let is_passed = |name: LogName| name.sealed && name.ts < state.seen.checkpoint;
+    let is_collected = after.is_none() && LogName::parse(key.as_str()).is_some_and(is_passed);
+    if !(is_new_log
+        || is_collected
+        || key.as_str().ends_with(".meta") && stored_meta(objects) == Some(state.seen))
     {
         let meta = observe_redo_objects(world, state, objects, None, Recovery::default())?;
         state.seen = highest(state.seen, meta);

@@ -45,6 +45,8 @@ pub struct Change {
     pub site: &'static Location<'static>,
     /// What became of it.
     pub fate: Fate,
+    /// Whether the file grew without this change's data, and shows garbage in its place.
+    pub shows_garbage: bool,
 }
 
 /// What a [`Change`] did.

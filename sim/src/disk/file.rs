@@ -86,7 +86,14 @@ impl Edit {
             EditKind::Write(..) => ChangeKind::Write(self.range()),
             _ => ChangeKind::Resize { from: self.len_before, to: self.len_after },
         };
-        Change { id: self.id, path: path.to_owned(), kind, site: self.site, fate }
+        Change {
+            id: self.id,
+            path: path.to_owned(),
+            kind,
+            site: self.site,
+            fate,
+            shows_garbage: false,
+        }
     }
 }
 

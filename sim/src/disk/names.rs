@@ -51,7 +51,14 @@ impl NameChange {
     }
 
     pub(super) fn describe(&self, id: ChangeId, fate: Fate) -> Change {
-        Change { id, path: self.path.to_string(), kind: self.kind.clone(), site: self.site, fate }
+        Change {
+            id,
+            path: self.path.to_string(),
+            kind: self.kind.clone(),
+            site: self.site,
+            fate,
+            shows_garbage: false,
+        }
     }
 }
 

@@ -332,7 +332,11 @@ impl Loss<'_> {
             ),
         };
         let (fate, author) = (fate_text(&change.fate), self.author(record, sources));
-        format!("{change} was {fate}. It was {verb} {author}, and {reason}.")
+        let garbage = match change.shows_garbage {
+            true => " The file grew all the same, and shows garbage where the data is missing.",
+            false => "",
+        };
+        format!("{change} was {fate}. It was {verb} {author}, and {reason}.{garbage}")
     }
 }
 

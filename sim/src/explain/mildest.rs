@@ -2,7 +2,7 @@
 
 use super::experiments::Lab;
 use super::losses::{Losses, PowerLoss, power_losses};
-use crate::disk::{ChangeId, Profile, Survival};
+use crate::disk::{Change, ChangeId, Profile, Survival};
 use crate::world::RunOptions;
 
 const RANDOM_IMAGES: u64 = 6;
@@ -26,8 +26,25 @@ pub(super) fn find(lab: &Lab<'_>, losses: &Losses) -> (&'static str, String) {
     (mildest.name(), sentence.to_owned())
 }
 
-/// A milder profile may lose a change only together with all that follow it, so that is tried too.
+/// A milder profile may lose a change only together with all that follow it, so that is tried too. Those
+/// can cause a failure of their own, so one counts only if it goes when the needed losses are spared.
 fn happens_under(lab: &Lab<'_>, losses: &Losses, crashes: &[PowerLoss], profile: Profile) -> bool {
+    let sort = |change: &Change| (change.is_name(), change.path_pattern());
+    let changes = || {
+        lab.failure.record.incidents.iter().flat_map(|incident| {
+            incident.report.changes.iter().map(|change| (incident.lane, change))
+        })
+    };
+    let needed = Vec::from_iter(
+        changes()
+            .filter(|(lane, change)| losses.keys.contains(&(*lane, change.id)))
+            .map(|(_, change)| sort(change)),
+    );
+    let alike = Vec::from_iter(
+        changes()
+            .filter(|(_, change)| needed.contains(&sort(change)))
+            .map(|(lane, change)| (lane, change.id)),
+    );
     let fails = |at_risk: fn(&PowerLoss) -> &Vec<ChangeId>, fate: Survival| {
         let mut plan = lab.plan.clone();
         plan.world.profile = profile;
@@ -35,13 +52,11 @@ fn happens_under(lab: &Lab<'_>, losses: &Losses, crashes: &[PowerLoss], profile:
             plan.faults[crash.fault].survival =
                 Some(Survival::AllBut(at_risk(crash).clone(), fate.clone().into()));
         }
-        lab.trial.run(&plan, RunOptions::default()).is_ok_and(|run| {
-            let lost =
-                Vec::from_iter(power_losses(&plan, &run).into_iter().flat_map(|crash| crash.lost));
-            let is_same_loss = losses.keys.is_empty()
-                || losses.keys.iter().any(|(_, change)| lost.contains(change));
-            run.invariant() == lab.failure.invariant() && is_same_loss
-        })
+        let is_broken = |spared| {
+            let run = lab.trial.run(&plan, RunOptions { spared, ..RunOptions::default() });
+            run.is_ok_and(|run| run.invariant() == lab.failure.invariant())
+        };
+        is_broken(Vec::new()) && (alike.is_empty() || !is_broken(alike.clone()))
     };
     let mut fates = [Survival::Nothing].into_iter().chain((0..RANDOM_IMAGES).map(Survival::Random));
     fates.any(|fate| {

@@ -1,6 +1,5 @@
 //! The options that change what a seed draws.
 
-use clap::ValueEnum;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -10,7 +9,8 @@ use crate::Error;
 use crate::words::quoted;
 
 /// One of the ways in which the search beats chance. Each can be left out, to measure it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Tactic {
     /// Each seed has only some kinds of fault, at a rate of its own
@@ -72,8 +72,9 @@ impl DrawOptions {
         if let Some(length) = self.length {
             text += &format!(" --length {length}");
         }
-        for tactic in self.without.iter().filter_map(Tactic::to_possible_value) {
-            text += &format!(" --without {}", tactic.get_name());
+        for tactic in &self.without {
+            text +=
+                &format!(" --without {}", serde_json::json!(tactic).as_str().unwrap_or_default());
         }
         text
     }

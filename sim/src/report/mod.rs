@@ -1,5 +1,6 @@
 //! What a user gets from a failure or a campaign: text, JSON, HTML, JUnit and saved cases.
 
+#[cfg(feature = "cli")]
 pub(crate) mod campaign;
 mod case;
 pub(crate) mod corpus;

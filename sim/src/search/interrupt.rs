@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 
-use signal_hook::consts::{SIGINT, SIGTERM};
+use libc::{SIGINT, SIGTERM};
 
 use crate::terminal::warn;
 
@@ -12,6 +12,7 @@ pub(super) const SIGNALS: [i32; 2] = [SIGINT, SIGTERM];
 static INTERRUPTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 
 /// From now on, either signal only sets a flag. `timeout` and CI runners send more than one.
+#[cfg(feature = "cli")]
 pub(crate) fn catch_interrupts() {
     for signal in SIGNALS {
         if let Err(error) = signal_hook::flag::register(signal, INTERRUPTED.clone()) {

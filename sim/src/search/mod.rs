@@ -19,7 +19,9 @@ use std::ops::ControlFlow;
 use std::time::Instant;
 
 pub(crate) use batch::Batch;
-pub(crate) use interrupt::{catch_interrupts, interrupted};
+#[cfg(feature = "cli")]
+pub(crate) use interrupt::catch_interrupts;
+pub(crate) use interrupt::interrupted;
 pub(crate) use parallel::in_order;
 pub(crate) use score::{Score, score};
 pub(crate) use shard::{SHARDS_MAX, Shard};

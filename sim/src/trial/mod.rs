@@ -7,7 +7,13 @@ pub(crate) mod blocking;
 mod determinism;
 mod id;
 pub(crate) mod processes;
+#[cfg(feature = "exec")]
 pub(crate) mod recorded;
+#[cfg(not(feature = "exec"))]
+pub(crate) mod recorded {
+    /// It is not read, since nothing here could replay it.
+    pub(crate) type Image = serde_json::Value;
+}
 mod scenario;
 mod simulated;
 mod suite;

@@ -43,7 +43,7 @@ impl Contents<'_, '_> {
                 None => {}
             }
             let end = data.len().min(ceiling);
-            let mut kept = Vec::new();
+            let (mut kept, mut shows_garbage) = (Vec::new(), false);
             for (sector, piece) in pieces(edit.range().start..edit.range().end.min(end), SECTOR) {
                 if newest.get(&sector).is_none_or(|newest| *newest >= Some(index)) {
                     let is_sure = self.spared.contains(&edit.id)
@@ -56,28 +56,32 @@ impl Contents<'_, '_> {
                     edit.write_piece(&piece, &mut data);
                     kept.push(piece);
                 } else {
-                    self.expose(edit, piece.start.max(before)..piece.end, &mut data);
+                    shows_garbage |=
+                        self.expose(edit, piece.start.max(before)..piece.end, &mut data);
                 }
             }
             if matches!(edit.kind, EditKind::Allocate) {
-                self.expose(edit, before..data.len(), &mut data);
+                shows_garbage |= self.expose(edit, before..data.len(), &mut data);
             }
             let fate = match edit.kind {
                 EditKind::Write(..) => Fate::of_write(&edit.range(), kept),
                 _ => Fate::all_or_nothing(length.is_some()),
             };
-            changes.push(edit.describe(&self.file.path, fate));
+            changes.push(Change { shows_garbage, ..edit.describe(&self.file.path, fate) });
         }
         data
     }
 
-    /// Fills `range`, which the file gained without its data, with garbage if that is chosen.
-    fn expose(&mut self, edit: &Edit, range: std::ops::Range<u64>, data: &mut Data) {
+    /// Fills `range`, which the file gained without its data, with garbage if that is chosen. Says whether it is.
+    fn expose(&mut self, edit: &Edit, range: std::ops::Range<u64>, data: &mut Data) -> bool {
         let possible = self.profile == Profile::Posix && !self.spared.contains(&edit.id);
-        if possible && !range.is_empty() && self.chooser.pick(Aspect::Fill, self.key, 2) == 1 {
+        let is_chosen =
+            possible && !range.is_empty() && self.chooser.pick(Aspect::Fill, self.key, 2) == 1;
+        if is_chosen {
             let len = (range.end - range.start) as usize;
             data.write(range.start, &Rng::new(mix(edit.id.0, range.start)).bytes(len));
         }
+        is_chosen
     }
 
     /// For each edit, the length it left, if it changed the length and that reached the disk.

@@ -2,6 +2,7 @@
 //! real directory and a saved case.
 
 mod real;
+#[cfg(feature = "exec")]
 mod saved;
 
 use std::collections::BTreeMap;

@@ -1,7 +1,13 @@
 //! From addresses to files, lines and functions, by way of the program's own debug information.
 
-#[cfg_attr(all(target_os = "linux", target_arch = "x86_64"), path = "coverage/mod.rs")]
-#[cfg_attr(not(all(target_os = "linux", target_arch = "x86_64")), path = "coverage/absent.rs")]
+#[cfg_attr(
+    all(feature = "exec", target_os = "linux", target_arch = "x86_64"),
+    path = "coverage/mod.rs"
+)]
+#[cfg_attr(
+    not(all(feature = "exec", target_os = "linux", target_arch = "x86_64")),
+    path = "coverage/absent.rs"
+)]
 mod coverage;
 mod functions;
 mod paths;

@@ -10,7 +10,7 @@ use crate::world::record::Caller;
 
 #[derive(Default)]
 pub(super) struct Binaries {
-    #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+    #[cfg(all(feature = "exec", target_os = "linux", target_arch = "x86_64"))]
     loaders: BTreeMap<Arc<Path>, Option<addr2line::Loader>>,
     frames: BTreeMap<(Arc<Path>, u64), Rc<[Frame]>>,
 }
@@ -29,7 +29,7 @@ impl Binaries {
         caller.frames.iter().map(resolve).collect()
     }
 
-    #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+    #[cfg(all(feature = "exec", target_os = "linux", target_arch = "x86_64"))]
     fn look_up(&mut self, (path, address): &(Arc<Path>, u64)) -> Option<Vec<Frame>> {
         let loader = self
             .loaders
@@ -49,8 +49,8 @@ impl Binaries {
         Some(frames)
     }
 
-    /// No program is recorded on other systems.
-    #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
+    /// No program is recorded in this build.
+    #[cfg(not(all(feature = "exec", target_os = "linux", target_arch = "x86_64")))]
     fn look_up(&mut self, _: &(Arc<Path>, u64)) -> Option<Vec<Frame>> {
         None
     }

@@ -30,7 +30,11 @@ impl World {
                 self.end();
             }
             // The signal is a valid one, so this cannot fail.
-            Intervention::Break => _ = signal_hook::low_level::raise(libc::SIGTRAP),
+            // Only the command line asks for this.
+            Intervention::Break => {
+                #[cfg(feature = "cli")]
+                drop(signal_hook::low_level::raise(libc::SIGTRAP));
+            }
             Intervention::Reschedule(salt) => {
                 for node in &mut state.nodes {
                     node.seed = mix(node.seed, salt);

@@ -1,6 +1,6 @@
 //! A simulated object store: its contents, and the unreliable way to them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::ops::Bound;
 use std::sync::Arc;
@@ -113,6 +113,14 @@ struct Bucket {
     page_size: usize,
     /// Listings come in the order of a hash with this seed, or else in that of the keys.
     shuffle: Option<u64>,
+    /// Every key, in the order in which they are listed.
+    order: Mutex<BTreeSet<(Option<u64>, ObjectKey)>>,
+}
+
+impl Bucket {
+    fn place_of(&self, key: &ObjectKey) -> (Option<u64>, ObjectKey) {
+        (self.shuffle.map(|seed| derive(seed, key.as_str())), key.clone())
+    }
 }
 
 /// An object store in the simulated world. Faults whose target has its name strike it.
@@ -138,6 +146,7 @@ impl SimStore {
             refused: Mutex::default(),
             page_size: [3, 10, 1000, 1000][word as usize % 4],
             shuffle: (word & 4 == 0).then_some(word),
+            order: Mutex::default(),
         });
         let shared = bucket.clone();
         let contents = move || {
@@ -197,6 +206,7 @@ impl SimStore {
         Arc::make_mut(&mut self.bucket.objects.lock())
             .0
             .retain(|key, _| !key.as_str().starts_with(prefix));
+        self.bucket.order.lock().retain(|(_, key)| !key.as_str().starts_with(prefix));
     }
 
     fn check_access(&self, from: Caller<'_>, key: &str, writes: bool) -> Result<(), StoreError> {
@@ -239,6 +249,11 @@ impl SimStore {
         if !holds {
             return Err(StoreError::ConditionFailed);
         }
+        match (&before, &data) {
+            (None, Some(_)) => _ = self.bucket.order.lock().insert(self.bucket.place_of(key)),
+            (Some(_), None) => _ = self.bucket.order.lock().remove(&self.bucket.place_of(key)),
+            _ => {}
+        }
         match data {
             Some(data) => Arc::make_mut(&mut objects).0.insert(key.clone(), data),
             None => Arc::make_mut(&mut objects).0.remove(key),
@@ -253,15 +268,14 @@ impl SimStore {
     }
 
     fn page(&self, prefix: &str, after: Option<&str>) -> Page {
-        let rank = |key: &str| self.bucket.shuffle.map(|seed| derive(seed, key));
-        let (objects, after) = (self.objects(), after.map(|key| (rank(key), key)));
-        let keys = objects.under(prefix).map(|(key, _)| (rank(key.as_str()), key));
-        let mut keys: Vec<_> =
-            keys.filter(|(rank, key)| Some((*rank, key.as_str())) > after).collect();
-        keys.sort_unstable();
-        let more = keys.len() > self.bucket.page_size;
-        let keys: Vec<ObjectKey> =
-            keys.into_iter().take(self.bucket.page_size).map(|(_, key)| key.clone()).collect();
+        let (order, size) = (self.bucket.order.lock(), self.bucket.page_size);
+        let start =
+            after.and_then(|key| ObjectKey::new(key).ok()).map(|key| self.bucket.place_of(&key));
+        let later =
+            order.range((start.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded));
+        let mut listed = later.map(|(_, key)| key).filter(|key| key.as_str().starts_with(prefix));
+        let keys = Vec::from_iter(listed.by_ref().take(size).cloned());
+        let more = listed.next().is_some();
         Page { next: keys.last().filter(|_| more).map(ObjectKey::to_string), keys }
     }
 }

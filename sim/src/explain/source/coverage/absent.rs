@@ -12,5 +12,5 @@ pub(in crate::explain) fn measure(
     _failing_run: impl FnOnce(fn(PollId)),
     _other_runs: impl Iterator<Item = bool>,
 ) -> Result<Coverage, String> {
-    Err("that is done only on Linux, on x86-64".to_owned())
+    Err("that is done only on Linux, on x86-64, and with the feature `exec`".to_owned())
 }
