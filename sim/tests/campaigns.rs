@@ -88,7 +88,10 @@ fn a_campaign_reports_each_cause_once() {
 
     let rest = finding(explorer().keep_going(true).accept("the root directory"));
     assert!(rest.others.is_empty() && rest.cause.contains("the file store"), "{rest}");
-    assert_eq!(explorer().accept("was not synced").run().unwrap().accepted, 2);
+    assert_eq!(
+        explorer().accept("the root directory").accept("the file store").run().unwrap().accepted,
+        2
+    );
 }
 
 #[test]
@@ -108,9 +111,8 @@ fn a_fixed_workload_ends_before_its_time_once_it_has_nothing_new() {
 fn subject() {
     let out = std::env::var("OUT").unwrap();
     if std::env::var_os("HANG").is_none() {
-        return drop(
-            Explorer::key_value::<Store<true, false>>("drawn").seed(7).out(out).run().unwrap(),
-        );
+        Explorer::key_value::<Store<true, false>>("drawn").seed(7).out(out).run().unwrap();
+        return;
     }
     let check = |disk: &Mount, _: &_| {
         while disk.list("/")?.is_empty() {

@@ -50,7 +50,7 @@ pub(crate) use faults::{Notice, eio};
 pub use handle::{DiskFile, DiskLock, Mount};
 pub(crate) use replay::{DiskOp, FileId, Replay};
 use state::State;
-pub(crate) use tree::{Tree, link_target};
+pub(crate) use tree::{Tree, link_target, open_own};
 
 /// The unit that a disk writes atomically, unless it [tears sectors](Disk::tear_sectors).
 pub const SECTOR: u64 = 512;

@@ -3,7 +3,9 @@
 use super::experiments::Lab;
 use super::losses::{Losses, PowerLoss, power_losses};
 use crate::disk::{Change, ChangeId, Profile, Survival};
+use crate::plan::{FaultKind, When};
 use crate::world::RunOptions;
+use crate::world::record::Moment;
 
 const RANDOM_IMAGES: u64 = 6;
 
@@ -12,6 +14,10 @@ pub(super) fn find(lab: &Lab<'_>, losses: &Losses) -> (&'static str, String) {
     let (crashes, own) = (power_losses(lab.plan, lab.failure), lab.plan.world.profile);
     if crashes.is_empty() {
         return ("kill", "It needs no power loss: killing the process is enough.".to_owned());
+    } else if let Some(call) = fatal_kill(lab, losses, &crashes) {
+        let sentence =
+            format!("Killing the process before {call} fails too, so no sync alone can cure it.");
+        return ("kill", sentence);
     }
     let mut milder = Profile::ALL.iter().copied().rev().take_while(|profile| *profile != own);
     let mildest =
@@ -24,6 +30,31 @@ pub(super) fn find(lab: &Lab<'_>, losses: &Losses) -> (&'static str, String) {
         Profile::Posix => "POSIX allows it (profile `posix`). It was not found under `ext4`.",
     };
     (mildest.name(), sentence.to_owned())
+}
+
+/// A kill that makes the plan fail in place of its last power loss: at the same call, or just before a
+/// change that the failure needs to lose.
+fn fatal_kill(lab: &Lab<'_>, losses: &Losses, crashes: &[PowerLoss]) -> Option<Moment> {
+    let (record, [crash]) = (&lab.failure.record, crashes) else { return None };
+    let (When::Call(own), struck) =
+        (&lab.plan.faults[crash.fault].when, record.incidents.last()?.at)
+    else {
+        return None;
+    };
+    let lost_at = losses.each(record).into_iter().filter_map(|loss| Some(record[loss.call?].at));
+    lost_at.chain([struck]).find(|moment| {
+        // A crash inside recovery counts its calls from the crash before it.
+        let Some(call) = u64::from(*own).checked_sub(struck.ticks().saturating_sub(moment.ticks()))
+        else {
+            return false;
+        };
+        let mut plan = lab.plan.clone();
+        let fault = &mut plan.faults[crash.fault];
+        (fault.kind, fault.survival, fault.when) = (FaultKind::Kill, None, When::Call(call as u32));
+        lab.trial
+            .run(&plan, RunOptions::default())
+            .is_ok_and(|run| run.invariant() == lab.failure.invariant())
+    })
 }
 
 /// A milder profile may lose a change only together with all that follow it, so that is tried too. Those
@@ -45,12 +76,13 @@ fn happens_under(lab: &Lab<'_>, losses: &Losses, crashes: &[PowerLoss], profile:
             .filter(|(_, change)| needed.contains(&sort(change)))
             .map(|(lane, change)| (lane, change.id)),
     );
-    let fails = |at_risk: fn(&PowerLoss) -> &Vec<ChangeId>, fate: Survival| {
+    let fails = |at_risk: fn(&PowerLoss) -> &Vec<ChangeId>, fate: Option<Survival>| {
         let mut plan = lab.plan.clone();
         plan.world.profile = profile;
         for crash in crashes {
-            plan.faults[crash.fault].survival =
-                Some(Survival::AllBut(at_risk(crash).clone(), fate.clone().into()));
+            let fault = &mut plan.faults[crash.fault];
+            let fate = fate.clone().unwrap_or_else(|| fault.survival().of_changes_at_risk());
+            fault.survival = Some(Survival::AllBut(at_risk(crash).clone(), fate.into()));
         }
         let is_broken = |spared| {
             let run = lab.trial.run(&plan, RunOptions { spared, ..RunOptions::default() });
@@ -58,7 +90,9 @@ fn happens_under(lab: &Lab<'_>, losses: &Losses, crashes: &[PowerLoss], profile:
         };
         is_broken(Vec::new()) && (alike.is_empty() || !is_broken(alike.clone()))
     };
-    let mut fates = [Survival::Nothing].into_iter().chain((0..RANDOM_IMAGES).map(Survival::Random));
+    let others = [Survival::Nothing].into_iter().chain((0..RANDOM_IMAGES).map(Survival::Random));
+    // The plan's own choices come first.
+    let mut fates = [None].into_iter().chain(others.map(Some));
     fates.any(|fate| {
         fails(|crash| &crash.lost, fate.clone()) || fails(|crash| &crash.from_first_lost, fate)
     })

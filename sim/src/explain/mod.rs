@@ -105,10 +105,17 @@ pub(crate) fn explain(
         cause.push(faults.sentence(&lab, text));
     }
     cause.extend(losses.doubt());
-    let has_crash = plan.faults.iter().any(|fault| fault.kind.is_crash());
-    let mildest = (trial.effort().is_campaign && has_crash).then(|| mildest::find(&lab, &losses));
+    let crashes = plan.faults.iter().filter(|fault| fault.kind.is_crash()).count();
+    let mildest = (trial.effort().is_campaign && crashes > 0).then(|| mildest::find(&lab, &losses));
     let (profile, sentence) = mildest.unzip();
     cause.extend(sentence);
+    if crashes > 1 && sources.is_recorded() {
+        cause.push(
+            "The second crash strikes the check, which stands for the program's recovery. If only the check's \
+             own files are at fault, keep them outside its folder or give --no-recovery-crashes."
+                .to_owned(),
+        );
+    }
     cause.extend(cause::steadiness(&lab, repeats));
     cause.extend(stuck::sentences(&stuck, &run.record, &sources));
 

@@ -79,7 +79,9 @@ impl Failure {
                     }
                 }
                 let width = steps.len().to_string().len() + 4;
-                (1..).zip(steps).try_for_each(|(n, step)| writeln!(f, "{n:>width$}  {step}"))?;
+                (1..)
+                    .zip(steps)
+                    .try_for_each(|(n, step)| writeln!(f, "{n:>width$}  {}", printable(step)))?;
                 if let Some(message) = self.shrunk_message.as_ref().filter(|m| **m != self.message)
                 {
                     paragraph(f, "    =  ", message)?;
@@ -103,6 +105,11 @@ impl Failure {
             if self.build.is_empty() { Ok(()) } else { write!(f, "\n  build   {}", self.build) }
         })
     }
+}
+
+/// The text without control characters, which a file's name could use to take over the terminal.
+fn printable(text: &str) -> String {
+    text.replace(|c: char| c.is_control() && !"\n\t".contains(c), "\u{fffd}")
 }
 
 /// The leads of a section's lines: its label, and then as much space.
@@ -137,6 +144,7 @@ fn write_suspects(f: &mut fmt::Formatter<'_>, suspects: &[Place]) -> fmt::Result
 fn paragraph(f: &mut fmt::Formatter<'_>, lead: &str, text: &str) -> fmt::Result {
     let indent = " ".repeat(lead.trim_start_matches('\n').chars().count());
     let mut lines: Vec<String> = Vec::new();
+    let text = printable(text);
     for source in text.lines() {
         if source.starts_with(' ') {
             lines.push(source.to_owned());

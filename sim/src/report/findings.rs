@@ -20,6 +20,21 @@ use crate::world::{Outcome, RunOptions};
 /// A campaign ends once it has found this many causes.
 const CAUSES_MAX: usize = 10;
 
+/// Each change that a run lost or tore, with its sort. Changes of one sort are made in the same way to
+/// files of the same pattern.
+fn losses(outcome: &Outcome) -> impl Iterator<Item = (LossKey, String)> {
+    let sort = |change: &Change| {
+        format!(
+            "{:?}",
+            (change.is_name(), change.shows_garbage, change.path_pattern(), site_text(change.site))
+        )
+    };
+    outcome.record.incidents.iter().flat_map(move |incident| {
+        let lost = incident.report.changes.iter().filter(|change| change.fate != Fate::Survived);
+        lost.map(move |change| ((incident.lane, change.id), sort(change)))
+    })
+}
+
 /// What can be seen of a failure without an experiment.
 struct Appearance {
     symptom: Option<String>,
@@ -32,20 +47,13 @@ struct Appearance {
 impl Appearance {
     /// Only the `needed` losses count, if there are any.
     fn of(plan: &Plan, outcome: &Outcome, needed: &[LossKey]) -> Self {
-        let changes = outcome.record.incidents.iter().flat_map(|incident| &incident.report.changes);
-        let counts = |change: &&Change| {
-            change.fate != Fate::Survived
-                && (needed.is_empty() || needed.iter().any(|(_, id)| *id == change.id))
-        };
-        let sort = |change: &Change| {
-            format!("{} {} {}", change.is_name(), change.path_pattern(), site_text(change.site))
-        };
+        let counted = losses(outcome).filter(|(key, _)| needed.is_empty() || needed.contains(key));
         let crashes = plan.faults.iter().filter(|fault| fault.kind.is_crash()).count();
         let faults = (crashes, plan.faults.len() - crashes);
         Self {
             symptom: symptom_of(outcome),
             faults,
-            losses: changes.filter(counts).map(sort).collect(),
+            losses: counted.map(|(_, sort)| sort).collect(),
         }
     }
 
@@ -57,18 +65,28 @@ impl Appearance {
     }
 }
 
+/// A failure that has been explained and not accepted.
+struct Cause {
+    appearance: Appearance,
+    fingerprint: String,
+    /// The index of the finding that stands for it. A failure with the same cause and fewer faults takes
+    /// that place.
+    finding: usize,
+}
+
 pub(crate) struct Findings<'a> {
     reporter: &'a Reporter,
-    /// A finding is accepted if its message or its cause contains one of these.
+    /// A failure is accepted if its message or its cause contains one of these.
     accepted_texts: &'a [String],
     keeps_going: bool,
     /// Once this has passed and there is a finding, no further failure is explained.
     deadline: Option<Instant>,
-    known: Vec<Appearance>,
-    causes: BTreeSet<(String, (usize, usize))>,
+    known: Vec<Cause>,
+    /// The failures that have been accepted for their causes.
+    accepted_causes: Vec<Appearance>,
+    /// The texts that have accepted something.
+    used_texts: BTreeSet<&'a String>,
     pub(crate) failures: Vec<Failure>,
-    /// How many causes have been accepted.
-    pub(crate) accepted: u64,
 }
 
 impl<'a> Findings<'a> {
@@ -78,17 +96,22 @@ impl<'a> Findings<'a> {
         keeps_going: bool,
         deadline: Option<Instant>,
     ) -> Self {
-        let (known, causes, failures) = Default::default();
+        let (known, accepted_causes, used_texts, failures) = Default::default();
         Self {
             reporter,
             accepted_texts,
             keeps_going,
             deadline,
             known,
-            causes,
+            accepted_causes,
+            used_texts,
             failures,
-            accepted: 0,
         }
+    }
+
+    /// How many of the known findings have come up.
+    pub(crate) fn accepted(&self) -> u64 {
+        self.used_texts.len() as u64
     }
 
     /// Whether the campaign should end.
@@ -106,32 +129,73 @@ impl<'a> Findings<'a> {
         }
     }
 
+    fn accepts(&mut self, text: &str) -> bool {
+        let matching = self.accepted_texts.iter().find(|accepted| text.contains(*accepted));
+        matching.map(|accepted| self.used_texts.insert(accepted)).is_some()
+    }
+
+    /// To take a failure for an accepted one would turn it into a pass. So looking alike is not enough
+    /// here: the failure must go when the accepted losses are spared.
+    fn has_accepted_cause(
+        &self,
+        trial: &impl Trial,
+        plan: &Plan,
+        outcome: &Outcome,
+    ) -> Result<bool, Error> {
+        let appearance = Appearance::of(plan, outcome, &[]);
+        let alike =
+            self.accepted_causes.iter().filter(|accepted| accepted.accounts_for(&appearance));
+        let sorts = BTreeSet::from_iter(alike.flat_map(|accepted| &accepted.losses));
+        let spared = Vec::from_iter(
+            losses(outcome).filter(|(_, sort)| sorts.contains(sort)).map(|(key, _)| key),
+        );
+        Ok(!spared.is_empty()
+            && trial.run(plan, RunOptions { spared, ..RunOptions::default() })?.violation.is_none())
+    }
+
     fn examine(&mut self, trial: &impl Trial, plan: Plan) -> Result<(), Error> {
         let outcome = trial.run(&plan, RunOptions::default())?;
-        let appearance = Appearance::of(&plan, &outcome, &[]);
-        let is_known = self.known.iter().any(|known| known.accounts_for(&appearance));
-        let Some(violation) = outcome.violation.filter(|_| !is_known) else { return Ok(()) };
+        let (appearance, Some(violation)) =
+            (Appearance::of(&plan, &outcome, &[]), &outcome.violation)
+        else {
+            return Ok(());
+        };
+        if self.known.iter().any(|known| known.appearance.accounts_for(&appearance))
+            || self.accepts(&violation.message)
+            || self.has_accepted_cause(trial, &plan, &outcome)?
+        {
+            return Ok(());
+        }
         let shrunk = shrink(trial, &plan, &Progress::hidden())?;
         let text = trial.describe(&shrunk)?;
         let explanation = explain(trial, &shrunk, &text)?;
-        let cause = Appearance::of(&shrunk, &explanation.outcome, &explanation.losses);
-        let is_new = self.causes.insert((explanation.fingerprint.clone(), cause.faults));
-        self.known.push(cause);
-        let is_named =
-            |text: &String| violation.message.contains(text) || explanation.cause.contains(text);
-        if is_new && self.accepted_texts.iter().any(is_named) {
-            self.accepted += 1;
-        } else if is_new {
+        let appearance = Appearance::of(&shrunk, &explanation.outcome, &explanation.losses);
+        if self.accepts(&explanation.cause) {
+            self.accepted_causes.push(appearance);
+            return Ok(());
+        }
+        let is_same = |known: &&Cause| {
+            let is_alike = known.appearance.faults == appearance.faults
+                || known.appearance.symptom == appearance.symptom;
+            known.fingerprint == explanation.fingerprint && is_alike
+        };
+        let same = Vec::from_iter(self.known.iter().filter(is_same));
+        let finding = same.first().map_or(self.failures.len(), |known| known.finding);
+        if same.iter().all(|known| appearance.faults < known.appearance.faults) {
             let reproducer = Reproducer {
                 trial,
                 options: DrawOptions::default(),
                 plan,
                 source: Source::Campaign,
             };
-            let mut failure = self.reporter.failure_of_run(&reproducer, &violation);
+            let mut failure = self.reporter.failure_of_run(&reproducer, violation);
             self.reporter.save_explained(&mut failure, &reproducer, shrunk, &text, &explanation)?;
-            self.failures.push(failure);
+            match self.failures.get_mut(finding) {
+                Some(earlier) => *earlier = failure,
+                None => self.failures.push(failure),
+            }
         }
+        self.known.push(Cause { appearance, fingerprint: explanation.fingerprint, finding });
         Ok(())
     }
 }

@@ -162,7 +162,8 @@ fn the_folder_to_start_from_is_copied_and_never_changed() {
     let (from, file) = (home.path("from"), home.path("from/sub/f"));
     std::fs::create_dir_all(from.join("sub")).unwrap();
     std::fs::write(&file, "old").unwrap();
-    std::os::unix::fs::symlink(file.canonicalize().unwrap(), from.join("link")).unwrap();
+    std::os::unix::fs::symlink("from", home.path("alias")).unwrap();
+    std::os::unix::fs::symlink(home.path("alias/sub/f"), from.join("link")).unwrap();
     home.exec(1, ["", "echo new > link; chmod 500 sub", ""], &["--from", "from"]);
     assert_eq!(std::fs::read(&file).unwrap(), b"old");
     assert!(home.exec(2, ["", "touch f", ""], &["--from", "."]).errors.contains("--out"));
@@ -182,4 +183,55 @@ fn bad_input_and_large_traces_are_refused() {
         let errors = home.exec(2, commands, options).errors;
         assert!(errors.contains(cause), "{errors}");
     }
+}
+
+#[test]
+fn an_accepted_finding_hides_no_other_in_the_same_file() {
+    let run = "for at in 0 8192; do printf B | dd of=f bs=1 seek=$at conv=notrunc status=none; done; echo done";
+    let check = r#"both=$(head -c1 f)$(tail -c1 f); test -f f || exit; test $both != AB || { echo corrupt; exit 1; }
+        test $both = BB || test ! -s "$CRASHLAB_ACKS" || { echo a lost commit; exit 1; }"#;
+    let ran = Home::new().exec(
+        1,
+        ["head -c 8193 /dev/zero | tr '\\0' A > f", run, check],
+        &["--accept", "a lost commit"],
+    );
+    assert!(
+        ran.each("message")[0].contains("corrupt") && ran.json["accepted"] == 1,
+        "{:#}",
+        ran.json
+    );
+}
+
+#[test]
+fn nothing_stands_in_for_the_sync_of_a_file_that_replaces_another() {
+    let home = Home::new();
+    home.exec(1, [OLD, "echo new > a.tmp; mv a.tmp b.tmp; mv b.tmp f", ""], &["--ignore", "*.tmp"]);
+    home.exec(1, [OLD, "echo new > new; sync -f /proc; mv new f", ""], &[]);
+}
+
+#[test]
+fn a_loss_that_a_kill_would_match_is_called_a_kill() {
+    let ran = Home::new().exec(
+        1,
+        ["echo old > a; echo old > b", "echo new > a; sync a; echo new > b; sync b", ""],
+        &[],
+    );
+    assert!(ran.each("profile").iter().all(|profile| *profile == "kill"), "{:#}", ran.json);
+}
+
+#[test]
+fn a_server_that_a_check_leaves_is_asked_to_end() {
+    let home = Home::new();
+    let check = r#"sh -c 'trap "touch ~/asked; exit" TERM; touch ready; while :; do sleep 0.01; done' &
+        until test -f ready; do sleep 0.01; done; test -f f"#;
+    let ran = home.exec(
+        0,
+        [OLD, "sh -c 'touch g; exec sleep 4711.3' & until test -f g; do :; done", check],
+        &["--no-recovery-crashes"],
+    );
+    assert!(
+        home.path("asked").exists() && ran.errors.contains("left processes running"),
+        "{}",
+        ran.errors
+    );
 }

@@ -28,6 +28,13 @@ pub enum Survival {
     AllBut(Vec<ChangeId>, Box<Survival>),
 }
 
+impl Survival {
+    /// What decides the fate of the changes that it does not simply keep.
+    pub(crate) fn of_changes_at_risk(self) -> Self {
+        if let Self::AllBut(_, inner) = self { *inner } else { self }
+    }
+}
+
 impl fmt::Display for Survival {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {

@@ -12,7 +12,7 @@ use std::panic::Location;
 use std::path::{Component, Path, PathBuf};
 
 pub(super) use real::data_ranges;
-pub(crate) use real::link_target;
+pub(crate) use real::{link_target, open_own};
 
 use super::data::Data;
 use super::names::{Ino, ROOT};

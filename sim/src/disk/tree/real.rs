@@ -36,10 +36,30 @@ pub(in crate::disk) fn data_ranges(file: &File) -> io::Result<Vec<Range<u64>>> {
 /// an absolute path is made relative, so that in a copy it leads into the copy.
 pub(crate) fn link_target(root: &Path, path: &Path) -> io::Result<PathBuf> {
     let target = fs::read_link(root.join(path))?;
-    let Ok(inside) = target.strip_prefix(root) else { return Ok(target) };
+    // The path may reach the root through another link.
+    let in_real_dir = || Some(target.parent()?.canonicalize().ok()?.join(target.file_name()?));
+    let spellings =
+        [Some(target.clone()), in_real_dir(), target.canonicalize().ok()].into_iter().flatten();
+    let inside = spellings
+        .filter(|_| target.is_absolute())
+        .find_map(|path| Some(path.strip_prefix(root).ok()?.to_owned()));
+    let Some(inside) = inside else { return Ok(target) };
     let mut relative = PathBuf::from(".");
     relative.extend(path.components().skip(1).map(|_| ".."));
     Ok(relative.join(inside))
+}
+
+/// Opens a scratch file for reading, even if its mode forbids its owner that.
+pub(crate) fn open_own(path: &Path) -> io::Result<File> {
+    match File::open(path) {
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+            let mode = fs::metadata(path)?.permissions();
+            fs::set_permissions(path, Permissions::from_mode(mode.mode() | 0o400))?;
+            let opened = File::open(path);
+            fs::set_permissions(path, mode).and(opened)
+        }
+        opened => opened,
+    }
 }
 
 fn too_large(what: impl std::fmt::Display) -> io::Error {
@@ -47,9 +67,8 @@ fn too_large(what: impl std::fmt::Display) -> io::Error {
 }
 
 /// `room` is how many bytes may still be read.
-fn read_file(path: &Path, room: &mut u64) -> io::Result<Data> {
-    let (file, mut data) = (File::open(path)?, Data::default());
-    let len = file.metadata()?.len();
+fn read_file(file: File, room: &mut u64) -> io::Result<Data> {
+    let (len, mut data) = (file.metadata()?.len(), Data::default());
     if len > FILE_SIZE_MAX {
         return Err(too_large(format_args!("{} GiB in one file", FILE_SIZE_MAX >> 30)));
     }
@@ -71,6 +90,15 @@ fn read_file(path: &Path, room: &mut u64) -> io::Result<Data> {
 
 impl Tree {
     pub(crate) fn read(root: &Path) -> io::Result<Self> {
+        Self::read_with(root, |path| File::open(path))
+    }
+
+    /// The same for a scratch folder, in which a file's mode may be changed for a moment.
+    pub(crate) fn read_own(root: &Path) -> io::Result<Self> {
+        Self::read_with(root, open_own)
+    }
+
+    fn read_with(root: &Path, open: fn(&Path) -> io::Result<File>) -> io::Result<Self> {
         let (root, mut tree, mut room) = (root.canonicalize()?, Self::default(), BYTES_MAX);
         let (mut work, mut first_names) = (vec![PathBuf::new()], BTreeMap::new());
         while let Some(path) = work.pop() {
@@ -95,7 +123,7 @@ impl Tree {
                 } else if found.is_symlink() {
                     Node::Symlink(link_target(&root, &path)?)
                 } else {
-                    Node::File { mode, data: read_file(&real, &mut room)? }
+                    Node::File { mode, data: read_file(open(&real)?, &mut room)? }
                 }))
             };
             let named = |error: io::Error| {

@@ -221,7 +221,7 @@ fn summary(searched: &Searched, args: &ExecArgs) -> String {
         causes => format!("found {}", count(causes, "cause")),
     };
     if *accepted > 0 {
-        text += &format!(", and accepted {}", count(*accepted, "known cause"));
+        text += &format!(", and accepted {}", count(*accepted, "known finding"));
     }
     text += &format!(
         "\n  tried      {} at {} of {} among {}, under the profile {}, from seed {}",

@@ -7,6 +7,7 @@ use crate::Error;
 use crate::disk::Profile;
 use crate::report::{Failure, Findings, Reporter};
 use crate::search::{Campaign, Coverage, interrupted};
+use crate::terminal::Progress;
 use crate::trial::recorded::{Program, RecordedTrial};
 use crate::trial::{Effort, Trial, processes};
 use crate::words::count;
@@ -45,7 +46,10 @@ pub(in crate::entry) fn search(
     settings: &Settings,
     reporter: &Reporter,
 ) -> Result<Searched, Error> {
+    let recording = Progress::new("recording the workload, and trying the check", None);
+    recording.advance(0);
     let trial = RecordedTrial::record(program, interrupted)?;
+    drop(recording);
     let deadline = Instant::now().checked_add(settings.time.unwrap_or(USUAL_TIME));
     let plan = processes::plan(settings.profile, settings.tears_sectors, std::iter::empty());
     let mut findings = Findings::new(reporter, &settings.accepted, true, deadline);
@@ -90,8 +94,8 @@ pub(in crate::entry) fn search(
     Ok(Searched {
         images,
         remarks,
+        accepted: findings.accepted(),
         failures: findings.failures,
-        accepted: findings.accepted,
         ..searched
     })
 }
@@ -100,7 +104,7 @@ fn not_tried(campaign: &Campaign<'_, RecordedTrial<'_>>, settings: &Settings) ->
     let Coverage { crash_points, exhausted_points, failed_calls, .. } = campaign.coverage;
     let (unreached, sampled) =
         (campaign.crash_points() - crash_points, crash_points.saturating_sub(exhausted_points));
-    let unfailed = campaign.failures().saturating_sub(failed_calls);
+    let unfailed = campaign.ways_to_fail().saturating_sub(failed_calls);
     let all = [
         (
             unreached > 0,
@@ -122,7 +126,7 @@ fn not_tried(campaign: &Campaign<'_, RecordedTrial<'_>>, settings: &Settings) ->
         ),
         (
             unfailed > 0,
-            format!("{unfailed} of the {} ways in which a call can fail", campaign.failures()),
+            format!("{unfailed} of the {} ways in which a call can fail", campaign.ways_to_fail()),
         ),
         (!settings.fails_calls, "calls that fail".to_owned()),
         (!settings.tears_sectors, "writes that tear inside a sector".to_owned()),

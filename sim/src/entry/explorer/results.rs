@@ -36,7 +36,7 @@ pub struct Explored {
     pub recovery_points: u64,
     /// The runs in which a call failed.
     pub failed_calls: u64,
-    /// The causes that it found and was told to accept.
+    /// How many of the known findings that it was told to accept came up.
     pub accepted: u64,
 }
 

@@ -155,7 +155,7 @@ impl<Op: Clone + Debug> Explorer<'_, Op> {
         match refusal.filter(|_| calls == 0 && findings.failures.is_empty()) {
             Some(refusal) => Err(refusal),
             None => Ok((
-                Explored { calls, accepted: findings.accepted, ..Explored::of_campaign(&total) },
+                Explored { calls, accepted: findings.accepted(), ..Explored::of_campaign(&total) },
                 findings.failures,
             )),
         }

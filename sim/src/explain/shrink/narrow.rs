@@ -19,10 +19,7 @@ impl Shrinker<'_> {
             else {
                 return;
             };
-            let own = match self.best.faults[index].survival() {
-                Survival::AllBut(_, inner) => *inner,
-                own => own,
-            };
+            let own = self.best.faults[index].survival().of_changes_at_risk();
             // The choices of an exact image shift when a change is spared, and a random one's do not.
             let others = if matches!(own, Survival::Chosen(_)) { RANDOM_IMAGES } else { 0 };
             let mut fates = [Survival::Nothing]

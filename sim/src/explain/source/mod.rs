@@ -260,6 +260,10 @@ impl Sources {
         Some(numbers.filter_map(|number| Some((number, source.line(number)?.to_owned()))).collect())
     }
 
+    pub(super) fn is_recorded(&self) -> bool {
+        self.is_recorded
+    }
+
     pub(super) fn has_debug_info(&self) -> bool {
         self.has_debug_info
     }

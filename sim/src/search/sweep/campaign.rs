@@ -64,7 +64,7 @@ impl<'a, T: Trial + ?Sized> Campaign<'a, T> {
     }
 
     /// How many ways there are to make a call fail.
-    pub(crate) fn failures(&self) -> u64 {
+    pub(crate) fn ways_to_fail(&self) -> u64 {
         self.sweep.failures.len() as u64
     }
 

@@ -152,11 +152,9 @@ impl Checker {
 
     /// Runs a process of the user's. Also says whether no other one ran in that time.
     pub(super) fn beside_others<T>(&self, run: impl FnOnce() -> T) -> (T, bool) {
-        let _turn = if self.were_checks_disturbed() {
-            Err(self.machine.write())
-        } else {
-            Ok(self.machine.read())
-        };
+        let is_shared = !self.were_checks_disturbed();
+        let _turn =
+            (is_shared.then(|| self.machine.read()), (!is_shared).then(|| self.machine.write()));
         let number = self.started.fetch_add(1, Ordering::SeqCst) + 1;
         let others = self.running.fetch_add(1, Ordering::SeqCst);
         let result = run();

@@ -192,7 +192,7 @@ impl RecordedTrial<'_> {
                 .map_err(|error| Error::Usage(error.to_string()))?;
             disk.tear_sectors(processes::tears_sectors(plan));
             disk.spare(spared.iter().copied());
-            Ok(Arc::new(playback::recording(disk, &trace, &self.program.ignored, seed)))
+            Ok(Arc::new(playback::recording(disk, &trace, &self.checker.ignored, seed)))
         })?;
         let (timeline, traces) = (Timeline::new(plan, options), vec![(key, trace.clone())]);
         let mut run =
@@ -210,7 +210,7 @@ impl RecordedTrial<'_> {
                 run.last = Some(Arc::new(playback::recording(
                     image.fork(),
                     &trace,
-                    &self.program.ignored,
+                    &self.checker.ignored,
                     0,
                 )));
                 run.traces.push((key, trace));
@@ -293,7 +293,7 @@ impl Trial for RecordedTrial<'_> {
             Some(Task::Function(_)) => SavedCheck::Function,
             None => SavedCheck::OldOrNew(self.versions.clone()),
         };
-        let (name, ignored) = (self.program.name.clone(), self.program.ignored.globs());
+        let (name, ignored) = (self.program.name.clone(), self.checker.ignored.globs());
         let timeout_ms = self.checker.timeout.as_millis() as u64;
         Ok(image.map(|image| Image { name, check, timeout_ms, ignored, acks, files: image.tree() }))
     }

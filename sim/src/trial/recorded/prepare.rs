@@ -5,14 +5,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::check::{Checker, Versions};
-use super::program::{Ending, Launch, Program};
+use super::program::{Ending, Launch, Program, Task, printable};
 use super::tracer;
 use super::{RecordedTrial, Rule};
 use crate::Error;
 use crate::disk::{Action, Call, Tree};
+use crate::words::shortened;
 
 /// The longest that the setup, the workload and the first check may each take.
-pub(crate) const TIME_MAX: Duration = Duration::from_secs(600);
+const TIME_MAX: Duration = Duration::from_secs(600);
+const LINE_SHOWN: usize = 200;
 
 /// How long a process may take after a fault, if it took this long without one.
 fn time_limit(took: Duration) -> Duration {
@@ -25,7 +27,7 @@ impl<'a> RecordedTrial<'a> {
         is_interrupted: fn() -> bool,
     ) -> Result<Self, Error> {
         tracer::refuse_if_absent()?;
-        let checker = Checker::new(
+        let mut checker = Checker::new(
             program.ignored.clone(),
             program.timeout.unwrap_or(TIME_MAX),
             is_interrupted,
@@ -47,17 +49,28 @@ impl<'a> RecordedTrial<'a> {
                 .failure("setup")
                 .map_or(Ok(()), |why| Err(Error::Usage(why)))?;
         }
-        let old = Tree::read(&folder.dir).map_err(|error| {
+        let old = Tree::read_own(&folder.dir).map_err(|error| {
             Error::Usage(format!("cannot read the folder after the setup: {error}"))
         })?;
         let (finished, trace, new) =
             tracer::record(&launch("workload", &program.workload), &old, None)?;
         drop(folder);
+        checker.ignored.heed_sources_of(trace.calls());
         if let Some(why) = finished.failure("workload") {
-            return Err(Error::CannotTell(format!("with no fault at all, {why}")));
+            let printed = String::from_utf8_lossy(&trace.printed);
+            let printed = printed.lines().next_back().map(|line| {
+                format!("Its last line on stdout was: {}", shortened(&printable(line), LINE_SHOWN))
+            });
+            let notes = printed
+                .into_iter()
+                .chain(trace.refusals.iter().map(|refusal| format!("Note that {refusal}")));
+            return Err(Error::CannotTell(
+                notes
+                    .fold(format!("with no fault at all, {why}"), |text, note| text + "\n" + &note),
+            ));
         } else if trace
             .calls()
-            .all(|call| call.action.is_sync() || program.ignored.has_all_of(call))
+            .all(|call| call.action.is_sync() || checker.ignored.has_all_of(call))
         {
             return Err(Error::CannotTell(
                 "the workload changed nothing in the folder that it was started in, ignored files apart. \
@@ -78,6 +91,10 @@ impl<'a> RecordedTrial<'a> {
         };
         trial.try_the_check()?;
         trial.remark_on_trace();
+        if !finished.left_running.is_empty() {
+            let names = Vec::from_iter(finished.left_running).join(", ");
+            trial.remark(format!("the workload left processes running ({names}). They were killed, and nothing that they would have done is tested."));
+        }
         Ok(trial)
     }
 
@@ -93,12 +110,12 @@ impl<'a> RecordedTrial<'a> {
             };
             let has_changed = lasting
                 .iter()
-                .any(|(path, [old, new])| old != new && !self.program.ignored.has(path));
+                .any(|(path, [old, new])| old != new && !self.checker.ignored.has(path));
             if has_changed
                 || self
                     .trace
                     .calls()
-                    .any(|call| !self.program.ignored.has_all_of(call) && is_touched(call))
+                    .any(|call| !self.checker.ignored.has_all_of(call) && is_touched(call))
             {
                 return Ok(());
             }
@@ -108,7 +125,10 @@ impl<'a> RecordedTrial<'a> {
         let folder = checker.scratch.folder(&self.versions.new)?;
         let finished = checker.run(check, &folder, acks)?;
         if let Some(why) = finished.failure("check") {
-            return cannot_tell(format!("with no crash at all, {why}"));
+            return cannot_tell(format!(
+                "with no crash at all, {why}\nIt ran on a copy of the workload's folder, which has another path, \
+                 and has no times, owners, sockets or pipes."
+            ));
         }
         checker.timeout = self.program.timeout.unwrap_or(time_limit(finished.took));
         self.is_check_repeatable = checker.run(check, &folder, acks)?.ending == Ending::SUCCESS;
@@ -124,7 +144,15 @@ impl<'a> RecordedTrial<'a> {
 
     fn remark_on_trace(&self) {
         self.trace.refusals.iter().for_each(|refusal| self.remark(*refusal));
-        if self.trace.prints_only_at_the_end() && self.program.check.is_some() {
+        if self.trace.printed.is_empty()
+            && matches!(&self.program.check, Some(Task::Shell(check)) if check.contains("CRASHLAB_ACKS"))
+        {
+            self.remark(
+                "the workload printed nothing to stdout, so $CRASHLAB_ACKS was always empty.",
+            );
+        }
+        let can_buffer = matches!(self.program.workload, Task::Shell(_));
+        if can_buffer && self.trace.prints_only_at_the_end() && self.program.check.is_some() {
             self.remark(
                 "the workload printed nothing before its last change. If it buffers its output, the check \
                  cannot know what was acknowledged before the end.",

@@ -1,5 +1,6 @@
 //! The user's side of a recorded trial, and how one of its processes is run.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
@@ -13,8 +14,8 @@ use crate::disk::{Action, Call};
 use crate::trial::blocking::Verdict;
 
 /// How much of the end of a process's output is kept, and how many of its lines.
-const OUTPUT_SIZE_MAX: u64 = 2_000;
-const OUTPUT_LINES_MAX: usize = 10;
+const OUTPUT_BYTES_SHOWN: u64 = 2_000;
+const OUTPUT_LINES_SHOWN: usize = 10;
 
 /// What a task that is a function is given.
 pub(crate) struct Surroundings<'a> {
@@ -51,7 +52,11 @@ pub(crate) struct Program<'a> {
 
 /// The files whose changes make no new images.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Ignored(Vec<Pattern>);
+pub(crate) struct Ignored {
+    globs: Vec<Pattern>,
+    /// These match a glob, but what they hold ends up under a name that does not.
+    exceptions: BTreeSet<PathBuf>,
+}
 
 impl Ignored {
     pub(crate) fn new(globs: &[String]) -> Result<Self, Error> {
@@ -60,11 +65,30 @@ impl Ignored {
             Pattern::new(bare)
                 .map_err(|error| Error::Usage(format!("{glob:?} is not a glob: {}", error.msg)))
         };
-        globs.iter().map(parse).collect::<Result<_, _>>().map(Self)
+        globs
+            .iter()
+            .map(parse)
+            .collect::<Result<_, _>>()
+            .map(|globs| Self { globs, exceptions: BTreeSet::new() })
     }
 
     pub(super) fn globs(&self) -> Vec<String> {
-        self.0.iter().map(Pattern::to_string).collect()
+        self.globs.iter().map(Pattern::to_string).collect()
+    }
+
+    /// Stops ignoring the files that these calls move or link to a name that counts.
+    pub(super) fn heed_sources_of<'a>(&mut self, calls: impl DoubleEndedIterator<Item = &'a Call>) {
+        for Call { action, path } in calls.rev() {
+            if let Action::RenameTo(other) | Action::ExchangeWith(other) | Action::LinkAs(other) =
+                action
+            {
+                let is_exchange = matches!(action, Action::ExchangeWith(_));
+                if !self.has(other) || is_exchange && !self.has(path.as_ref()) {
+                    let names = [Path::new(path), other].into_iter().filter(|name| self.has(name));
+                    self.exceptions.extend(Vec::from_iter(names.map(Path::to_owned)));
+                }
+            }
+        }
     }
 
     /// A glob can match the path or the name, of the file or of a directory that holds it.
@@ -72,7 +96,8 @@ impl Ignored {
         let names = || {
             path.ancestors().filter_map(|path| Some([path, Path::new(path.file_name()?)])).flatten()
         };
-        self.0.iter().any(|glob| names().any(|name| glob.matches_path(name)))
+        self.globs.iter().any(|glob| names().any(|name| glob.matches_path(name)))
+            && !path.ancestors().any(|path| self.exceptions.contains(path))
     }
 
     pub(super) fn has_all_of(&self, Call { action, path }: &Call) -> bool {
@@ -102,6 +127,8 @@ pub(super) enum Ending {
     Exited(i32),
     Signalled(i32),
     TimedOut(Duration),
+    /// It was killed for printing without end.
+    Flooded,
 }
 
 impl Ending {
@@ -119,6 +146,8 @@ pub(super) struct Finished {
     /// The error or the panic of a function.
     pub(super) error: Option<String>,
     pub(super) took: Duration,
+    /// The names of the processes that it left running.
+    pub(super) left_running: BTreeSet<String>,
 }
 
 impl Finished {
@@ -129,6 +158,7 @@ impl Finished {
             (_, Some(error)) => error.clone(),
             (Ending::Exited(status), _) => format!("the {role} exits with status {status}"),
             (Ending::Signalled(signal), _) => format!("the {role} is killed by signal {signal}"),
+            (Ending::Flooded, _) => format!("the {role} prints without end"),
             (Ending::TimedOut(limit), _) => {
                 let limit =
                     humantime::format_duration(Duration::from_millis(limit.as_millis() as u64));
@@ -142,12 +172,12 @@ impl Finished {
 /// The last lines of a process's output, fit for a terminal. `dir` is shown as `.`.
 pub(super) fn last_lines(mut output: &File, dir: &Path) -> std::io::Result<Vec<String>> {
     let (mut bytes, len) = (Vec::new(), output.metadata()?.len());
-    output.seek(SeekFrom::Start(len.saturating_sub(OUTPUT_SIZE_MAX)))?;
-    output.take(OUTPUT_SIZE_MAX).read_to_end(&mut bytes)?;
+    output.seek(SeekFrom::Start(len.saturating_sub(OUTPUT_BYTES_SHOWN)))?;
+    output.take(OUTPUT_BYTES_SHOWN).read_to_end(&mut bytes)?;
     let text = String::from_utf8_lossy(&bytes).replace(&*dir.to_string_lossy(), ".");
     let mut lines =
         Vec::from_iter(text.lines().filter(|line| !line.trim().is_empty()).map(printable));
-    Ok(lines.split_off(lines.len().saturating_sub(OUTPUT_LINES_MAX)))
+    Ok(lines.split_off(lines.len().saturating_sub(OUTPUT_LINES_SHOWN)))
 }
 
 pub(super) fn printable(text: &str) -> String {

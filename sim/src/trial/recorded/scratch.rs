@@ -18,6 +18,11 @@ use crate::disk::Tree;
 const MEMORY: &str = "/dev/shm";
 /// Containers often have a much smaller one, which a few images would fill.
 const MEMORY_FREE_MIN: u64 = 1 << 30;
+/// A program must be able to write there, and to run what it has written.
+#[cfg(target_os = "linux")]
+const UNFIT: StatVfsMountFlags = StatVfsMountFlags::RDONLY.union(StatVfsMountFlags::NOEXEC);
+#[cfg(not(target_os = "linux"))]
+const UNFIT: StatVfsMountFlags = StatVfsMountFlags::RDONLY;
 /// It waits until it is told or until this process dies. The pause is for processes that are being
 /// killed just then.
 const REMOVAL: &str = r#"read -r told || sleep 1; chmod -R u+rwx "$0"; rm -rf "$0""#;
@@ -31,7 +36,7 @@ pub(super) struct Scratch {
 fn parent() -> PathBuf {
     let suits = statvfs(MEMORY).is_ok_and(|found| {
         found.f_bavail.saturating_mul(found.f_frsize) >= MEMORY_FREE_MIN
-            && !found.f_flag.intersects(StatVfsMountFlags::RDONLY)
+            && !found.f_flag.intersects(UNFIT)
     });
     if suits && std::env::var_os("TMPDIR").is_none() { MEMORY.into() } else { std::env::temp_dir() }
 }
@@ -78,6 +83,11 @@ pub(super) struct Folder {
 }
 
 impl Folder {
+    /// A directory that outlasts this folder.
+    pub(super) fn shelf(&self) -> &Path {
+        self.home.parent().unwrap_or(&self.home)
+    }
+
     pub(super) fn file_beside(
         &self,
         name: &str,

@@ -44,7 +44,7 @@ pub(super) struct Trace {
 }
 
 impl Trace {
-    pub(super) fn calls(&self) -> impl Iterator<Item = &Call> {
+    pub(super) fn calls(&self) -> impl DoubleEndedIterator<Item = &Call> {
         self.steps.iter().filter_map(|step| match &step.kind {
             StepKind::Call { call, .. } => Some(call),
             StepKind::Printed(_) => None,

@@ -27,14 +27,14 @@ pub(super) enum Offset {
     Current,
     At(u64),
     /// It is stored at this address.
-    Behind(u64),
+    StoredAt(u64),
     End,
 }
 
 pub(super) enum Flags {
     Given(i32),
     /// They are stored at this address.
-    Behind(u64),
+    StoredAt(u64),
 }
 
 pub(super) enum Request {
@@ -65,6 +65,8 @@ pub(super) enum Request {
     SetMode(Subject),
     Sync(i32),
     SyncEverything,
+    /// Syncs the file system that holds this descriptor.
+    SyncFileSystem(i32),
     MapShared {
         fd: i32,
         len: u64,
@@ -120,7 +122,8 @@ pub(super) fn decode(registers: &Registers) -> Option<Request> {
     let followed = |path| PathArg { follows: true, ..path };
     let has = |flags: u64, flag: i32| flags as i32 & flag != 0;
     let write = |fd: u64, offset| Request::Write { fd: fd as i32, offset, is_synced: false };
-    let behind = |address| if address == 0 { Offset::Current } else { Offset::Behind(address) };
+    let stored_at =
+        |address| if address == 0 { Offset::Current } else { Offset::StoredAt(address) };
     let range = |start: u64, len| start..start.saturating_add(len);
     Some(match registers.orig_rax as c_long {
         libc::SYS_write | libc::SYS_writev | libc::SYS_sendfile => write(a, Offset::Current),
@@ -137,10 +140,10 @@ pub(super) fn decode(registers: &Registers) -> Option<Request> {
                 is_synced: has(f, libc::RWF_DSYNC | libc::RWF_SYNC),
             }
         }
-        libc::SYS_splice | libc::SYS_copy_file_range => write(c, behind(d)),
+        libc::SYS_splice | libc::SYS_copy_file_range => write(c, stored_at(d)),
         libc::SYS_open => Request::Open(followed(here(a)), Flags::Given(b as i32)),
         libc::SYS_openat => Request::Open(followed(at(a, b)), Flags::Given(c as i32)),
-        libc::SYS_openat2 => Request::Open(followed(at(a, b)), Flags::Behind(c)),
+        libc::SYS_openat2 => Request::Open(followed(at(a, b)), Flags::StoredAt(c)),
         libc::SYS_creat => {
             Request::Open(followed(here(a)), Flags::Given(libc::O_CREAT | libc::O_TRUNC))
         }
@@ -180,7 +183,8 @@ pub(super) fn decode(registers: &Registers) -> Option<Request> {
             Request::SetMode(Subject::Path(followed(at(a, b))))
         }
         libc::SYS_fsync | libc::SYS_fdatasync => Request::Sync(a as i32),
-        libc::SYS_sync | libc::SYS_syncfs => Request::SyncEverything,
+        libc::SYS_sync => Request::SyncEverything,
+        libc::SYS_syncfs => Request::SyncFileSystem(a as i32),
         libc::SYS_mmap if has(d, libc::MAP_SHARED) && !has(d, libc::MAP_ANONYMOUS) => {
             Request::MapShared { fd: e as i32, len: b, is_writable: has(c, libc::PROT_WRITE) }
         }

@@ -180,6 +180,11 @@ impl Scope {
                         .map(|_| one(DiskOp::SyncDir(inside.path))),
                 })
             }
+            Request::SyncFileSystem(fd) => {
+                let device =
+                    tid.descriptor(fd)?.and_then(|named| named.metadata()).map(|found| found.dev());
+                (device == Some(self.root.metadata()?.dev())).then(|| one(DiskOp::SyncEverything))
+            }
             Request::SyncEverything => Some(one(DiskOp::SyncEverything)),
             Request::MapShared { fd, len, is_writable } => match self.file(tid, Subject::Fd(fd))? {
                 Some((file, inside))
@@ -240,7 +245,7 @@ impl Scope {
         let offset = match if position.flags & libc::O_APPEND == 0 { offset } else { Offset::End } {
             Offset::Current => position.offset,
             Offset::At(offset) => offset,
-            Offset::Behind(address) => tid.word_at(address)?.unwrap_or_default(),
+            Offset::StoredAt(address) => tid.word_at(address)?.unwrap_or_default(),
             Offset::End => real.metadata()?.len(),
         };
         Ok(Some(Intent::Write {
@@ -254,7 +259,7 @@ impl Scope {
     fn open(&self, tid: Tid, path: PathArg, flags: Flags) -> io::Result<Option<Intent>> {
         let flags = match flags {
             Flags::Given(flags) => flags,
-            Flags::Behind(address) => tid.word_at(address)?.unwrap_or_default() as i32,
+            Flags::StoredAt(address) => tid.word_at(address)?.unwrap_or_default() as i32,
         };
         let has = |flag| flags & flag == flag && flags & libc::O_PATH == 0;
         if !has(libc::O_CREAT) && !has(libc::O_TRUNC) && !has(libc::O_TMPFILE) {

@@ -4,6 +4,7 @@
 //! gets a seccomp filter, so that it stops at the calls that can change a file and at no others.
 
 mod calls;
+mod follow;
 mod intent;
 mod proc;
 mod recorder;
@@ -11,7 +12,6 @@ mod stacks;
 mod sys;
 mod terminal;
 
-use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Write;
 use std::os::fd::AsFd;
@@ -22,22 +22,22 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
-
 use super::FailedCall;
 use super::program::{Ending, Finished, Launch, Surroundings, Task, last_lines};
 use super::trace::Trace;
 use crate::Error;
 use crate::disk::Tree;
 use crate::world::run::catching;
+use follow::Family;
 use recorder::Recorder;
-use sys::{Stop, Tid};
 use terminal::Terminal;
 
 const TICK: Duration = Duration::from_millis(20);
+/// How long the processes that a command leaves behind get to end by themselves.
+const GRACE: Duration = Duration::from_secs(1);
 /// A function runs on a copy of the tracer's stack.
 const STACK_SIZE: usize = 8 << 20;
-/// A process whose output grows past this is taken to hang.
+/// A process whose output grows past this is killed.
 const OUTPUT_SIZE_MAX: u64 = 256 << 20;
 
 pub(super) fn refuse_if_absent() -> Result<(), Error> {
@@ -64,7 +64,7 @@ pub(super) fn record(
         launch.acks.is_none().then(Terminal::open).transpose().map_err(terminal_failed())?;
     let path = terminal.as_ref().map(|terminal| terminal.path.as_path());
     let (mut recorder, has_ended) = (
-        Recorder::new(dir, files, path, failure).map_err(Error::io("read", dir))?,
+        Recorder::new(launch.folder, files, path, failure).map_err(Error::io("read", dir))?,
         AtomicBool::new(false),
     );
     let (finished, printed) = std::thread::scope(|scope| {
@@ -91,11 +91,11 @@ fn supervise(
     let acks =
         launch.acks.map(|acks| folder.file_beside("acks", acks)).transpose()?.map(|(path, _)| path);
     let nothing = File::open("/dev/null").map_err(Error::io("open", "/dev/null".as_ref()))?;
-    let terminal = terminal.map(|terminal| &terminal.input);
+    let terminal = terminal.map(|terminal| &terminal.program_side);
     // A function is given the terminal, so that what its engine prints acknowledges nothing.
     let stdout = terminal.filter(|_| matches!(launch.task, Task::Shell(_))).unwrap_or(&output);
     let surroundings = Surroundings { dir: &folder.dir, acks: acks.as_deref(), terminal };
-    let (root, (ended, end)) = (&Mutex::new(None), mpsc::channel::<()>());
+    let (family, (ended, end)) = (&Family::default(), mpsc::channel::<()>());
     let (stdio, error_file) = ([nothing.as_fd(), stdout.as_fd(), output.as_fd()], &error);
     let trace = move || {
         let _ended = ended;
@@ -103,36 +103,37 @@ fn supervise(
         let child = sys::spawn(stdio, calls, || start(launch.task, surroundings, error_file)).map_err(|error| {
             Error::Usage(format!("cannot trace a process: {error}. A debugger, or a sandbox that forbids ptrace, can be the reason"))
         })?;
-        *root.lock() = Some(child);
-        follow(child, root, recorder)
+        family.follow(child, recorder)
     };
-    let (ending, is_overdue) = std::thread::scope(|scope| {
+    let ((ending, left_running), cut_short) = std::thread::scope(|scope| {
         // A function's process takes its name from this thread.
         let thread =
             std::thread::Builder::new().name(launch.role.to_owned()).stack_size(STACK_SIZE);
         let tracer = thread
             .spawn_scoped(scope, trace)
             .map_err(|error| Error::Usage(format!("cannot start a thread: {error}")))?;
-        let mut is_overdue = false;
+        let mut cut_short = None;
         while end.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
             let floods = output.metadata().is_ok_and(|found| found.len() > OUTPUT_SIZE_MAX);
-            if let Some(root) = root
-                .lock()
-                .filter(|_| floods || began.elapsed() > launch.limit || (launch.is_interrupted)())
-            {
-                root.kill();
-                is_overdue = true;
+            match family.time_since_the_end() {
+                Some(time) if time > GRACE => family.kill(),
+                None if floods || began.elapsed() > launch.limit || (launch.is_interrupted)() => {
+                    cut_short =
+                        Some(if floods { Ending::Flooded } else { Ending::TimedOut(launch.limit) });
+                    family.kill();
+                }
+                _ => {}
             }
         }
         Ok::<_, Error>((
             tracer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?,
-            is_overdue,
+            cut_short,
         ))
     })?;
     if (launch.is_interrupted)() {
         return Err(Error::Interrupted);
     }
-    let ending = if is_overdue { Ending::TimedOut(launch.limit) } else { ending };
+    let ending = cut_short.unwrap_or(ending);
     let error = last_lines(&error, &folder.dir).map_err(Error::io("read", &error_path))?.join("\n");
     let output = last_lines(&output, &folder.dir).map_err(Error::io("read", &output_path))?;
     Ok(Finished {
@@ -140,6 +141,7 @@ fn supervise(
         output,
         error: Some(error).filter(|text| !text.is_empty()),
         took: began.elapsed(),
+        left_running,
     })
 }
 
@@ -166,71 +168,4 @@ fn start(task: &Task<'_>, surroundings: Surroundings<'_>, mut error: &File) -> i
     };
     _ = error.write_all(reason.as_bytes());
     status
-}
-
-/// Lets the traced threads run until the first process ends, and then kills the rest. `root` holds that
-/// process for as long as its id is its own.
-fn follow(
-    first: Tid,
-    root: &Mutex<Option<Tid>>,
-    mut recorder: Option<&mut Recorder>,
-) -> Result<Ending, Error> {
-    let (mut live, mut outcome) = (BTreeSet::from([first]), None);
-    let (mut killed, has_recorder) = (BTreeSet::new(), recorder.is_some());
-    let failed = |error| Error::Usage(format!("cannot follow a process: {error}"));
-    while let Some((tid, stop)) = sys::wait().map_err(failed)? {
-        live.insert(tid);
-        let mut tell = |what: fn(&mut Recorder, Tid) -> Result<(), Error>, tid| {
-            recorder.as_deref_mut().map_or(Ok(()), |recorder| what(recorder, tid))
-        };
-        let handled = match stop {
-            Stop::Ended(ending) => {
-                live.remove(&tid);
-                killed.remove(&tid);
-                if root.lock().take_if(|root| *root == tid).is_some() {
-                    outcome.get_or_insert(Ok(ending));
-                }
-                tell(Recorder::forget, tid)
-            }
-            // A program's own filter can ask for a tracer too.
-            Stop::Entering { .. } if !has_recorder => {
-                tid.resume(0);
-                Ok(())
-            }
-            Stop::Entering { is_foreign: true } => Err(Error::CannotTell(format!(
-                "`{}` makes 32-bit system calls, which cannot be recorded",
-                tid.process_name().unwrap_or_default()
-            ))),
-            // Once the first process has ended, no new call is let in.
-            Stop::Entering { .. } if outcome.is_some() => Ok(()),
-            Stop::Entering { .. } => tell(Recorder::enter, tid),
-            Stop::Returning => tell(Recorder::leave, tid),
-            Stop::Executed(former) => {
-                live.retain(|other| *other != former || former == tid);
-                tid.resume(0);
-                tell(Recorder::forget, former).and(tell(Recorder::forget, tid))
-            }
-            Stop::Signalled(signal) => {
-                tid.resume(signal);
-                Ok(())
-            }
-            Stop::Suspended => {
-                tid.stay_suspended();
-                Ok(())
-            }
-            Stop::Other => {
-                tid.resume(0);
-                Ok(())
-            }
-        };
-        if let Err(error) = handled {
-            (outcome, recorder) = (Some(Err(error)), None);
-        }
-        if outcome.is_some() && !recorder.as_ref().is_some_and(|recorder| recorder.is_busy()) {
-            live.iter().filter(|tid| killed.insert(**tid)).for_each(|tid| tid.kill());
-        }
-    }
-    outcome.unwrap_or_else(|| {
-        Err(Error::Usage("another part of this program has collected a traced process".to_owned()))
-    })
 }

@@ -30,7 +30,7 @@ impl Named {
     }
 
     pub(super) fn open(&self) -> io::Result<File> {
-        File::open(&self.handle)
+        crate::disk::open_own(&self.handle)
     }
 }
 

@@ -20,6 +20,7 @@ use super::sys::{Registers, Tid};
 use crate::Error;
 use crate::disk::{DiskOp, FILE_SIZE_MAX, FileId, Profile, Replay, Tree, link_target};
 use crate::trial::recorded::FailedCall;
+use crate::trial::recorded::scratch::Folder;
 use crate::trial::recorded::trace::{BYTES_MAX, CALLS_MAX, Manner, Step, StepKind, Trace};
 use crate::world::record::Caller;
 
@@ -72,13 +73,14 @@ fn too_large(what: impl std::fmt::Display) -> Error {
 }
 
 impl Recorder {
-    /// `files` is what `root` holds now.
+    /// `files` is what the folder holds now.
     pub(super) fn new(
-        root: &Path,
+        folder: &Folder,
         files: &Tree,
         terminal: Option<&Path>,
         failure: Option<FailedCall>,
     ) -> io::Result<Self> {
+        let (root, stacks) = (&folder.dir, Stacks::new(folder));
         let inodes = files
             .files()
             .zip(0..)
@@ -88,8 +90,7 @@ impl Recorder {
             terminal: terminal.map(Path::to_owned),
             files: inodes.collect::<io::Result<_>>()?,
         };
-        let (trace, calls, written, printed, stacks, mapped, pending, holder, waiting) =
-            Default::default();
+        let (trace, calls, written, printed, mapped, pending, holder, waiting) = Default::default();
         let replay = Replay::new(files.to_disk(Profile::Posix)?);
         Ok(Self {
             scope,
@@ -386,7 +387,7 @@ impl Recorder {
     pub(super) fn finish(mut self, printed: Vec<u8>) -> Result<(Trace, Tree), Error> {
         self.compare_mappings()?;
         let cannot_tell = |reason| Err(Error::CannotTell(reason));
-        let real = match Tree::read(&self.scope.root) {
+        let real = match Tree::read_own(&self.scope.root) {
             Ok(real) => real,
             Err(error) => {
                 return cannot_tell(format!("the folder cannot be read after the run: {error}"));

@@ -12,7 +12,9 @@ use framehop::{ExplicitModuleSectionInfo, Module, Unwinder};
 use object::{Object, ObjectSection, ReadCache};
 
 use super::sys::{Registers, Tid};
+use crate::random::hash_of;
 use crate::trial::recorded::program::printable;
+use crate::trial::recorded::scratch::Folder;
 use crate::world::record::Caller;
 
 const FRAMES_MAX: usize = 64;
@@ -60,14 +62,27 @@ struct Loaded {
     with_lines: Vec<(Range<u64>, u64, Arc<Path>)>,
 }
 
-#[derive(Default)]
 pub(super) struct Stacks {
+    /// The recorded folder, and where to keep a copy of a binary that lies in it.
+    folder: PathBuf,
+    shelf: PathBuf,
     binaries: BTreeMap<PathBuf, Option<Binary>>,
     threads: BTreeMap<Tid, Loaded>,
     cache: CacheX86_64,
 }
 
 impl Stacks {
+    pub(super) fn new(folder: &Folder) -> Self {
+        let (binaries, threads, cache) = Default::default();
+        Self {
+            folder: folder.dir.clone(),
+            shelf: folder.shelf().to_owned(),
+            binaries,
+            threads,
+            cache,
+        }
+    }
+
     /// Some process has loaded other code.
     pub(super) fn forget_all(&mut self) {
         self.threads.clear();
@@ -83,7 +98,20 @@ impl Stacks {
         registers: &Registers,
         syscall: &'static str,
     ) -> Arc<Caller> {
-        let loaded = self.threads.entry(tid).or_insert_with(|| load(tid, &mut self.binaries));
+        let read = |path: &PathBuf| {
+            let binary = Binary::read(path)?;
+            // The folder will be gone by the time that lines are looked up.
+            let Some(name) = path.strip_prefix(&self.folder).ok().filter(|_| binary.has_lines)
+            else {
+                return Some(binary);
+            };
+            let copy = self
+                .shelf
+                .join(format!("binary-{:x}", hash_of((name, path.metadata().ok()?.len()))));
+            let is_kept = copy.exists() || std::fs::copy(path, &copy).is_ok();
+            Some(Binary { path: copy.into(), has_lines: is_kept, ..binary })
+        };
+        let loaded = self.threads.entry(tid).or_insert_with(|| load(tid, &mut self.binaries, read));
         let mut frames = Vec::new();
         if !loaded.with_lines.is_empty() {
             let (Registers { rip, rsp, rbp, .. }, mut stack) =
@@ -111,14 +139,16 @@ impl Stacks {
     }
 }
 
-fn load(tid: Tid, binaries: &mut BTreeMap<PathBuf, Option<Binary>>) -> Loaded {
+fn load(
+    tid: Tid,
+    binaries: &mut BTreeMap<PathBuf, Option<Binary>>,
+    read: impl Fn(&PathBuf) -> Option<Binary>,
+) -> Loaded {
     let name = printable(&tid.process_name().unwrap_or_default()).into();
     let mut loaded = Loaded { name, unwinder: UnwinderX86_64::new(), with_lines: Vec::new() };
     for mapping in tid.mappings().unwrap_or_default().into_iter().filter(|mapping| mapping.is_code)
     {
-        let Some(binary) =
-            binaries.entry(mapping.path).or_insert_with_key(|path| Binary::read(path))
-        else {
+        let Some(binary) = binaries.entry(mapping.path).or_insert_with_key(&read) else {
             continue;
         };
         let shift = mapping

@@ -135,7 +135,7 @@ pub(super) fn spawn(
     let started =
         child.request(libc::PTRACE_SEIZE, options as usize).and_then(|()| opener.write_all(&[0]));
     if started.is_err() {
-        child.kill();
+        child.signal(libc::SIGKILL);
         while wait()?.is_some() {}
     }
     started.map(|()| child)
@@ -196,10 +196,10 @@ impl Tid {
         _ = self.request(libc::PTRACE_LISTEN, 0);
     }
 
-    /// Kills its whole process.
-    pub(super) fn kill(self) {
+    /// Sends a signal to its whole process.
+    pub(super) fn signal(self, signal: c_int) {
         // SAFETY: it takes no pointer.
-        unsafe { libc::kill(self.0, libc::SIGKILL) };
+        unsafe { libc::kill(self.0, signal) };
     }
 
     pub(super) fn registers(self) -> Option<Registers> {

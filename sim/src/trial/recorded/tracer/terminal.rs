@@ -17,22 +17,23 @@ const POLL_TIME: Timespec = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
 pub(super) struct Terminal {
     pub(super) path: PathBuf,
     /// The side that the workload writes to.
-    pub(super) input: File,
-    output: File,
+    pub(super) program_side: File,
+    own_side: File,
 }
 
 impl Terminal {
     pub(super) fn open() -> io::Result<Self> {
-        let output = openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
-        grantpt(&output).and_then(|()| unlockpt(&output))?;
-        let path =
-            PathBuf::from(std::ffi::OsString::from_vec(ptsname(&output, Vec::new())?.into_bytes()));
-        let input = File::options().write(true).custom_flags(libc::O_NOCTTY).open(&path)?;
+        let own_side = openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
+        grantpt(&own_side).and_then(|()| unlockpt(&own_side))?;
+        let path = PathBuf::from(std::ffi::OsString::from_vec(
+            ptsname(&own_side, Vec::new())?.into_bytes(),
+        ));
+        let program_side = File::options().write(true).custom_flags(libc::O_NOCTTY).open(&path)?;
         // Bytes must come out as they went in, with no carriage returns added.
-        let mut settings = tcgetattr(&input)?;
+        let mut settings = tcgetattr(&program_side)?;
         settings.make_raw();
-        tcsetattr(&input, OptionalActions::Now, &settings)?;
-        Ok(Self { path, input, output: output.into() })
+        tcsetattr(&program_side, OptionalActions::Now, &settings)?;
+        Ok(Self { path, program_side, own_side: own_side.into() })
     }
 
     /// Reads everything that is printed until `has_ended` is set.
@@ -40,12 +41,12 @@ impl Terminal {
         let (mut printed, mut buffer) = (Vec::new(), [0; 4096]);
         loop {
             let was_last = has_ended.load(Ordering::Acquire);
-            match poll(&mut [PollFd::new(&self.output, PollFlags::IN)], Some(&POLL_TIME)) {
+            match poll(&mut [PollFd::new(&self.own_side, PollFlags::IN)], Some(&POLL_TIME)) {
                 Ok(0) if was_last => return Ok(printed),
                 Ok(0) | Err(rustix::io::Errno::INTR) => {}
                 ready => {
                     ready?;
-                    let count = (&self.output).read(&mut buffer)?;
+                    let count = (&self.own_side).read(&mut buffer)?;
                     printed.extend_from_slice(&buffer[..count]);
                 }
             }
