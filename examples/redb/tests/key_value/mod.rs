@@ -35,7 +35,9 @@ impl KeyValue for Store {
             Err(TableError::TableDoesNotExist(_)) => return Ok(Contents::new()),
             table => table?,
         };
-        let rows = table.iter()?.map(|row| row.map(|(key, value)| (key.value().to_vec(), value.value().to_vec())));
+        let rows = table
+            .iter()?
+            .map(|row| row.map(|(key, value)| (key.value().to_vec(), value.value().to_vec())));
         Ok(rows.collect::<Result<_, _>>()?)
     }
 }
