@@ -196,13 +196,6 @@ impl Losses {
     pub(super) fn sentences(&self, record: &Record, sources: &Sources) -> Vec<String> {
         let all = self.each(record);
         let mut lines = Vec::from_iter(all.iter().take(SHOWN).map(|l| l.sentence(record, sources)));
-        if all.iter().any(|loss| loss.caller(record).is_some() && loss.is_replacement(record)) {
-            lines.push(
-                "ext4 usually hides this: with `auto_da_alloc`, its default, it writes a file's data before \
-                 the rename or the truncation by which that file replaces another. Nothing promises that."
-                    .to_owned(),
-            );
-        }
         if all.len() > SHOWN {
             lines.push(format!("The report marks {} more.", all.len() - SHOWN));
         }
@@ -214,6 +207,12 @@ impl Losses {
             _ => lines.push("The failure goes if any one of these survives.".into()),
         }
         lines
+    }
+
+    /// Whether a recorded program lost the data of a file that replaces another.
+    pub(super) fn include_a_replacement(&self, record: &Record) -> bool {
+        let is_one = |loss: &Loss<'_>| loss.caller(record).is_some() && loss.is_replacement(record);
+        self.each(record).iter().any(is_one)
     }
 
     pub(super) fn doubt(&self) -> Option<String> {

@@ -9,15 +9,18 @@ use crate::world::record::Moment;
 
 const RANDOM_IMAGES: u64 = 6;
 
+/// The name of the mildest crash of all, which loses nothing.
+pub(crate) const KILL: &str = "kill";
+
 /// Its name, and a sentence about it.
 pub(super) fn find(lab: &Lab<'_>, losses: &Losses) -> (&'static str, String) {
     let (crashes, own) = (power_losses(lab.plan, lab.failure), lab.plan.world.profile);
     if crashes.is_empty() {
-        return ("kill", "It needs no power loss: killing the process is enough.".to_owned());
+        return (KILL, "It needs no power loss: killing the process is enough.".to_owned());
     } else if let Some(call) = fatal_kill(lab, losses, &crashes) {
         let sentence =
             format!("Killing the process before {call} fails too, so no sync alone can cure it.");
-        return ("kill", sentence);
+        return (KILL, sentence);
     }
     let mut milder = Profile::ALL.iter().copied().rev().take_while(|profile| *profile != own);
     let mildest =
@@ -25,6 +28,11 @@ pub(super) fn find(lab: &Lab<'_>, losses: &Losses) -> (&'static str, String) {
     let sentence = match mildest {
         Profile::Ordered => {
             "It happens even on a disk that keeps all changes in order (profile `ordered`)."
+        }
+        Profile::Ext4 if losses.include_a_replacement(&lab.failure.record) => {
+            "It happens under the profile `ext4`, and was not found under `ordered`. A real ext4 usually \
+             hides it: with `auto_da_alloc`, its default, it writes a file's data before the rename or \
+             the truncation by which that file replaces another. Nothing promises that."
         }
         Profile::Ext4 => "It happens under the profile `ext4`, and was not found under `ordered`.",
         Profile::Posix => "POSIX allows it (profile `posix`). It was not found under `ext4`.",

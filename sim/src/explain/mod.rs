@@ -22,6 +22,7 @@ use std::sync::Arc;
 
 pub(crate) use chain::Link;
 pub(crate) use losses::LossKey;
+pub(crate) use mildest::KILL;
 pub(crate) use nearest::NearestPass;
 pub(crate) use shrink::{perturbed, shrink};
 pub(crate) use source::{Excerpt, Place, describe_stack};

@@ -10,7 +10,7 @@ use std::time::Instant;
 use super::{Failure, Reporter, Reproducer, Source};
 use crate::Error;
 use crate::disk::{Change, Fate, site_text};
-use crate::explain::{LossKey, explain, shrink};
+use crate::explain::{KILL, LossKey, explain, shrink};
 use crate::plan::{DrawOptions, Plan};
 use crate::search::symptom_of;
 use crate::terminal::Progress;
@@ -57,6 +57,11 @@ impl Appearance {
         }
     }
 
+    /// Of two failures with one cause, the one that needs less is easier to understand.
+    fn severity(&self) -> ((usize, usize), bool) {
+        (self.faults, !self.losses.is_empty())
+    }
+
     /// Whether the cause of this failure would account for the other, which may have further faults.
     fn accounts_for(&self, other: &Self) -> bool {
         let has_the_faults = self.faults.0 <= other.faults.0 && self.faults.1 <= other.faults.1;
@@ -69,6 +74,8 @@ impl Appearance {
 struct Cause {
     appearance: Appearance,
     fingerprint: String,
+    /// Whether a kill is enough. Whatever a power loss takes beside that is then no part of the cause.
+    needs_only_a_kill: bool,
     /// The index of the finding that stands for it. A failure with the same cause and fewer faults takes
     /// that place.
     finding: usize,
@@ -174,14 +181,16 @@ impl<'a> Findings<'a> {
             self.accepted_causes.push(appearance);
             return Ok(());
         }
+        let needs_only_a_kill = explanation.profile == Some(KILL);
         let is_same = |known: &&Cause| {
-            let is_alike = known.appearance.faults == appearance.faults
-                || known.appearance.symptom == appearance.symptom;
-            known.fingerprint == explanation.fingerprint && is_alike
+            let has_the_faults = known.appearance.faults == appearance.faults;
+            let has_the_symptom = known.appearance.symptom == appearance.symptom;
+            known.fingerprint == explanation.fingerprint && (has_the_faults || has_the_symptom)
+                || known.needs_only_a_kill && needs_only_a_kill && has_the_faults && has_the_symptom
         };
         let same = Vec::from_iter(self.known.iter().filter(is_same));
         let finding = same.first().map_or(self.failures.len(), |known| known.finding);
-        if same.iter().all(|known| appearance.faults < known.appearance.faults) {
+        if same.iter().all(|known| appearance.severity() < known.appearance.severity()) {
             let reproducer = Reproducer {
                 trial,
                 options: DrawOptions::default(),
@@ -195,7 +204,8 @@ impl<'a> Findings<'a> {
                 None => self.failures.push(failure),
             }
         }
-        self.known.push(Cause { appearance, fingerprint: explanation.fingerprint, finding });
+        let fingerprint = explanation.fingerprint;
+        self.known.push(Cause { appearance, fingerprint, needs_only_a_kill, finding });
         Ok(())
     }
 }

@@ -34,6 +34,8 @@ impl Workspace {
             own.find(|path| path.ends_with(suffix))?.ancestors().nth(suffix.components().count())
         };
         let root = root_above(Path::new(test_file)).or_else(|| root_above(test_tree));
+        // A recorded command has no test file, and every path ends with an empty one.
+        let root = root.filter(|_| !test_file.is_empty());
         let root = root.filter(|_| test_tree.is_relative()).map(Path::to_owned);
         Self { test_tree: root.clone().unwrap_or_default().join(test_tree), root }
     }
@@ -108,5 +110,11 @@ mod tests {
         assert_eq!(workspace.role("/w/tokio-store/src/lib.rs".as_ref()), Role::UnderTest);
         assert_eq!(workspace.relative(paths[3]), "db/src/log.rs");
         assert_eq!(workspace.relative(paths[1]), engine);
+    }
+
+    #[test]
+    fn without_a_test_file_paths_stay_whole() {
+        let path = Path::new("/w/db/src/log.rs");
+        assert_eq!(Workspace::find("", &[path]).relative(path), "/w/db/src/log.rs");
     }
 }
