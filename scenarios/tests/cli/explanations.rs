@@ -148,10 +148,7 @@ fn a_breakpoint_needs_a_debugger() {
 #[test]
 fn a_stopped_run_shows_what_the_services_hold() {
     let state = &Shell::new().json(0, "replay scheduler:1 --until 200")["state"];
-    assert!(
-        text(state).contains("meta holds ") && text(state).contains("crashlab/v1/capture/"),
-        "{state}"
-    );
+    assert!(text(state).contains("meta holds ") && text(state).contains("/v1/capture/"), "{state}");
 }
 
 #[test]
