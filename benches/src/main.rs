@@ -5,6 +5,7 @@ mod load;
 mod measure;
 mod messages;
 mod search;
+mod service;
 mod timers;
 mod wal;
 
@@ -48,7 +49,7 @@ fn main() -> ExitCode {
 
 fn run(args: &Args) -> Result<()> {
     let groups =
-        [disk::rows(), timers::rows(), messages::rows(), wal::rows(&args.dir), search::rows()];
+        [disk::rows(), timers::rows(), messages::rows(), service::rows(), wal::rows(&args.dir), search::rows()];
     let mut rows: Vec<_> = groups.into_iter().flatten().collect();
     let names: Vec<&str> = rows.iter().map(|row| row.name).collect();
     let wanted: Vec<String> = args.rows.iter().map(|name| name.trim().to_lowercase()).collect();

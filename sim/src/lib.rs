@@ -6,6 +6,9 @@
 //! scenarios gets the whole command line and its `cargo test` entries. A [`Script`] runs one
 //! sequence of events that is written by hand.
 //!
+//! A service that is written for tokio needs no `Env`. It depends on crashlab-tokio, and its test is a
+//! `Simulation`, which comes with the feature `tokio`. A [`history`] checks that its answers are linearizable.
+//!
 //! Blocking code needs none of that: the [`explorer`] crashes it at every disk call. Code that uses
 //! `std::fs`, and that you would rather not change, is recorded by [`exec`].
 //!
@@ -47,10 +50,16 @@ mod entry;
 pub use entry::exec;
 pub use entry::explorer;
 pub use entry::script::Script;
+#[cfg(feature = "tokio")]
+pub use entry::simulation::{self, Simulation};
 use error::Error;
 pub use plan::{About, FaultKind, Target};
 pub use trial::{Scenario, Suite};
 pub use verdict::{Excuse, Invariant, Violation};
+#[cfg(feature = "tokio")]
+#[doc(hidden)]
+pub use world::facade;
+pub use world::history;
 pub use world::{
     CountingAllocator, Crashed, Disruption, Host, MetaChange, Node, ObjectChange, Objects, Reply,
     RestLimits, SharedState, SimConnection, SimEnv, SimFile, SimFs, SimListener, SimLog, SimMeta,

@@ -68,6 +68,13 @@ impl Mount {
         self.state.lock().last_change
     }
 
+    #[cfg(feature = "tokio")]
+    pub(crate) fn is_dir(&self, path: &Path) -> bool {
+        self.state().is_ok_and(|state| {
+            state.find(path).is_ok_and(|ino| state.names.dirs.contains_key(&ino))
+        })
+    }
+
     /// Opens a regular file.
     #[track_caller]
     pub fn open(&self, path: impl AsRef<Path>, mode: OpenMode) -> io::Result<DiskFile> {

@@ -6,4 +6,6 @@ mod cli;
 pub mod exec;
 pub mod explorer;
 pub(crate) mod script;
+#[cfg(feature = "tokio")]
+pub mod simulation;
 mod test;

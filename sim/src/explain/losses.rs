@@ -296,6 +296,9 @@ impl Loss<'_> {
         let stack = self.call.and_then(|call| record[call].origin.stack());
         let site = site_text(self.change.site);
         match stack.and_then(|stack| sources.caller_in_another_crate(self.change.site, stack)) {
+            Some(caller) if sources.own_site(self.change.site).is_none() => {
+                format!("{}:{}", caller.file, caller.line)
+            }
             Some(engine) => format!("{}:{} (through {site})", engine.file, engine.line),
             None => site,
         }

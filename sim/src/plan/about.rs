@@ -54,6 +54,7 @@ pub struct About {
     pub(crate) time_limit: Duration,
     pub(crate) converge_limit: Duration,
     pub(crate) test_seeds: u64,
+    pub(crate) uses_tokio: bool,
 }
 
 impl About {
@@ -78,6 +79,7 @@ impl About {
             time_limit: Duration::from_secs(3600),
             converge_limit: Duration::from_secs(60),
             test_seeds: 500,
+            uses_tokio: false,
         }
     }
 
@@ -149,6 +151,11 @@ impl About {
     /// (a minute). With [`track_progress`](crate::World::track_progress) a run sets the second itself.
     pub fn time_limits(self, under_faults: Duration, to_converge: Duration) -> Self {
         Self { time_limit: under_faults, converge_limit: to_converge, ..self }
+    }
+
+    /// Gives each process a tokio runtime on its node's clock, so that `tokio::spawn` and `tokio::time` work.
+    pub fn tokio(self) -> Self {
+        Self { uses_tokio: true, ..self }
     }
 
     /// How many seeds `cargo test` runs. 500 by default.

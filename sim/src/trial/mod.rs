@@ -4,6 +4,7 @@
 //! serve a scenario in the simulated world, a blocking workload and a recorded program alike.
 
 pub(crate) mod blocking;
+mod definition;
 mod determinism;
 mod id;
 pub(crate) mod processes;
@@ -20,10 +21,11 @@ mod suite;
 
 use serde_json::Value;
 
+pub(crate) use definition::Definition;
 pub(crate) use determinism::divergence;
 pub(crate) use id::{SeedId, TrialId, parse_number, unwrap_pasted};
 pub use scenario::Scenario;
-pub(crate) use simulated::{AnyScenario, ScenarioTrial};
+pub(crate) use simulated::{AnyScenario, ScenarioTrial, Typed};
 pub(crate) use suite::Build;
 pub use suite::Suite;
 

@@ -1,13 +1,12 @@
 //! A scenario as a trial, with its types erased so that the rest of the harness can hold it.
 
-use std::marker::PhantomData;
 use std::sync::Arc;
 
 use crashlab_env::Bug;
 use serde::Deserialize;
 use serde_json::{Value, to_value};
 
-use super::{Effort, Images, Scenario, SeedId, Trial, TrialId};
+use super::{Definition, Effort, Images, SeedId, Trial, TrialId};
 use crate::Error;
 use crate::plan::{About, Draw, DrawOptions, Plan, PlanText, WorldSettings};
 use crate::world::{Outcome, RunOptions, Setup, Workload, run};
@@ -81,7 +80,7 @@ impl Trial for ScenarioTrial {
     }
 }
 
-/// A [`Scenario`] whose settings and operations are handled as JSON.
+/// A scenario whose settings and operations are handled as JSON.
 pub(crate) trait AnyScenario: Send + Sync {
     fn about(&self) -> &About;
     fn default_settings(&self) -> Value;
@@ -117,29 +116,27 @@ pub(crate) trait AnyScenario: Send + Sync {
     }
 }
 
-pub(super) struct Typed<S> {
-    about: About,
-    scenario: PhantomData<fn() -> S>,
+pub(crate) struct Typed<S> {
+    pub(crate) about: About,
+    pub(crate) scenario: Arc<S>,
 }
 
-type TypedPlan<S> = Plan<<S as Scenario>::Settings, <S as Scenario>::Op>;
+type TypedPlan<S> = Plan<<S as Definition>::Settings, <S as Definition>::Op>;
 
-impl<S: Scenario> Typed<S> {
-    pub(super) fn new() -> Self {
-        Self { about: S::about(), scenario: PhantomData }
-    }
-
+impl<S: Definition> Typed<S> {
     fn validated(&self, plan: TypedPlan<S>) -> Result<TypedPlan<S>, Error> {
         let operations: Vec<&S::Op> = plan.operations.iter().map(|step| &step.op).collect();
-        S::validate(&plan.settings, &operations).map_err(Error::Plan)?;
-        plan.validate(&self.about.faults, &S::targets(&plan.settings)).map_err(Error::Plan)?;
+        self.scenario.validate(&plan.settings, &operations).map_err(Error::Plan)?;
+        plan.validate(&self.about.faults, &self.scenario.targets(&plan.settings))
+            .map_err(Error::Plan)?;
         Ok(plan)
     }
 
     fn draw(&self, draw: Draw<'_>) -> Result<TypedPlan<S>, Error> {
-        let settings = draw.settings(S::settings())?;
-        S::validate(&settings, &[]).map_err(Error::Plan)?;
-        let (workload, targets) = (S::operations(&settings), S::targets(&settings));
+        let settings = draw.settings(self.scenario.settings())?;
+        self.scenario.validate(&settings, &[]).map_err(Error::Plan)?;
+        let (workload, targets) =
+            (self.scenario.operations(&settings), self.scenario.targets(&settings));
         self.validated(draw.plan(&self.about, settings.clone(), workload, &targets)?)
     }
 
@@ -151,24 +148,34 @@ impl<S: Scenario> Typed<S> {
     fn execute(&self, trial: &ScenarioTrial, plan: TypedPlan<S>, options: RunOptions) -> Outcome {
         let time_limit = self.about.time_limit.saturating_add(plan.waiting_time());
         let Plan { world, settings, operations, faults } = plan;
-        let subjects = |op: &S::Op| if options.record { S::subjects(op) } else { Vec::new() };
+        let subjects =
+            |op: &S::Op| if options.record { self.scenario.subjects(op) } else { Vec::new() };
         let workload = Workload::new(operations, subjects);
         let setup = Setup {
             world,
             faults,
-            targets: S::targets(&settings).into_iter().map(|target| target.name).collect(),
+            targets: self
+                .scenario
+                .targets(&settings)
+                .into_iter()
+                .map(|target| target.name)
+                .collect(),
             bug: trial.bug.map(Bug::name),
             time_limit,
             converge_limit: self.about.converge_limit,
             failed_calls_max: self.about.failed_calls_max,
+            uses_tokio: self.about.uses_tokio,
             decoder: S::decode,
             options,
         };
-        run::execute(trial.id().to_string(), setup, move |world| S::run(world, settings, workload))
+        let scenario = self.scenario.clone();
+        run::execute(trial.id().to_string(), setup, move |world| {
+            scenario.run(world, settings, workload)
+        })
     }
 }
 
-impl<S: Scenario> AnyScenario for Typed<S> {
+impl<S: Definition> AnyScenario for Typed<S> {
     fn about(&self) -> &About {
         &self.about
     }

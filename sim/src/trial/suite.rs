@@ -1,13 +1,14 @@
 //! A set of scenarios, and the names by which a seed ID picks one of them.
 
 use std::fmt;
+use std::marker::PhantomData;
 use std::sync::Arc;
 
 use crashlab_env::Bug;
 use serde::{Deserialize, Serialize};
 
-use super::simulated::Typed;
-use super::{AnyScenario, Scenario, ScenarioTrial, SeedId};
+use super::definition::OfType;
+use super::{AnyScenario, Scenario, ScenarioTrial, SeedId, Typed};
 use crate::Error;
 use crate::words::lookup;
 
@@ -44,7 +45,10 @@ impl Suite {
 
     /// Adds a scenario.
     pub fn with<S: Scenario>(mut self) -> Self {
-        self.scenarios.push(Arc::new(Typed::<S>::new()));
+        self.scenarios.push(Arc::new(Typed {
+            about: S::about(),
+            scenario: Arc::new(OfType::<S>(PhantomData)),
+        }));
         self
     }
 

@@ -1,9 +1,31 @@
-//! A process's monotonic clock, which a fault can make run fast or slow.
+//! A process's monotonic clock, which a fault can make run fast or slow, and a node's calendar, which
+//! a fault can make jump.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
+use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
+
+/// Every run starts here on the calendar: 2026-01-01, 00:00 UTC.
+pub(super) const EPOCH: Duration = Duration::from_secs(1_767_225_600);
+
+/// How many milliseconds a node's calendar is from the true one. Clones share that.
+#[derive(Clone, Default)]
+pub(super) struct Calendar(Arc<AtomicI64>);
+
+impl Calendar {
+    pub(super) fn jump(&self, millis: i64) {
+        self.0.fetch_add(millis, Ordering::Relaxed);
+    }
+
+    /// What it reads when the monotonic clock reads `elapsed`.
+    pub(super) fn read(&self, elapsed: Duration) -> SystemTime {
+        let (now, offset) = (EPOCH + elapsed, self.0.load(Ordering::Relaxed));
+        let by = Duration::from_millis(offset.unsigned_abs());
+        SystemTime::UNIX_EPOCH + if offset < 0 { now.saturating_sub(by) } else { now + by }
+    }
+}
 
 #[derive(Clone, Copy)]
 struct Pace {

@@ -2,25 +2,23 @@
 
 use std::fmt;
 use std::panic::Location;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use crashlab_env::{Abort, Bug, Env, Instant, Limit, Probe};
 use parking_lot::Mutex;
 
-use super::World;
-use super::clock::Clock;
+use super::clock::{Calendar, Clock};
 use super::fs::SimFs;
+use super::hosted::{self, Hosted};
 use super::net::SimNet;
 use super::record::{Lane, Origin, Payload};
 use super::task::Supervised;
+use super::{World, current};
 use crate::disk::{Disk, Mount};
 use crate::random::{Ratio, Rng, derive, hash_of, mix};
 use crate::world::engine::{Engine, Tasks};
-
-/// Every run starts here on the calendar: 2026-01-01, 00:00 UTC.
-pub(super) const EPOCH: Duration = Duration::from_secs(1_767_225_600);
 
 /// One boot of a node.
 pub(super) struct Process {
@@ -41,9 +39,37 @@ pub(super) struct Process {
     pub(super) rng: Mutex<Rng>,
     /// The bytes that its tasks freed when it was killed.
     pub(super) freed: AtomicU64,
+    calendar: Calendar,
+    /// Its tokio runtime, in a run that uses tokio.
+    pub(super) hosted: OnceLock<Hosted>,
 }
 
 impl Process {
+    /// Runs some of the code under test as this process's own.
+    pub(super) fn enter<T>(self: &Arc<Self>, body: impl FnOnce() -> T) -> T {
+        current::enter(Some(self), || match self.hosted.get() {
+            Some(hosted) => hosted.enter(body),
+            None => body(),
+        })
+    }
+
+    /// Counts a call to the network, which may fire a fault. Says whether the process lives to make it.
+    pub(super) fn begin_call(&self) -> bool {
+        if self.is_alive() {
+            self.world.on_call(self.lane);
+        }
+        self.is_alive()
+    }
+
+    /// What its monotonic clock reads.
+    pub(super) fn now(&self) -> Duration {
+        self.clock.read(self.world.now())
+    }
+
+    pub(super) fn wall_clock(&self) -> SystemTime {
+        self.calendar.read(self.now())
+    }
+
     pub(super) fn is_alive(&self) -> bool {
         self.alive.load(Ordering::Relaxed)
     }
@@ -81,6 +107,7 @@ impl World {
         let mut state = self.0.state.lock();
         let supposed = state.oracle.lane == Some(lane);
         let node = &mut state.nodes[lane.0];
+        let boots = node.process.is_none();
         let process = node.process.get_or_insert_with(|| {
             node.boots += 1;
             Arc::new(Process {
@@ -96,9 +123,16 @@ impl World {
                 paused_until: AtomicU64::new(0),
                 rng: Mutex::new(Rng::new(mix(node.seed, node.boots))),
                 freed: AtomicU64::new(0),
+                calendar: node.calendar.clone(),
+                hosted: OnceLock::new(),
             })
         });
-        SimEnv::new(process.clone())
+        let env = SimEnv::new(process.clone());
+        drop(state);
+        if boots && self.0.setup.uses_tokio {
+            hosted::start(&env);
+        }
+        env
     }
 }
 
@@ -145,12 +179,11 @@ impl Env for SimEnv {
     }
 
     fn now(&self) -> Instant {
-        Instant::from_origin(self.process().clock.read(self.world().now()))
+        Instant::from_origin(self.process().now())
     }
 
     fn wall_clock(&self) -> SystemTime {
-        let elapsed = self.now().since_origin();
-        self.world().0.state.lock().nodes[self.process().lane.0].wall_clock(elapsed)
+        self.process().wall_clock()
     }
 
     fn sleep_until(&self, deadline: Instant) -> impl Future<Output = ()> + Send + use<> {

@@ -12,7 +12,7 @@ use bytes::Bytes;
 use crashlab_env::{CommitError, DirEntry, File, Fs, OpenMode};
 
 use super::env::Process;
-use super::record::{Origin, Payload};
+use super::record::{Origin, Payload, Stack};
 use crate::disk::{self, Action, DiskFile, DiskLock, Mount, Site};
 use crate::random::{Ratio, hash_of};
 
@@ -48,6 +48,8 @@ struct PendingCall<'a> {
     /// The bytes that it writes, or how it opens its file.
     data: Option<Bytes>,
     mode: Option<OpenMode>,
+    /// Where it was asked for, if it is made by another task.
+    stack: Option<Stack>,
 }
 
 #[derive(Clone)]
@@ -69,7 +71,11 @@ impl<'a> On<'a> {
 impl<'a> PendingCall<'a> {
     #[track_caller]
     fn new(action: Action, on: On<'a>) -> Self {
-        Self { site: Location::caller(), action, on, data: None, mode: None }
+        Self::at(Location::caller(), action, on)
+    }
+
+    fn at(site: Site, action: Action, on: On<'a>) -> Self {
+        Self { site, action, on, data: None, mode: None, stack: None }
     }
 
     fn hash(&self) -> u64 {
@@ -93,8 +99,11 @@ impl<'a> PendingCall<'a> {
             On::Path(path) => On::Path(Cow::Owned(path.into_owned())),
             On::File(file) => On::File(Cow::Owned(file.into_owned())),
         };
-        let Self { site, action, data, mode, .. } = self;
-        PendingCall { site, action: action.clone(), on, data: data.clone(), mode: *mode }
+        PendingCall {
+            data: self.data.clone(),
+            mode: self.mode,
+            ..PendingCall::at(self.site, self.action.clone(), on)
+        }
     }
 
     /// Makes its change to the disk, with nobody to hand a result to.
@@ -168,11 +177,17 @@ impl Process {
     fn record<T>(&self, call: &PendingCall<'_>, result: &io::Result<T>) {
         let (world, state) = (&self.world, &mut *self.world.0.state.lock());
         let detail = call.hash() ^ u64::from(result.is_err());
-        world.record(state, self.lane, Origin::Line(call.site), detail, || {
-            let copy =
-                |error: &io::Error| Arc::new(io::Error::new(error.kind(), error.to_string()));
-            Payload::Disk(call.recorded(), result.as_ref().err().map(copy))
-        });
+        world.record(
+            state,
+            self.lane,
+            Origin::Line(call.site).with(call.stack.clone()),
+            detail,
+            || {
+                let copy =
+                    |error: &io::Error| Arc::new(io::Error::new(error.kind(), error.to_string()));
+                Payload::Disk(call.recorded(), result.as_ref().err().map(copy))
+            },
+        );
         world.take_notices(state, self.lane, Some(call.site));
     }
 }
@@ -213,6 +228,68 @@ impl SimFs {
     }
 }
 
+/// The calls of [`Fs`], for callers that pass on another's line.
+impl SimFs {
+    pub(super) fn open_from(
+        &self,
+        site: Site,
+        path: &Path,
+        mode: OpenMode,
+    ) -> impl Future<Output = io::Result<SimFile>> {
+        let call = PendingCall::at(site, Action::open(mode), On::path(path));
+        self.call(PendingCall { mode: Some(mode), ..call }, move || {
+            let file = self.0.mount.open_from(site, path, mode)?.into();
+            Ok(SimFile { fs: self.clone(), file })
+        })
+    }
+
+    pub(super) fn create_dir_from(
+        &self,
+        site: Site,
+        path: &Path,
+    ) -> impl Future<Output = io::Result<()>> {
+        let call = PendingCall::at(site, Action::CreateDir, On::path(path));
+        self.call(call, move || self.0.mount.create_dir_from(site, path))
+    }
+
+    pub(super) fn remove_from(
+        &self,
+        site: Site,
+        path: &Path,
+        as_dir: bool,
+    ) -> impl Future<Output = io::Result<()>> {
+        let action = if as_dir { Action::RemoveDir } else { Action::RemoveFile };
+        let call = PendingCall::at(site, action, On::path(path));
+        self.call(call, move || self.0.mount.remove_from(site, path, as_dir))
+    }
+
+    pub(super) fn rename_from(
+        &self,
+        site: Site,
+        from: &Path,
+        to: &Path,
+    ) -> impl Future<Output = io::Result<()>> {
+        let call = PendingCall::at(site, Action::RenameTo(to.into()), On::path(from));
+        self.call(call, move || self.0.mount.rename_from(site, from, to))
+    }
+
+    pub(super) fn list_from(
+        &self,
+        site: Site,
+        path: &Path,
+    ) -> impl Future<Output = io::Result<Vec<DirEntry>>> {
+        self.call(PendingCall::at(site, Action::List, On::path(path)), move || {
+            self.0.mount.list(path)
+        })
+    }
+
+    pub(super) async fn sync_dir_from(&self, site: Site, path: &Path) -> io::Result<()> {
+        let (call, covered) =
+            (PendingCall::at(site, Action::SyncDir, On::path(path)), self.0.mount.last_change());
+        self.call(call, || self.0.mount.sync_dir_through(path, covered)).await
+    }
+}
+
 impl Fs for SimFs {
     type File = SimFile;
     type Lock = DiskLock;
@@ -222,44 +299,31 @@ impl Fs for SimFs {
         path: &Path,
         mode: OpenMode,
     ) -> impl Future<Output = io::Result<SimFile>> + Send {
-        let call @ PendingCall { site, .. } = PendingCall::new(Action::open(mode), On::path(path));
-        self.call(PendingCall { mode: Some(mode), ..call }, move || {
-            let file = self.0.mount.open_from(site, path, mode)?.into();
-            Ok(SimFile { fs: self.clone(), file })
-        })
+        self.open_from(Location::caller(), path, mode)
     }
 
     fn create_dir(&self, path: &Path) -> impl Future<Output = io::Result<()>> + Send {
-        let call @ PendingCall { site, .. } = PendingCall::new(Action::CreateDir, On::path(path));
-        self.call(call, move || self.0.mount.create_dir_from(site, path))
+        self.create_dir_from(Location::caller(), path)
     }
 
     fn remove_file(&self, path: &Path) -> impl Future<Output = io::Result<()>> + Send {
-        let call @ PendingCall { site, .. } = PendingCall::new(Action::RemoveFile, On::path(path));
-        self.call(call, move || self.0.mount.remove_from(site, path, false))
+        self.remove_from(Location::caller(), path, false)
     }
 
     fn remove_dir(&self, path: &Path) -> impl Future<Output = io::Result<()>> + Send {
-        let call @ PendingCall { site, .. } = PendingCall::new(Action::RemoveDir, On::path(path));
-        self.call(call, move || self.0.mount.remove_from(site, path, true))
+        self.remove_from(Location::caller(), path, true)
     }
 
     fn rename(&self, from: &Path, to: &Path) -> impl Future<Output = io::Result<()>> + Send {
-        let call @ PendingCall { site, .. } =
-            PendingCall::new(Action::RenameTo(to.into()), On::path(from));
-        self.call(call, move || self.0.mount.rename_from(site, from, to))
+        self.rename_from(Location::caller(), from, to)
     }
 
     fn list(&self, path: &Path) -> impl Future<Output = io::Result<Vec<DirEntry>>> + Send {
-        self.call(PendingCall::new(Action::List, On::path(path)), move || self.0.mount.list(path))
+        self.list_from(Location::caller(), path)
     }
 
     fn sync_dir(&self, path: &Path) -> impl Future<Output = io::Result<()>> + Send {
-        let call = PendingCall::new(Action::SyncDir, On::path(path));
-        async move {
-            let covered = self.0.mount.last_change();
-            self.call(call, || self.0.mount.sync_dir_through(path, covered)).await
-        }
+        self.sync_dir_from(Location::caller(), path)
     }
 
     fn lock(&self, path: &Path) -> impl Future<Output = io::Result<DiskLock>> + Send {
@@ -268,15 +332,39 @@ impl Fs for SimFs {
     }
 }
 
+/// The calls of [`File`], for callers that pass on another's line.
 impl SimFile {
     async fn write_from(&self, site: Site, offset: u64, data: Bytes) -> io::Result<usize> {
-        let action = Action::write(offset, data.len());
-        let on = On::file(&self.file);
-        let call = PendingCall { site, action, on, data: Some(data.clone()), mode: None };
+        let call = PendingCall::at(site, Action::write(offset, data.len()), On::file(&self.file));
+        let call = PendingCall { data: Some(data.clone()), ..call };
         self.fs.call(call, || self.file.write_from(site, offset, data.clone())).await
     }
 
-    async fn write_all_from(&self, site: Site, offset: u64, data: Bytes) -> io::Result<()> {
+    /// Writes at `offset`, or else at the end of the file as it is when the call takes effect. Gives the
+    /// bytes that it wrote. `stack` is that of the task which asked for this.
+    #[cfg(feature = "tokio")]
+    pub(super) async fn write_for(
+        &self,
+        (site, stack): (Site, Option<Stack>),
+        offset: Option<u64>,
+        data: Bytes,
+    ) -> io::Result<std::ops::Range<u64>> {
+        let offset = || offset.map_or_else(|| self.file.size(), Ok);
+        let call =
+            PendingCall::at(site, Action::write(offset()?, data.len()), On::file(&self.file));
+        let write = || {
+            let start = offset()?;
+            Ok(start..start + self.file.write_from(site, start, data.clone())? as u64)
+        };
+        self.fs.call(PendingCall { data: Some(data.clone()), stack, ..call }, write).await
+    }
+
+    pub(super) async fn write_all_from(
+        &self,
+        site: Site,
+        offset: u64,
+        data: Bytes,
+    ) -> io::Result<()> {
         let mut written = 0;
         while written < data.len() {
             written +=
@@ -285,21 +373,43 @@ impl SimFile {
         Ok(())
     }
 
-    async fn sync_from(&self, site: Site) -> io::Result<()> {
+    pub(super) async fn sync_from(&self, site: Site) -> io::Result<()> {
         let covered = self.fs.0.mount.last_change();
-        let call = PendingCall { site, ..PendingCall::new(Action::Sync, On::file(&self.file)) };
+        let call = PendingCall::at(site, Action::Sync, On::file(&self.file));
         self.fs.call(call, || self.file.sync_through(covered)).await
+    }
+
+    pub(super) fn size_from(&self, site: Site) -> impl Future<Output = io::Result<u64>> {
+        self.fs.call(PendingCall::at(site, Action::Size, On::file(&self.file)), || self.file.size())
+    }
+
+    pub(super) fn read_from(
+        &self,
+        site: Site,
+        offset: u64,
+        len: usize,
+    ) -> impl Future<Output = io::Result<Bytes>> {
+        let call = PendingCall::at(site, Action::read(offset, len), On::file(&self.file));
+        self.fs.call(call, move || self.file.read_at(offset, len).map(Bytes::from))
+    }
+
+    pub(super) fn set_len_from(
+        &self,
+        site: Site,
+        len: u64,
+    ) -> impl Future<Output = io::Result<()>> {
+        let call = PendingCall::at(site, Action::SetLen(len), On::file(&self.file));
+        self.fs.call(call, move || self.file.set_len_from(site, len))
     }
 }
 
 impl File for SimFile {
     fn size(&self) -> impl Future<Output = io::Result<u64>> + Send {
-        self.fs.call(PendingCall::new(Action::Size, On::file(&self.file)), || self.file.size())
+        self.size_from(Location::caller())
     }
 
     fn read_at(&self, offset: u64, len: usize) -> impl Future<Output = io::Result<Bytes>> + Send {
-        let call = PendingCall::new(Action::read(offset, len), On::file(&self.file));
-        self.fs.call(call, move || self.file.read_at(offset, len).map(Bytes::from))
+        self.read_from(Location::caller(), offset, len)
     }
 
     fn write_at(&self, offset: u64, data: Bytes) -> impl Future<Output = io::Result<usize>> + Send {
@@ -331,9 +441,7 @@ impl File for SimFile {
     }
 
     fn set_len(&self, len: u64) -> impl Future<Output = io::Result<()>> + Send {
-        let call @ PendingCall { site, .. } =
-            PendingCall::new(Action::SetLen(len), On::file(&self.file));
-        self.fs.call(call, move || self.file.set_len_from(site, len))
+        self.set_len_from(Location::caller(), len)
     }
 
     fn allocate(&self, len: u64) -> impl Future<Output = io::Result<()>> + Send {

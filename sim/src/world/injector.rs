@@ -208,13 +208,16 @@ impl World {
             }
             FaultKind::Partition => Some(self.cut_off(state, lane, fault)),
             FaultKind::Clog => Some(self.clog(state, lane, fault)),
-            FaultKind::ConnectionReset => state.network.reset(lane).then_some(Effect::Plain),
+            FaultKind::ConnectionReset => {
+                let had_any = state.network.reset(lane) | state.tcp.reset(lane, self.now());
+                had_any.then_some(Effect::Plain)
+            }
             FaultKind::ClockDrift => self.drift(state, lane, fault.seed),
             FaultKind::ClockJump => {
                 // It jumps by a millisecond to some hours, either way.
                 let size = 1 << (fault.seed % 25);
                 let millis: i64 = if fault.seed & 1 << 31 == 0 { size } else { -size };
-                state.nodes[lane.0].clock_offset_ms += millis;
+                state.nodes[lane.0].calendar.jump(millis);
                 Some(Effect::ClockJump { millis })
             }
             FaultKind::SlowDisk => {

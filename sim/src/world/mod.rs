@@ -5,13 +5,21 @@
 
 mod bounds;
 mod clock;
+mod current;
 pub(crate) mod engine;
 mod env;
+mod escape;
 mod evidence;
+#[cfg(feature = "tokio")]
+pub mod facade;
 mod fs;
 pub(crate) mod heap;
+pub mod history;
 mod host;
+mod hosted;
 mod injector;
+#[cfg(intercepts)]
+mod intercept;
 mod links;
 mod net;
 mod node;
@@ -20,6 +28,8 @@ pub(crate) mod record;
 pub(crate) mod run;
 mod services;
 mod task;
+#[cfg_attr(not(feature = "tokio"), allow(dead_code, reason = "only the facade opens streams"))]
+mod tcp;
 mod wait;
 mod workload;
 
@@ -90,6 +100,7 @@ struct State {
     services: Vec<(Lane, services::Contents)>,
     links: links::Links,
     network: net::Network,
+    tcp: tcp::Network,
     injector: Injector,
     oracle: Oracle,
     history: workload::History,

@@ -20,8 +20,8 @@ use super::{SimEnv, World};
 use crate::disk::Site;
 use crate::random::{derive, hash_of};
 
-const HALF_OPEN: Probe = Probe::new("net-half-open");
-const BACK_PRESSURE: Probe = Probe::new("net-back-pressure");
+pub(super) const HALF_OPEN: Probe = Probe::new("net-half-open");
+pub(super) const BACK_PRESSURE: Probe = Probe::new("net-back-pressure");
 
 /// Hit by every scenario that declares connection resets, and so uses the network.
 pub(crate) const NET_PROBES: [Probe; 2] = [HALF_OPEN, BACK_PRESSURE];
@@ -112,11 +112,7 @@ pub struct SimNet(pub(super) super::SimFs);
 impl SimNet {
     /// The start of an I/O call. A dead process gets no further.
     async fn call(&self) {
-        let process = &self.0.0;
-        if process.is_alive() {
-            process.world.on_call(process.lane);
-        }
-        if !process.is_alive() {
+        if !self.0.0.begin_call() {
             std::future::pending::<()>().await;
         }
     }

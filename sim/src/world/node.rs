@@ -7,7 +7,8 @@ use std::time::{Duration, SystemTime};
 use crashlab_env::Env;
 
 use super::bounds::Failures;
-use super::env::{EPOCH, Process, SimEnv};
+use super::clock::Calendar;
+use super::env::{Process, SimEnv};
 use super::record::{Effect, IncidentKind, Lane, Moment, Payload};
 use super::{DISK_PROBES, State, World};
 use crate::Invariant;
@@ -51,8 +52,7 @@ pub(super) struct NodeState {
     pub(super) calls: u32,
     pub(super) requests: u32,
     pub(super) failures: Failures,
-    /// How far its calendar is from the true one.
-    pub(super) clock_offset_ms: i64,
+    pub(super) calendar: Calendar,
     /// The faults that a service has yet to act on, and when each ends.
     pub(super) armed: Vec<(Fault, Duration)>,
 }
@@ -62,13 +62,6 @@ impl NodeState {
         self.disk.heal();
         self.armed.clear();
         self.slow_until = Duration::ZERO;
-    }
-
-    /// What its calendar reads when its monotonic clock reads `elapsed`.
-    pub(super) fn wall_clock(&self, elapsed: Duration) -> SystemTime {
-        let (now, offset) = (EPOCH + elapsed, self.clock_offset_ms);
-        let by = Duration::from_millis(offset.unsigned_abs());
-        SystemTime::UNIX_EPOCH + if offset < 0 { now.saturating_sub(by) } else { now + by }
     }
 }
 
@@ -108,7 +101,7 @@ impl Node {
     pub fn wall_clock(&self) -> SystemTime {
         let (now, state) = (self.world.now(), self.world.0.state.lock());
         let node = &state.nodes[self.lane.0];
-        node.wall_clock(node.process.as_ref().map_or(now, |process| process.clock.read(now)))
+        node.calendar.read(node.process.as_ref().map_or(now, |process| process.clock.read(now)))
     }
 
     /// Kills the process now. If the caller is one of its tasks, it stops at its next await.
@@ -184,6 +177,8 @@ impl World {
             );
             let seed = derive(setup.world.schedule.into(), name);
             let skew = (seed % (2 * SKEW_MAX_MS + 1)) as i64 - SKEW_MAX_MS as i64;
+            let calendar = Calendar::default();
+            calendar.jump(if lane == Lane::SCENARIO { 0 } else { skew });
             state.record.lanes.push(name.to_owned());
             state.nodes.push(NodeState {
                 seed,
@@ -198,7 +193,7 @@ impl World {
                 calls: 0,
                 requests: 0,
                 failures: Failures::default(),
-                clock_offset_ms: if lane == Lane::SCENARIO { 0 } else { skew },
+                calendar,
                 armed: Vec::new(),
             });
             lane.0
@@ -229,7 +224,9 @@ impl World {
     /// Sets the process's clock to run at 75 to 125% of the true rate.
     pub(super) fn drift(&self, state: &mut State, lane: Lane, seed: u32) -> Option<Effect> {
         let percent = 75 + seed % 51;
-        state.nodes[lane.0].process.as_ref()?.clock.drift(self.now(), percent);
+        let process = state.nodes[lane.0].process.as_ref()?;
+        process.clock.drift(self.now(), percent);
+        process.hosted.get().into_iter().for_each(|hosted| hosted.wake());
         Some(Effect::ClockRate { percent })
     }
 

@@ -59,9 +59,18 @@ impl World {
         self.0.stall_armed.store(true, Ordering::Relaxed);
     }
 
-    /// Adds the poll that is about to begin to the record.
-    fn follow_poll(&self, lineage: &Lineage, lane: Lane) {
+    pub(super) fn next_task_id(&self) -> TaskId {
+        let tasks = &mut self.0.state.lock().tasks;
+        tasks.last_id.0 += 1;
+        tasks.last_id
+    }
+
+    /// Adds the poll that is about to begin to the record, if the run follows polls.
+    pub(super) fn follow_poll(&self, lineage: &Lineage, lane: Lane) {
         let options = &self.0.setup.options;
+        if !options.follow_polls {
+            return;
+        }
         let record = &mut self.0.state.lock().record;
         let id = record.next_poll();
         let takes_stacks =
@@ -144,7 +153,7 @@ impl<F> Supervised<F> {
     }
 }
 
-impl<F: Future<Output = ()>> Supervised<F> {
+impl<F: Future> Supervised<F> {
     #[cold]
     fn record_wait_if_asked(&mut self) {
         let world = &self.process.world;
@@ -152,16 +161,17 @@ impl<F: Future<Output = ()>> Supervised<F> {
             && let Some(last_poll) = self.lineage.take().and_then(|lineage| lineage.latest_poll())
             && let Some(future) = &mut self.future
         {
-            let stacks = stack::waiting_places(|cx| _ = catching(|| future.as_mut().poll(cx)));
+            let poll = |cx: &mut Context<'_>| _ = catching(|| future.as_mut().poll(cx));
+            let stacks = self.process.enter(|| stack::waiting_places(poll));
             world.0.state.lock().record.waits.push(Wait { last_poll, stacks });
         }
     }
 }
 
-impl<F: Future<Output = ()>> Future for Supervised<F> {
-    type Output = ();
+impl<F: Future> Future for Supervised<F> {
+    type Output = F::Output;
 
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
         let this = &mut *self;
         let (world, lane) = (&this.process.world, this.key.0);
         let shared = &world.0;
@@ -181,16 +191,15 @@ impl<F: Future<Output = ()>> Future for Supervised<F> {
             return Poll::Pending;
         };
         let mut poll = |cx: &mut Context<'_>| {
-            catching(|| future.as_mut().poll(cx)).unwrap_or_else(|panic| {
-                world.fail_at(Invariant::NO_PANIC.broken(panic.text), panic.origin);
-                Poll::Ready(())
+            // A panic ends the run, so the future is not polled again.
+            this.process.enter(|| catching(|| future.as_mut().poll(cx))).unwrap_or_else(|panic| {
+                this.process.report_panic(panic);
+                Poll::Pending
             })
         };
         let polled = match &this.lineage {
             Some(lineage) => {
-                if shared.setup.options.follow_polls {
-                    world.follow_poll(lineage, lane);
-                }
+                world.follow_poll(lineage, lane);
                 lineage.enter(cx.waker(), poll)
             }
             None => poll(cx),
@@ -205,7 +214,8 @@ impl<F: Future<Output = ()>> Future for Supervised<F> {
 impl<F> Drop for Supervised<F> {
     fn drop(&mut self) {
         // The executor would abort the process on a panic here.
-        let (dropped, freed) = super::heap::freed_by(|| catching(|| self.future = None));
+        let drop_future = || self.process.enter(|| catching(|| self.future = None));
+        let (dropped, freed) = super::heap::freed_by(drop_future);
         if !self.process.is_alive() {
             self.process.freed.fetch_add(freed, Ordering::Relaxed);
         }

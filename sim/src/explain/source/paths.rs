@@ -3,9 +3,10 @@
 use std::path::{Path, PathBuf};
 
 /// Crates that any program uses. A mistake is hardly ever in them.
-const GENERAL_CRATES: &str = "anyhow async backtrace bytes crashlab-env crashlab-sim crossbeam \
-    futures hashbrown indexmap libc lock_api madsim once_cell parking_lot pin-project proptest rand \
-    rayon serde smallvec thiserror tokio tracing";
+const GENERAL_CRATES: &str = "anyhow async axum backtrace bytes crashlab-env crashlab-sim crashlab-tokio \
+    crossbeam futures h2 hashbrown http hyper indexmap libc lock_api madsim once_cell parking_lot \
+    pin-project proptest prost rand rayon send_wrapper serde smallvec sync_wrapper thiserror tokio tonic \
+    tower tracing";
 /// Where the standard library's sources are, as debug information names them.
 const STANDARD_LIBRARY: [&str; 3] = ["/rustc/", "/rust/deps/", "/rustlib/"];
 /// The folders in which Cargo looks for a crate's sources.

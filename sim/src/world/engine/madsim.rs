@@ -48,6 +48,12 @@ pub(crate) fn block_on<F: Future>(
     Ok(Finished { output, stray_tasks: tokio.metrics().num_alive_tasks() })
 }
 
+/// The executor's monotonic clock and its calendar, if it is running on this thread.
+#[cfg(intercepts)]
+pub(crate) fn clocks() -> Option<(Duration, std::time::SystemTime)> {
+    TimeHandle::try_current().map(|time| (time.elapsed(), time.now_time()))
+}
+
 impl Engine {
     pub(crate) fn now(&self) -> Duration {
         self.time.elapsed()

@@ -77,10 +77,16 @@ impl Lineage {
         poll: impl FnOnce(&mut Context<'_>) -> T,
     ) -> T {
         self.executor.lock().clone_from(executor);
-        RUNNING.set(Some(self.clone()));
+        let outer = RUNNING.replace(Some(self.clone()));
         let polled = poll(&mut Context::from_waker(&self.clone().into()));
-        RUNNING.set(None);
+        RUNNING.set(outer);
         polled
+    }
+
+    pub(crate) fn woken_by(&self, cause: Cause) {
+        self.learn_of(cause.event);
+        let mut polls = self.polls.lock();
+        polls.woken_by = polls.woken_by.take().or(cause.wakeup);
     }
 
     fn learn_of(&self, event: Option<EventId>) {
@@ -91,12 +97,35 @@ impl Lineage {
 
 impl Wake for Lineage {
     fn wake(self: Arc<Self>) {
-        self.learn_of(latest());
-        let wakeup = wakeup();
-        let mut polls = self.polls.lock();
-        polls.woken_by = polls.woken_by.take().or(wakeup);
+        self.woken_by(Cause::here());
         self.schedule();
     }
+}
+
+/// What a task passes on to one that it wakes.
+#[derive(Clone, Default)]
+pub(crate) struct Cause {
+    event: Option<EventId>,
+    wakeup: Option<Wakeup>,
+}
+
+impl Cause {
+    pub(crate) fn here() -> Self {
+        Self { event: latest(), wakeup: wakeup() }
+    }
+}
+
+/// Says which task is running, where somebody else polls it.
+pub(crate) fn set_running(task: Option<Arc<Lineage>>) {
+    RUNNING.set(task);
+}
+
+/// Runs `body` as the doing of no task.
+pub(crate) fn outside<T>(body: impl FnOnce() -> T) -> T {
+    let outer = RUNNING.take();
+    let result = body();
+    RUNNING.set(outer);
+    result
 }
 
 /// The poll that is running, and the stack here if that poll's stacks are asked for.

@@ -16,8 +16,9 @@ use std::time::Duration;
 use tracing_subscriber::layer::SubscriberExt;
 
 pub(crate) use outcome::{CrashPoint, Intervention, Outcome, RunOptions, Setup};
-pub(crate) use panics::{Panic, catching, install_panic_hook};
+pub(crate) use panics::{Panic, catching, install_panic_hook, take_panic};
 
+use super::escape::DECLARE_TOKIO;
 use super::{World, engine};
 use crate::Violation;
 use lifecycle::run_world;
@@ -60,6 +61,8 @@ where
         Err(error) => return Outcome::untrusted(error),
     };
     install_panic_hook();
+    #[cfg(intercepts)]
+    super::intercept::link();
     let polls = Arc::new(AtomicU64::new(0));
     let (sender, receiver) = mpsc::sync_channel(1);
     let counter = polls.clone();
@@ -75,7 +78,9 @@ where
         }) {
             Ok(finished) if finished.stray_tasks == 0 => finished.output,
             Ok(finished) => {
-                Outcome { violation: Outcome::untrusted(STRAY_TASK).violation, ..finished.output }
+                let why =
+                    format!("a task was given to `tokio::spawn`, and never ran. {DECLARE_TOKIO}.");
+                Outcome { violation: Outcome::untrusted(why).violation, ..finished.output }
             }
             Err(error) => Outcome::untrusted(error.to_string()),
         };
@@ -108,6 +113,3 @@ where
         ),
     })
 }
-
-const STRAY_TASK: &str =
-    "a task was given to `tokio::spawn`, which never runs it in a simulation; use `Env::spawn`";

@@ -20,6 +20,8 @@ pub(crate) struct Setup {
     pub(crate) time_limit: Duration,
     pub(crate) converge_limit: Duration,
     pub(crate) failed_calls_max: Option<u32>,
+    /// Whether each process has a tokio runtime.
+    pub(crate) uses_tokio: bool,
     pub(crate) decoder: Decoder,
     pub(crate) options: RunOptions,
 }

@@ -40,6 +40,14 @@ pub(crate) fn install_panic_hook() {
     });
 }
 
+/// Takes the latest panic inside [`catching`] that somebody else has caught.
+pub(crate) fn take_panic() -> Option<Panic> {
+    let caught = CAUGHT.take()?;
+    CAUGHT.set(Some(String::new()));
+    (!caught.is_empty())
+        .then(|| Panic { text: caught, origin: Origin::Unknown.with(CAUGHT_AT.take()) })
+}
+
 /// Runs `body`, and gives its panic if it has one.
 pub(crate) fn catching<T>(body: impl FnOnce() -> T) -> Result<T, Panic> {
     let outer = CAUGHT.replace(Some(String::new()));
