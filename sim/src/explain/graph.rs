@@ -70,7 +70,7 @@ impl Graph {
         !self.ignored.contains(&event)
     }
 
-    fn seeded(&self, seeds: &[(PollId, f32)]) -> Relevance {
+    pub(super) fn seeded(&self, seeds: &[(PollId, f32)]) -> Relevance {
         let mut relevance = vec![0.0_f32; self.causes.len()];
         seeds.iter().for_each(|(poll, weight)| relevance[poll.0] = relevance[poll.0].max(*weight));
         relevance

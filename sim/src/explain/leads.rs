@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::answer::Answer;
 use super::cause::Faults;
 use super::graph::{Graph, Relevance};
 use super::losses::Losses;
@@ -38,6 +39,8 @@ pub(super) enum Lead {
     Stuck,
     /// The first events that the nearest pass lacks.
     Parting,
+    /// The writes of a wrong answer and of its request.
+    Answer,
 }
 
 pub(super) struct Leads {
@@ -89,6 +92,9 @@ impl Leads {
             let weights = std::iter::successors(Some(1.0), |weight| Some(weight * FADING));
             let seeds = Vec::from_iter(polls.into_iter().zip(weights));
             let relevance = match lead {
+                Lead::Answer => {
+                    graph.seeded(&Vec::from_iter(seeds.iter().map(|(poll, _)| (*poll, 1.0))))
+                }
                 Lead::Violation | Lead::Promise | Lead::Write | Lead::Stuck => {
                     graph.backward(&seeds)
                 }
@@ -100,7 +106,12 @@ impl Leads {
         let polls = |events: &[EventId]| events.iter().filter_map(|id| record[*id].poll).collect();
         let relevance = events.iter().map(|(lead, events)| spread(*lead, polls(events)));
         let stuck = spread(Lead::Stuck, stuck.iter().flat_map(StuckTask::telling_polls).collect());
-        Self { relevance: relevance.chain([stuck]).collect(), events }
+        let violation =
+            events.get(&Lead::Violation).and_then(|events| record[*events.first()?].poll);
+        let answer = Answer::behind(violation, record);
+        let relevance = relevance.chain([stuck, spread(Lead::Answer, answer.polls)]).collect();
+        events.insert(Lead::Answer, answer.writes);
+        Self { relevance, events }
     }
 
     pub(super) fn events(&self, lead: Lead) -> &[EventId] {

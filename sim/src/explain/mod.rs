@@ -4,6 +4,7 @@
 //! plan again with small changes ([`experiments`]), follows cause and effect through the record
 //! ([`graph`], [`leads`]), and runs it once more to learn which code was involved ([`source`]).
 
+mod answer;
 mod cause;
 mod chain;
 mod experiments;

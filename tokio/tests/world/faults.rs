@@ -111,6 +111,30 @@ fn tasks_run_in_every_order_and_a_seed_repeats_its_own() {
 }
 
 #[test]
+fn a_dead_node_closes_its_connections_in_the_same_order_in_every_run() {
+    let ends = || {
+        // tokio's own order follows the ids of its tasks, and these move them on.
+        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        runtime.spawn(async {});
+        script(0, |world| async move {
+            let mut streams = vec![echo(&world).await];
+            for _ in 0..6 {
+                streams.push(TcpStream::connect("server:7").await.unwrap());
+            }
+            time::sleep(SECOND).await;
+            world.node("server").kill();
+            let ends = streams.into_iter().map(|mut stream| async move {
+                assert_eq!(stream.read(&mut [0]).await.unwrap(), 0);
+                World::current().unwrap().now().as_micros()
+            });
+            crashlab_tokio::task::JoinSet::from_iter(ends).join_all().await
+        })
+    };
+    let closed_at = ends().unwrap();
+    assert!((0..8).all(|_| ends().as_ref() == Ok(&closed_at)));
+}
+
+#[test]
 fn a_dependencys_task_dies_with_its_node_and_its_panic_fails_the_run() {
     let ticks = script(0, |world| async move {
         let ticks = SharedState::new(0);

@@ -116,8 +116,12 @@ impl<C: Client> Cluster<C> {
         world.heal().await;
         for op in C::last_operations() {
             loop {
+                world.note_about(
+                    C::subjects(&op).concat(),
+                    format_args!("starts, after the faults: {op}"),
+                );
                 let reply = perform(op.clone()).await?;
-                world.note_about(C::subjects(&op).concat(), format_args!("{op}: {reply}"));
+                world.note(format_args!("{op}: {reply}"));
                 if matches!(reply, Reply::Acknowledged(_)) {
                     break;
                 }

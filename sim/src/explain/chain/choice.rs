@@ -11,7 +11,8 @@ use crate::world::record::{Effect, Event, EventId, Kind, Lane, Payload, Record, 
 /// A chain is filled up to this length with the most relevant events.
 const LENGTH: usize = 9;
 /// How many events of each lead it has in any case.
-const REQUIRED: [(Lead, usize); 7] = [
+const REQUIRED: [(Lead, usize); 8] = [
+    (Lead::Answer, 2),
     (Lead::Violation, 1),
     (Lead::Loss, 2),
     (Lead::Promise, 1),

@@ -26,6 +26,8 @@ pub(super) enum Clue {
     MetFault,
     /// It ran in the poll that made the violation, the lost write or the broken promise.
     InDecisivePoll,
+    /// It ran on the way from a request to its wrong answer.
+    Answered,
     /// It is on the stack of a task that is stuck.
     Stuck,
     /// Its source has the words of the violation.
@@ -60,6 +62,8 @@ impl Clue {
             Self::OnChain => (0.0, 0.4),
             Self::MetFault => (0.0, 0.9),
             Self::InDecisivePoll => (0.0, 0.5),
+            // No failure of the regression had this clue. It counts about as much as raising a violation.
+            Self::Answered => (2.9, 0.0),
             Self::Stuck => (0.0, 0.3),
             Self::SharesWords => (0.8, 0.0),
             Self::WroteMessage => (0.0, 0.5),

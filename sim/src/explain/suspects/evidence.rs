@@ -160,12 +160,16 @@ impl Facts<'_> {
             clues.add(Clue::InEveryFailure, f32::from(score.in_every_failure));
         }
         let decisive = self.decisive_polls();
-        let mut seen = BTreeSet::new();
+        let (mut seen, has_loss) = (BTreeSet::new(), !self.leads.events(Lead::Loss).is_empty());
         for (number, (poll, lines)) in coverage.by_poll.iter().enumerate() {
             let near_loss = self.leads.relevance_to(Lead::Loss, *poll).powi(LOSS_SHARPNESS);
+            // Where a write was lost, the answer only shows that.
+            let answered =
+                if has_loss { 0.0 } else { self.leads.relevance_to(Lead::Answer, *poll) };
             for place in lines.iter().map(|line| &places[*line]).filter(|place| is_code(place)) {
                 let clues = &mut functions.at(place, 0.0).clues;
                 clues.add(Clue::NearLoss, near_loss);
+                clues.add(Clue::Answered, answered);
                 clues.add(Clue::InDecisivePoll, f32::from(decisive.contains(poll)));
                 if seen.insert((&place.file, &place.function)) {
                     clues.add(Clue::RanLate, number as f32 / coverage.by_poll.len() as f32);

@@ -21,7 +21,7 @@ use tokio::task::Id;
 use super::engine::{self, EventLoop, Hooks};
 use super::env::Process;
 use super::record::lineage::{self, Cause};
-use super::{SimEnv, current, run};
+use super::{SimEnv, current, run, tcp};
 use crate::Invariant;
 use causes::Causes;
 
@@ -102,6 +102,12 @@ impl Driver {
             _ => {}
         }
         Poll::Pending
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        tcp::close_streams(&self.process);
     }
 }
 

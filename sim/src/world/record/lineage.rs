@@ -136,8 +136,12 @@ pub(crate) fn here() -> Option<(PollId, Option<Stack>)> {
     })
 }
 
+pub(super) fn running_poll() -> Option<PollId> {
+    RUNNING.with_borrow(|running| running.as_ref()?.latest_poll())
+}
+
 fn wakeup() -> Option<Wakeup> {
-    here().map(|(poll, stack)| Wakeup { poll, stack })
+    here().map(|(poll, stack)| Wakeup { poll, stack, write: None })
 }
 
 /// The latest event that the running task knows of.

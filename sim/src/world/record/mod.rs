@@ -142,6 +142,16 @@ impl Record {
         self.next_poll().inspect(|_| self.polls.push(poll))
     }
 
+    /// Says that the running poll has read what `write` sent over a TCP stream. The poll often makes no event
+    /// of its own, and only passes the bytes on to another task.
+    pub(super) fn note_read(&mut self, write: Option<EventId>) {
+        lineage::follow(write);
+        let sender = write.and_then(|write| self[write].poll);
+        if let Some((reader, poll)) = lineage::running_poll().zip(sender) {
+            self.polls[reader.0].woken_by = Some(Wakeup { poll, stack: None, write });
+        }
+    }
+
     pub(crate) fn push_incident(
         &mut self,
         at: Moment,

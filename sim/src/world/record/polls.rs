@@ -3,7 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Lane, Moment, Stack, TaskId};
+use super::{EventId, Lane, Moment, Stack, TaskId};
 
 /// A poll's index in its record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -26,6 +26,8 @@ pub(crate) struct Wakeup {
     pub(crate) poll: PollId,
     /// Where that poll did it, if its stacks were asked for.
     pub(crate) stack: Option<Stack>,
+    /// The write to a TCP stream by which it did, if that is how.
+    pub(crate) write: Option<EventId>,
 }
 
 /// A task that was still waiting when the run's time was up.

@@ -26,15 +26,20 @@ const EPHEMERAL_PORTS: std::ops::Range<u16> = 32_768..61_000;
 #[derive(Default)]
 pub(super) struct Network {
     listeners: BTreeMap<(Lane, u16), Weak<Backlog>>,
-    links: Vec<([Lane; 2], Weak<Link>)>,
+    /// The ends of connections, with the oldest first.
+    streams: Vec<Weak<Stream>>,
     ports_taken: u64,
 }
 
 impl Network {
     /// Resets a node's connections, and says whether it had any.
-    pub(super) fn reset(&mut self, lane: Lane, now: Duration) -> bool {
-        let links = self.links.extract_if(.., |(lanes, _)| lanes.contains(&lane));
-        links.filter_map(|(_, link)| link.upgrade()).map(|link| link.reset(now)).count() > 0
+    pub(super) fn reset(&self, lane: Lane, now: Duration) -> bool {
+        self.streams
+            .iter()
+            .filter_map(Weak::upgrade)
+            .filter(|stream| stream.reset_if_on(lane, now))
+            .count()
+            > 0
     }
 
     fn listener(&self, lane: Lane, port: u16) -> Option<Arc<Backlog>> {
@@ -52,6 +57,14 @@ impl Network {
         }
         Err(os_error(libc::EADDRINUSE))
     }
+}
+
+/// Closes the streams of a process that has ended, in the order in which they were opened. tokio would drop
+/// their tasks in an order that depends on how many tasks the whole program has spawned.
+pub(super) fn close_streams(process: &Process) {
+    let streams =
+        Vec::from_iter(process.world.0.state.lock().tcp.streams.iter().filter_map(Weak::upgrade));
+    streams.iter().filter(|stream| stream.belongs_to(process)).for_each(|stream| stream.close());
 }
 
 fn os_error(code: i32) -> io::Error {
@@ -91,7 +104,7 @@ impl World {
 struct Backlog {
     process: Arc<Process>,
     address: SocketAddr,
-    waiting: Mutex<(VecDeque<Stream>, Vec<Waker>)>,
+    waiting: Mutex<(VecDeque<Arc<Stream>>, Vec<Waker>)>,
 }
 
 impl Backlog {
@@ -132,7 +145,7 @@ impl Listener {
         self.0.address
     }
 
-    pub(super) fn poll_accept(&self, waker: &Waker) -> Poll<Stream> {
+    pub(super) fn poll_accept(&self, waker: &Waker) -> Poll<Arc<Stream>> {
         let (streams, acceptors) = &mut *self.0.waiting.lock();
         streams.pop_front().map(Poll::Ready).unwrap_or_else(|| wait_in(acceptors, waker))
     }
@@ -145,7 +158,7 @@ fn wait_in<T>(waiting: &mut Vec<Waker>, waker: &Waker) -> Poll<T> {
     Poll::Pending
 }
 
-pub(super) async fn connect(process: &Arc<Process>, mut to: SocketAddr) -> io::Result<Stream> {
+pub(super) async fn connect(process: &Arc<Process>, mut to: SocketAddr) -> io::Result<Arc<Stream>> {
     let (world, lane) = (&process.world, process.lane);
     if !process.begin_call() {
         return std::future::pending().await;
@@ -166,12 +179,7 @@ pub(super) async fn connect(process: &Arc<Process>, mut to: SocketAddr) -> io::R
     let backlog = world.0.state.lock().tcp.listener(peer, to.port());
     let stream = backlog.filter(|backlog| backlog.answers(to.ip())).map(|backlog| {
         let link = Arc::<Link>::default();
-        let port = {
-            let network = &mut world.0.state.lock().tcp;
-            network.links.retain(|(_, link)| link.strong_count() > 0);
-            network.links.push(([lane, peer], Arc::downgrade(&link)));
-            network.free_port(lane)?
-        };
+        let port = world.0.state.lock().tcp.free_port(lane)?;
         let from =
             SocketAddr::new(if to.ip().is_loopback() { to.ip() } else { address_of(lane) }, port);
         let (streams, acceptors) = &mut *backlog.waiting.lock();

@@ -15,10 +15,10 @@ use tokio::io::ReadBuf;
 
 use super::{os_error, wait_in};
 use crate::random::{Ratio, derive, hash_of};
-use crate::world::SimEnv;
 use crate::world::env::Process;
 use crate::world::net::{BACK_PRESSURE, HALF_OPEN};
 use crate::world::record::{EventId, Lane, Origin, Payload, lineage};
+use crate::world::{SimEnv, World};
 
 /// A writer waits while its peer has this much unread. Each run has one of the two. Linux buffers no less,
 /// so two programs that both write before they read are stuck here only if they could be there.
@@ -101,13 +101,16 @@ impl End {
     }
 
     /// Copies what has arrived, from any number of the peer's writes. Gives how much that was.
-    fn copy_to(&self, buffer: &mut ReadBuf<'_>, now: Duration) -> usize {
+    fn copy_to(&self, buffer: &mut ReadBuf<'_>, world: &World) -> usize {
+        let now = world.now();
         let before = buffer.remaining();
         for segment in self.inbox.iter().take_while(|segment| segment.arrives <= now) {
             match &segment.content {
                 Content::Data(data) if buffer.remaining() > 0 => {
                     buffer.put_slice(&data[..data.len().min(buffer.remaining())]);
-                    lineage::follow(segment.sent);
+                    if segment.sent.is_some() {
+                        world.0.state.lock().record.note_read(segment.sent);
+                    }
                 }
                 _ => break,
             }
@@ -131,17 +134,6 @@ impl End {
 #[derive(Default)]
 pub(super) struct Link(Mutex<[End; 2]>);
 
-impl Link {
-    pub(super) fn reset(&self, now: Duration) {
-        for end in self.0.lock().iter_mut() {
-            end.lose_in_flight(now);
-            end.reset_at = Some(now);
-            end.inbox.push_back(Segment { arrives: now, content: Content::Reset, sent: None });
-            end.readers.drain(..).chain(end.writers.drain(..)).for_each(Waker::wake);
-        }
-    }
-}
-
 pub(in crate::world) struct Stream {
     process: Arc<Process>,
     peer: Lane,
@@ -160,10 +152,10 @@ impl Stream {
         link: &Arc<Link>,
         side: Side,
         [local_address, peer_address]: [SocketAddr; 2],
-    ) -> Self {
+    ) -> Arc<Self> {
         let choice = derive(process.world.0.setup.world.schedule.into(), "tcp") as usize;
         let (window, splits) = (WINDOWS[choice % WINDOWS.len()], SPLITS[choice % SPLITS.len()]);
-        Self {
+        let stream = Arc::new(Self {
             process: process.clone(),
             peer,
             link: link.clone(),
@@ -172,7 +164,11 @@ impl Stream {
             splits,
             local_address,
             peer_address,
-        }
+        });
+        let streams = &mut process.world.0.state.lock().tcp.streams;
+        streams.retain(|stream| stream.strong_count() > 0);
+        streams.push(Arc::downgrade(&stream));
+        stream
     }
 
     /// Calls `act` with this end and the peer's.
@@ -216,7 +212,7 @@ impl Stream {
             {
                 return Err(os_error(libc::ECONNRESET));
             }
-            let count = own.copy_to(buffer, self.process.world.now());
+            let count = own.copy_to(buffer, &self.process.world);
             if consumes {
                 own.consume(count);
                 peer.writers.drain(..).for_each(Waker::wake);
@@ -314,12 +310,26 @@ impl Stream {
             self.ends(|_, peer| peer.deliver(&self.process, arrives, Content::End));
         }
     }
-}
 
-impl Drop for Stream {
-    fn drop(&mut self) {
+    /// Resets both ends, if this one is on the lane. Says whether it did.
+    pub(super) fn reset_if_on(&self, lane: Lane, now: Duration) -> bool {
+        let is_on_lane = self.process.lane == lane;
+        for end in self.link.0.lock().iter_mut().filter(|_| is_on_lane) {
+            end.lose_in_flight(now);
+            end.reset_at = Some(now);
+            end.inbox.push_back(Segment { arrives: now, content: Content::Reset, sent: None });
+            end.readers.drain(..).chain(end.writers.drain(..)).for_each(Waker::wake);
+        }
+        is_on_lane
+    }
+
+    pub(super) fn belongs_to(&self, process: &Process) -> bool {
+        std::ptr::eq(&*self.process, process)
+    }
+
+    pub(super) fn close(&self) {
         let process @ Process { world, lane, .. } = &*self.process;
-        if world.is_over() {
+        if world.is_over() || self.ends(|own, _| own.presence != Presence::Open) {
             return;
         }
         let (has_vanished, now) = (process.has_vanished(), world.now());
@@ -339,5 +349,11 @@ impl Drop for Stream {
             }
             own.inbox.clear();
         });
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        self.close();
     }
 }

@@ -5,6 +5,7 @@ use std::future::poll_fn;
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Waker, ready};
 
@@ -25,7 +26,7 @@ pub struct TcpStream(Kind);
 enum Kind {
     Real(Mutex<tokio::net::TcpStream>),
     /// The flag is `TCP_NODELAY`, which changes nothing here.
-    Simulated(Stream, AtomicBool),
+    Simulated(Arc<Stream>, AtomicBool),
 }
 
 /// Spends some of the task's budget on a call that is ready, so that a busy loop still yields.
@@ -42,7 +43,7 @@ fn without_waiting<T>(polled: Poll<io::Result<T>>) -> io::Result<T> {
 }
 
 impl TcpStream {
-    pub(super) fn simulated(stream: Stream) -> Self {
+    pub(super) fn simulated(stream: Arc<Stream>) -> Self {
         Self(Kind::Simulated(stream, false.into()))
     }
 
