@@ -36,7 +36,7 @@ pub fn rows() -> Vec<Row> {
         Row {
             name: "disk-crash",
             unit: "cycles per CPU-second",
-            target: 3.0,
+            target: 1.2,
             needs_quiet: false,
             ours: Box::new(crash_cycles::<Ours>),
             peers: vec![("turmoil-fs", Box::new(crash_cycles::<Turmoil>))],

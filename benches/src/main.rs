@@ -23,7 +23,7 @@ use measure::{Outcome, Result};
 struct Args {
     /// The rows to run; all by default
     rows: Vec<String>,
-    /// Print a list of {name, ours, peer, ratio, target, against, unit, busy}
+    /// Print a list of {name, ours, peer, ratio, range, target, against, unit, busy}
     #[arg(long)]
     json: bool,
     /// How often each contender runs
@@ -60,7 +60,7 @@ fn run(args: &Args) -> Result<()> {
 
     let (mut outcomes, mut out) = (Vec::new(), io::stdout());
     if !args.json {
-        writeln!(out, "{:<16}{:>11}{:>11}{:>8}{:>8}", "row", "ours", "peer", "ratio", "target")?;
+        writeln!(out, "{:<16}{:>11}{:>11}{:>8}{:>14}{:>8}", "row", "ours", "peer", "ratio", "rounds", "target")?;
     }
     for row in rows {
         let outcome = row.measure(args.rounds).map_err(|error| format!("{}: {error}", row.name))?;
@@ -76,10 +76,11 @@ fn run(args: &Args) -> Result<()> {
 }
 
 fn line(outcome: &Outcome) -> String {
-    let Outcome { name, ours, peer, ratio, target, against, unit, busy } = outcome;
+    let Outcome { name, ours, peer, ratio, range: [least, most], target, against, unit, busy } = outcome;
+    let range = format!("{least:.2} to {most:.2}");
     let verdict = if ratio >= target { "met" } else { "MISSED" };
     let busy = if *busy { " (the machine was busy)" } else { "" };
     format!(
-        "{name:<16}{ours:>11.0}{peer:>11.0}{ratio:>7.2}x{target:>7}x  {verdict:<7}{unit}, against {against}{busy}"
+        "{name:<16}{ours:>11.0}{peer:>11.0}{ratio:>7.2}x{range:>14}{target:>7}x  {verdict:<7}{unit}, against {against}{busy}"
     )
 }

@@ -1,5 +1,8 @@
 //! Durable commits of 1 KiB on a real disk. Every log starts empty, with its default settings, and
 //! each writer waits for its commit before it makes the next.
+//!
+//! Our log does not fill its first segment here, while okaywal by default starts a new file every 768 KiB.
+//! So okaywal also runs with a file that holds all the work, and the faster of its two runs counts.
 
 use std::os::unix::fs::FileExt;
 use std::path::Path;
@@ -40,24 +43,19 @@ pub fn rows(dir: &Path) -> Vec<Row> {
         let (unit, ours) = ("commits per second", contender(ours));
         Row { name, unit, target, needs_quiet: true, ours, peers }
     };
-    let logs: &[(_, Log)] = &[("okaywal", okaywal), ("raft-engine", raft_engine)];
+    let logs: &[(_, Log)] = &[("okaywal", okaywal), ("okaywal with one file", okaywal_with_one_file), ("raft-engine", raft_engine)];
     let many = Work { writers: 64, each: 750 };
     vec![
-        row("wal-1", 0.9, Work { writers: 1, each: 4_000 }, logs),
-        row("wal-16", 2.0, Work { writers: 16, each: 1_500 }, logs),
-        row("wal-64", 2.0, many, logs),
+        row("wal-1", 1.0, Work { writers: 1, each: 4_000 }, logs),
+        row("wal-16", 2.5, Work { writers: 16, each: 1_500 }, logs),
+        row("wal-64", 2.5, many, logs),
         row("wal-limit", 0.5, many, &[("a bare loop", bare_loop)]),
     ]
 }
 
-/// Each writer is a task. Unless tokio's variable says otherwise, one core is left to the thread
-/// that writes and syncs.
+/// Each writer is a task, on tokio's default runtime.
 fn ours(dir: &Path, Work { writers, each }: Work) -> Result<f64> {
-    let mut runtime = tokio::runtime::Builder::new_multi_thread();
-    if std::env::var_os("TOKIO_WORKER_THREADS").is_none() {
-        runtime.worker_threads(std::thread::available_parallelism()?.get().max(2) - 1);
-    }
-    let runtime = runtime.enable_all().build()?;
+    let runtime = tokio::runtime::Runtime::new()?;
     let _entered = runtime.enter();
     let opening = LocalLog::open(RealEnv::new()?, dir.join("wal"), LocalOptions::default());
     let wal = Wal::new(Arc::new(runtime.block_on(opening)?));
@@ -89,7 +87,17 @@ fn on_threads(work: Work, commit: impl Fn(u64, u64) -> Result<()> + Sync) -> Res
 }
 
 fn okaywal(dir: &Path, work: Work) -> Result<f64> {
-    let log = okaywal::WriteAheadLog::recover(dir, okaywal::LogVoid)?;
+    okaywal_with(okaywal::Configuration::default_for(dir), work)
+}
+
+fn okaywal_with_one_file(dir: &Path, work: Work) -> Result<f64> {
+    const SIZE: u32 = 64 << 20;
+    let settings = okaywal::Configuration::default_for(dir).preallocate_bytes(SIZE);
+    okaywal_with(settings.checkpoint_after_bytes(SIZE.into()), work)
+}
+
+fn okaywal_with(settings: okaywal::Configuration, work: Work) -> Result<f64> {
+    let log = settings.open(okaywal::LogVoid)?;
     let rate = on_threads(work, |_, _| {
         let mut entry = log.begin_entry()?;
         entry.write_chunk(&PAYLOAD)?;

@@ -16,7 +16,7 @@ pub(super) struct Answer {
 impl Answer {
     /// It is empty unless the violation was raised on an answer that came over a TCP stream.
     pub(super) fn behind(violation: Option<PollId>, record: &Record) -> Self {
-        let mut answer = Self::default();
+        let (mut answer, mut client) = (Self::default(), None);
         let cause = |poll: &PollId| {
             record[*poll].woken_by.as_ref().map(|by| by.poll).or(record[*poll].previous)
         };
@@ -25,7 +25,7 @@ impl Answer {
             let Some(write) = record[poll].woken_by.as_ref().and_then(|by| by.write) else {
                 continue;
             };
-            let is_request = record[write].lane == record[answer.polls[0]].lane;
+            let is_request = record[write].lane == *client.get_or_insert(record[poll].lane);
             if answer.writes.is_empty() || is_request {
                 answer.writes.push(write);
             }

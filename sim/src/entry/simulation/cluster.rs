@@ -95,7 +95,11 @@ impl<C: Client> Cluster<C> {
         };
         match ended {
             Ok(reply) => Ok(reply),
-            Err(Failure::Violation(violation)) => Err(violation),
+            Err(Failure::Violation(violation)) => {
+                // An explanation starts from the task that ends the run, which should be this one.
+                world.fail(violation.clone());
+                Err(violation)
+            }
             Err(Failure::NotApplied) => Ok(Reply::Failed("it had no effect".to_owned())),
             Err(Failure::Other(text)) => {
                 world.sleep(self.pause()).await;
