@@ -48,8 +48,14 @@ fn main() -> ExitCode {
 }
 
 fn run(args: &Args) -> Result<()> {
-    let groups =
-        [disk::rows(), timers::rows(), messages::rows(), service::rows(), wal::rows(&args.dir), search::rows()];
+    let groups = [
+        disk::rows(),
+        timers::rows(),
+        messages::rows(),
+        service::rows(),
+        wal::rows(&args.dir),
+        search::rows(),
+    ];
     let mut rows: Vec<_> = groups.into_iter().flatten().collect();
     let names: Vec<&str> = rows.iter().map(|row| row.name).collect();
     let wanted: Vec<String> = args.rows.iter().map(|name| name.trim().to_lowercase()).collect();
@@ -60,7 +66,11 @@ fn run(args: &Args) -> Result<()> {
 
     let (mut outcomes, mut out) = (Vec::new(), io::stdout());
     if !args.json {
-        writeln!(out, "{:<16}{:>11}{:>11}{:>8}{:>14}{:>8}", "row", "ours", "peer", "ratio", "rounds", "target")?;
+        writeln!(
+            out,
+            "{:<16}{:>11}{:>11}{:>8}{:>14}{:>8}",
+            "row", "ours", "peer", "ratio", "rounds", "target"
+        )?;
     }
     for row in rows {
         let outcome = row.measure(args.rounds).map_err(|error| format!("{}: {error}", row.name))?;
@@ -76,7 +86,8 @@ fn run(args: &Args) -> Result<()> {
 }
 
 fn line(outcome: &Outcome) -> String {
-    let Outcome { name, ours, peer, ratio, range: [least, most], target, against, unit, busy } = outcome;
+    let Outcome { name, ours, peer, ratio, range: [least, most], target, against, unit, busy } =
+        outcome;
     let range = format!("{least:.2} to {most:.2}");
     let verdict = if ratio >= target { "met" } else { "MISSED" };
     let busy = if *busy { " (the machine was busy)" } else { "" };

@@ -58,12 +58,24 @@ impl Row {
             }
         }
         let median_of = |index: usize| median(all.iter().map(|rates| rates[index]).collect());
-        let peers = self.peers.iter().zip(1..).map(|((name, _), index)| (*name, median_of(index), index));
-        let (against, peer, index) = peers.max_by(|a, b| a.1.total_cmp(&b.1)).ok_or("it has no peer")?;
+        let peers =
+            self.peers.iter().zip(1..).map(|((name, _), index)| (*name, median_of(index), index));
+        let (against, peer, index) =
+            peers.max_by(|a, b| a.1.total_cmp(&b.1)).ok_or("it has no peer")?;
         let ratios = || all.iter().map(|rates| rates[0] / rates[index]);
         let range = [ratios().fold(f64::INFINITY, f64::min), ratios().fold(0.0, f64::max)];
         let (Self { name, unit, target, .. }, ours) = (self, median_of(0));
-        Ok(Outcome { name, ours, peer, ratio: ours / peer, range, target: *target, against, unit, busy })
+        Ok(Outcome {
+            name,
+            ours,
+            peer,
+            ratio: ours / peer,
+            range,
+            target: *target,
+            against,
+            unit,
+            busy,
+        })
     }
 
     /// Our rate, then the peers'. They take turns to go first.

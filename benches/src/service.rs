@@ -39,7 +39,8 @@ macro_rules! service {
             }
 
             async fn answer(mut stream: net::TcpStream, backup: Option<&str>) -> io::Result<()> {
-                let mut backup = if let Some(host) = backup { Some(connect(host).await?) } else { None };
+                let mut backup =
+                    if let Some(host) = backup { Some(connect(host).await?) } else { None };
                 let mut message = [0; 64];
                 loop {
                     stream.read_exact(&mut message).await?;
@@ -99,18 +100,28 @@ fn ours() -> Result<()> {
         world.node("backup").host(|_| on_ours::serve(None));
         world.node("primary").host(|_| on_ours::serve(Some("backup")));
         let nodes = CLIENTS.map(|name| world.node(name));
-        let written = futures_util::future::try_join_all(nodes.iter().map(|node| node.run(|_| on_ours::write())));
-        written.await?.into_iter().try_for_each(|all_match| ensure(all_match?, "every write comes back"))
+        let written = futures_util::future::try_join_all(
+            nodes.iter().map(|node| node.run(|_| on_ours::write())),
+        );
+        written
+            .await?
+            .into_iter()
+            .try_for_each(|all_match| ensure(all_match?, "every write comes back"))
     })?
 }
 
 fn turmoil() -> Result<()> {
     let mut builder = turmoil::Builder::new();
-    let mut sim = builder.max_message_latency(LATENCY_MAX).simulation_duration(Duration::from_secs(3_600)).build();
+    let mut sim = builder
+        .max_message_latency(LATENCY_MAX)
+        .simulation_duration(Duration::from_secs(3_600))
+        .build();
     sim.host("backup", || async { Ok(on_turmoil::serve(None).await?) });
     sim.host("primary", || async { Ok(on_turmoil::serve(Some("backup")).await?) });
     for name in CLIENTS {
-        sim.client(name, async { ensure(on_turmoil::write().await?, "every write comes back").map_err(|e| e as _) });
+        sim.client(name, async {
+            ensure(on_turmoil::write().await?, "every write comes back").map_err(|e| e as _)
+        });
     }
     sim.run().map_err(|error| error.to_string().into())
 }

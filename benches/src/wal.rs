@@ -43,7 +43,11 @@ pub fn rows(dir: &Path) -> Vec<Row> {
         let (unit, ours) = ("commits per second", contender(ours));
         Row { name, unit, target, needs_quiet: true, ours, peers }
     };
-    let logs: &[(_, Log)] = &[("okaywal", okaywal), ("okaywal with one file", okaywal_with_one_file), ("raft-engine", raft_engine)];
+    let logs: &[(_, Log)] = &[
+        ("okaywal", okaywal),
+        ("okaywal with one file", okaywal_with_one_file),
+        ("raft-engine", raft_engine),
+    ];
     let many = Work { writers: 64, each: 750 };
     vec![
         row("wal-1", 1.0, Work { writers: 1, each: 4_000 }, logs),

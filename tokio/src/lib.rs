@@ -34,6 +34,18 @@ pub mod net {
     pub use tokio::net::*;
 }
 
+/// Signals, which never come in a simulation.
+#[cfg(feature = "simulated")]
+pub mod signal {
+    pub use crashlab_sim::facade::signal::ctrl_c;
+
+    /// Those of Unix.
+    pub mod unix {
+        pub use crashlab_sim::facade::signal::{Signal, signal};
+        pub use tokio::signal::unix::SignalKind;
+    }
+}
+
 /// Tasks, in an order that the seed chooses.
 #[cfg(feature = "simulated")]
 pub mod task {

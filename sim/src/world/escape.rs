@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use super::current;
 use super::env::Process;
 use super::record::{Lane, Origin, Stack};
-use super::run::Panic;
+use super::run::{Panic, take_panic};
 use crate::{Invariant, Violation};
 
 /// Any program may read under these, for such things as the time zone or a backtrace's symbols.
@@ -19,6 +19,7 @@ pub(super) enum Escape<'a> {
     Socket,
     NameLookup,
     Thread,
+    Sleep,
     Process,
     /// A runtime of the program's own, or a wait that blocks the thread.
     Runtime,
@@ -47,7 +48,12 @@ impl Escape<'_> {
             Self::Thread => (
                 "a thread was started".to_owned(),
                 "Use `spawn` or `spawn_blocking` from crashlab-tokio, or `Env::spawn`. The real tokio starts \
-                 threads for files and name lookups, so a crate that uses those must depend on crashlab-tokio too",
+                 threads for files and name lookups, so a crate that uses those must depend on crashlab-tokio too. \
+                 Links, permissions and `canonicalize` are not simulated at all",
+            ),
+            Self::Sleep => (
+                "the real thread was put to sleep, while the node's clock stands still".to_owned(),
+                "Use `tokio::time::sleep`",
             ),
             Self::Process => (
                 "another program was started".to_owned(),
@@ -85,6 +91,9 @@ impl Escape<'_> {
         match self {
             // The scenario's own tasks may keep reports and read fixtures.
             Self::FileRead(_) | Self::FileChange(_) if process.lane == Lane::SCENARIO => true,
+            // Code on `Env` keeps its own files on the simulated disk, so what it reads is a fixture.
+            Self::FileRead(_) | Self::Sleep if process.hosted.get().is_none() => true,
+            Self::FileRead(path) if path.ends_with("urandom") || path.ends_with("random") => false,
             Self::FileRead(path) => {
                 SYSTEM_FOLDERS.iter().any(|folder| path.starts_with(folder))
                     || is_beside_program(path)
@@ -128,6 +137,13 @@ pub(super) const DECLARE_TOKIO: &str = "Call `tokio()` on the scenario's `About`
     every process a runtime";
 
 impl Process {
+    /// tokio catches a task's panic for its `JoinHandle`, which nobody may ever await.
+    pub(super) fn report_caught_panic(&self) {
+        if self.hosted.get().is_some() {
+            take_panic().into_iter().for_each(|panic| self.report_panic(panic));
+        }
+    }
+
     /// Ends the run with a panic of one of this process's tasks.
     pub(super) fn report_panic(&self, panic: Panic) {
         let violation = match Escape::behind(&panic) {

@@ -99,6 +99,12 @@ guard! {
     rename(from: Name, to: Name) -> c_int = from.changed(), -1;
     symlink(target: Name, link: Name) -> c_int = link.changed(), -1;
     linkat(dir: c_int, from: Name, to_dir: c_int, to: Name, flags: c_int) -> c_int = to.changed(), -1;
+    truncate(name: Name, length: libc::off_t) -> c_int = name.changed(), -1;
+    mkdirat(dir: c_int, name: Name, mode: c_uint) -> c_int = name.changed(), -1;
+    unlinkat(dir: c_int, name: Name, flags: c_int) -> c_int = name.changed(), -1;
+    renameat(dir: c_int, from: Name, to_dir: c_int, to: Name) -> c_int = from.changed(), -1;
+    nanosleep(time: Opaque, left: Opaque) -> c_int = Escape::Sleep, -1;
+    clock_nanosleep(clock: c_int, flags: c_int, time: Opaque, left: Opaque) -> c_int = Escape::Sleep, libc::EPERM;
     socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int = Escape::Socket, -1;
     socketpair(domain: c_int, kind: c_int, protocol: c_int, out: Opaque) -> c_int = Escape::Socket, -1;
     getaddrinfo(host: Name, port: Name, hints: Opaque, out: Opaque) -> c_int = Escape::NameLookup, libc::EAI_FAIL;

@@ -89,7 +89,8 @@ impl Node {
         self.world.event(self.lane, 0, || Payload::ProcessStarted);
         let env = self.world.process_on(self.lane);
         let _exit = Exit(self, &env);
-        env.spawn(main(env.clone())).await.map_err(|_| Crashed)
+        let main = env.fs().0.enter(|| main(env.clone()));
+        env.spawn(main).await.map_err(|_| Crashed)
     }
 
     /// The node's disk, for checkers to inspect and scripts to damage.

@@ -191,8 +191,13 @@ impl<F: Future> Future for Supervised<F> {
             return Poll::Pending;
         };
         let mut poll = |cx: &mut Context<'_>| {
+            let poll = || {
+                let polled = future.as_mut().poll(cx);
+                this.process.report_caught_panic();
+                polled
+            };
             // A panic ends the run, so the future is not polled again.
-            this.process.enter(|| catching(|| future.as_mut().poll(cx))).unwrap_or_else(|panic| {
+            this.process.enter(|| catching(poll)).unwrap_or_else(|panic| {
                 this.process.report_panic(panic);
                 Poll::Pending
             })

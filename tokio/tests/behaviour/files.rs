@@ -91,7 +91,7 @@ cases! {
         assert_eq!(kind(fs::read(&dir).await), Some(ErrorKind::IsADirectory));
         assert_eq!(kind(fs::read_dir(&file).await), Some(ErrorKind::NotADirectory));
         assert_eq!(kind(fs::read_to_string(&file).await), Some(ErrorKind::InvalidData));
-        assert_eq!(kind(OpenOptions::new().read(true).create(true).open(&file).await), Some(ErrorKind::InvalidInput));
+        assert_eq!(kind(OpenOptions::new().read(true).create(true).truncate(false).open(&file).await), Some(ErrorKind::InvalidInput));
         OpenOptions::new().write(true).truncate(true).open(&file).await.unwrap();
         assert_eq!(fs::metadata(&file).await.unwrap().len(), 0);
     }

@@ -44,6 +44,7 @@ fn sockets_threads_processes_and_runtimes_are_reported() {
     assert_escapes!("real DNS", std::net::ToSocketAddrs::to_socket_addrs("localhost:80"));
     assert_escapes!("a thread", std::thread::spawn(|| ()));
     assert_escapes!("must depend on crashlab-tokio", tokio::fs::read("f").await);
+    assert_escapes!("put to sleep", std::thread::sleep(Duration::from_secs(1)));
     assert_escapes!("another program", std::process::Command::new("true").status());
     assert_escapes!("a real runtime", Runtime::new());
     let without_io = || Builder::new_current_thread().build().unwrap();
@@ -63,4 +64,31 @@ fn a_run_that_has_not_asked_for_tokio_is_told_how() {
             "{violation}"
         );
     }
+}
+
+#[test]
+fn code_on_env_may_read_a_fixture_but_not_write() {
+    let on_env = |code: fn() -> bool| {
+        let script = crashlab_sim::Script::new(0);
+        script.run(move |world| async move {
+            world.node("node").run(|_| async move { code() }).await.unwrap()
+        })
+    };
+    assert_eq!(on_env(|| std::fs::read("Cargo.toml").is_ok()), Ok(true));
+    let written = on_env(|| std::fs::File::options().append(true).open("Cargo.toml").is_ok());
+    assert!(written.is_err_and(|violation| violation.message.contains("on the real disk")));
+}
+
+#[test]
+fn waiting_for_a_signal_is_no_escape() {
+    use crashlab_tokio::signal::{ctrl_c, unix};
+    let waited = on_a_node(0, || async {
+        let mut terminate = unix::signal(unix::SignalKind::terminate()).unwrap();
+        tokio::time::timeout(Duration::from_secs(60), async {
+            tokio::join!(ctrl_c(), terminate.recv())
+        })
+        .await
+        .is_err()
+    });
+    assert_eq!(waited, Ok(true));
 }

@@ -198,3 +198,29 @@ fn the_oracle_tests_a_promise_with_tokios_files() {
         (Ok(()), Err(KEPT))
     );
 }
+
+#[test]
+fn what_main_does_before_its_first_await_belongs_to_its_node() {
+    let files = script(0, |world| async move {
+        world.node("node").run(|_| spawn(fs::write("f", ""))).await.unwrap().unwrap().unwrap();
+        world.node("node").disk().files().len()
+    });
+    assert_eq!(files, Ok(1));
+}
+
+#[test]
+fn an_aborted_blocking_closure_does_not_run_after_its_handle_has_resolved() {
+    for seed in 0..10 {
+        let agree = on_a_node(seed, || async {
+            let has_run = SharedState::new(false);
+            let flag = has_run.clone();
+            let closure = crashlab_tokio::task::spawn_blocking(move || *flag.lock() = true);
+            closure.abort();
+            _ = closure.await;
+            let then = *has_run.lock();
+            time::sleep(SECOND).await;
+            then == *has_run.lock()
+        });
+        assert_eq!(agree, Ok(true));
+    }
+}

@@ -50,25 +50,26 @@ async fn serve(syncs_folder: bool) -> Result {
     }
 }
 
+async fn call(call: Call) -> Result<Answer> {
+    let request = match call {
+        Call::Read => 0,
+        Call::Write(value) if value > 0 => value,
+        _ => Err(NotApplied)?,
+    };
+    let mut stream = TcpStream::connect("server:1").await?;
+    stream.write_u64(request).await?;
+    let stored = stream.read_u64().await?;
+    Ok(if request == 0 {
+        Answer::Value(Some(stored).filter(|value| *value > 0))
+    } else {
+        Answer::Written
+    })
+}
+
 fn register(name: &'static str, syncs_folder: bool) -> Simulation {
-    Simulation::new(name).host("server", move || serve(syncs_folder)).linearizable(
-        Register::default(),
-        async |call| {
-            let request = match call {
-                Call::Read => 0,
-                Call::Write(value) if value > 0 => value,
-                _ => Err(NotApplied)?,
-            };
-            let mut stream = TcpStream::connect("server:1").await?;
-            stream.write_u64(request).await?;
-            let stored = stream.read_u64().await?;
-            Ok(if request == 0 {
-                Answer::Value(Some(stored).filter(|value| *value > 0))
-            } else {
-                Answer::Written
-            })
-        },
-    )
+    Simulation::new(name)
+        .host("server", move || serve(syncs_folder))
+        .linearizable(Register::default(), call)
 }
 
 #[test]
@@ -135,4 +136,43 @@ fn a_check_runs_at_the_end_and_mistakes_in_the_test_are_named() {
             .contains("\"Server\" is taken")
     );
     assert!(failure("alone", Simulation::new("alone")).contains("has no client"));
+}
+
+#[test]
+fn a_service_that_only_reads_does_not_pass() {
+    let simulation = Simulation::new("read-only").host("server", std::future::pending);
+    let call = async |call| {
+        if call == Call::Read { Ok(Answer::Value(None)) } else { Err("the log is wedged".into()) }
+    };
+    let text = failure("read-only", simulation.linearizable(Register::default(), call));
+    assert!(text.contains("converges") && text.contains("the log is wedged"), "{text}");
+}
+
+#[test]
+fn the_panic_of_a_local_task_fails_the_run() {
+    let main = async || {
+        tokio::task::spawn_local(async { panic!("nobody joins this") });
+        std::future::pending().await
+    };
+    let text =
+        failure("local", Simulation::new("local").host("server", main).client(async |_| Ok(())));
+    assert!(text.contains("no-panic") && text.contains("nobody joins this"), "{text}");
+}
+
+#[test]
+fn a_wrong_answer_leads_to_the_host_that_gave_it() {
+    async fn forgetful() -> Result {
+        let listener = TcpListener::bind("0.0.0.0:1").await?;
+        loop {
+            let (mut stream, _) = listener.accept().await?;
+            stream.read_u64().await?;
+            stream.write_u64(0).await?;
+        }
+    }
+    let simulation = Simulation::new("forgetful").host("server", forgetful);
+    let text = failure("forgetful", simulation.linearizable(Register::default(), call));
+    assert!(
+        text.contains("client send to server") && text.contains("server send to client"),
+        "{text}"
+    );
 }

@@ -84,7 +84,7 @@ impl<M: Model> Client for ModelCalls<M> {
     }
 
     fn last_operations() -> Vec<M::Call> {
-        M::reads()
+        M::last_calls()
     }
 
     fn subjects(call: &M::Call) -> Vec<String> {

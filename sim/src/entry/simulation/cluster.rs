@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures_util::future::LocalBoxFuture;
 use proptest::prelude::{Just, Strategy};
 use send_wrapper::SendWrapper;
+use tokio::task::{JoinError, LocalSet};
 
 use super::client::Client;
 use super::{CHECK, Callback, NotApplied, Result};
@@ -41,18 +42,24 @@ enum Failure {
     Other(String),
 }
 
-/// Makes the user's future when it is first polled, which is inside its node.
+/// Makes the user's future when it is first polled, which is inside its node. It may call `spawn_local`.
 async fn on_node<T: 'static>(
     make: impl FnOnce() -> LocalBoxFuture<'static, Result<T>>,
 ) -> Result<T, Failure> {
-    let future = SendWrapper::new(make());
+    let future = SendWrapper::new(async { LocalSet::new().run_until(make()).await });
     future.await.map_err(|error| match error.downcast::<Violation>() {
         Ok(violation) => Failure::Violation(*violation),
         Err(error) if error.is::<NotApplied>() => Failure::NotApplied,
         Err(error) => {
-            let causes =
-                std::iter::successors(Some(&*error), |error: &&dyn Error| (*error).source());
-            Failure::Other(Vec::from_iter(causes.map(ToString::to_string)).join(": "))
+            let causes = std::iter::successors(Some(&*error), |error: &&(dyn Error + 'static)| {
+                (*error).source()
+            });
+            // The number of a task differs from run to run, so it must not reach the digest.
+            let text = |error: &(dyn Error + 'static)| match error.is::<JoinError>() {
+                true => "a task was cancelled".to_owned(),
+                false => error.to_string(),
+            };
+            Failure::Other(Vec::from_iter(causes.map(text)).join(": "))
         }
     })
 }

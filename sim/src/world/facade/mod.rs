@@ -6,6 +6,7 @@
 
 pub mod fs;
 pub mod net;
+pub mod signal;
 pub mod task;
 
 use std::sync::Arc;

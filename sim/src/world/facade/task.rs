@@ -42,7 +42,7 @@ fn supervised<F: Future>(process: Arc<Process>, future: F) -> impl Future<Output
     })
 }
 
-/// Runs `work` in one step, a little later, outside the runtime. It runs even if the result is dropped.
+/// Runs `work` in one step, a little later, outside the runtime. Dropping the result aborts it.
 #[track_caller]
 fn blocking<T: Send + 'static>(
     process: Arc<Process>,
@@ -52,7 +52,9 @@ fn blocking<T: Send + 'static>(
     let (wait, (sender, receiver)) = (process.world.sleep(delay), tokio::sync::oneshot::channel());
     SimEnv::new(process).launch(async move {
         wait.await;
-        _ = sender.send(tokio::task::block_in_place(work));
+        if !sender.is_closed() {
+            _ = sender.send(tokio::task::block_in_place(work));
+        }
     });
     async move {
         match receiver.await {

@@ -76,8 +76,9 @@ impl Model for KeyValue {
         )
     }
 
-    fn reads() -> Vec<Call> {
-        KEYS.map(|key| Call::Get(key.to_owned())).into()
+    fn last_calls() -> Vec<Call> {
+        let [x, y, z] = KEYS.map(|key| Call::Get(key.to_owned()));
+        vec![x.clone(), y, z, Call::Put(KEYS[0].to_owned(), "!".to_owned()), x]
     }
 
     fn may_be_seen_by(&self, _: &Call, answer: Option<&Answer>) -> bool {

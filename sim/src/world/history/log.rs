@@ -57,15 +57,14 @@ impl Model for Log {
             .prop_map(move |kinds| (1..).zip(kinds).map(call).collect())
     }
 
-    fn reads() -> Vec<Call> {
-        vec![Call::Read]
+    fn last_calls() -> Vec<Call> {
+        vec![Call::Read, Call::Append(1_000), Call::Read]
     }
 
-    fn may_be_seen_by(&self, _: &Call, answer: Option<&Answer>) -> bool {
+    fn rules_out(&self, answer: &Answer) -> bool {
         match answer {
-            Some(Answer::Entries(entries)) => entries.starts_with(&self.0),
-            Some(Answer::Position(position)) => *position >= self.0.len() as u64,
-            None => false,
+            Answer::Entries(entries) => !entries.starts_with(&self.0),
+            Answer::Position(position) => *position < self.0.len() as u64,
         }
     }
 

@@ -72,13 +72,19 @@ pub trait Model: Clone + Default + Eq + Hash + Send + 'static {
     /// Draws the calls of one run.
     fn calls() -> impl Strategy<Value = Vec<Self::Call>>;
 
-    /// The calls that read everything back, once faults have stopped.
-    fn reads() -> Vec<Self::Call>;
+    /// The calls that must be answered once faults have stopped. They read everything back, and show that
+    /// the service can still write.
+    fn last_calls() -> Vec<Self::Call>;
 
     /// Whether `call` could have seen this state, or one that grew from it. Answering no where that is
     /// certain makes the check faster, since a call of unknown outcome matters only if somebody saw it.
     fn may_be_seen_by(&self, _call: &Self::Call, _answer: Option<&Self::Answer>) -> bool {
         true
+    }
+
+    /// Whether neither this state nor any later one can give `answer`. This too makes the check faster.
+    fn rules_out(&self, _answer: &Self::Answer) -> bool {
+        false
     }
 
     /// Whether `answer` holds what `call` wrote. A failure then shows that call too.

@@ -73,8 +73,8 @@ impl Model for Register {
         })
     }
 
-    fn reads() -> Vec<Call> {
-        vec![Call::Read]
+    fn last_calls() -> Vec<Call> {
+        vec![Call::Read, Call::Write(1_000), Call::Read]
     }
 
     fn may_be_seen_by(&self, call: &Call, answer: Option<&Answer>) -> bool {

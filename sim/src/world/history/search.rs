@@ -55,10 +55,15 @@ pub(super) fn check<M: Model>(entries: &[Entry<M>], budget: usize) -> Verdict {
                 other != index
                     && next.may_be_seen_by(&by.call, by.answer.as_ref().map(|(answer, _)| answer))
             };
+            let is_ruled_out = |(other, by): (usize, &Entry<M>)| {
+                other != index
+                    && by.answer.as_ref().is_some_and(|(answer, _)| next.rules_out(answer))
+            };
             let fits = match &entry.answer {
                 Some((answer, _)) => *answer == given,
                 None => next != state && left().any(is_seen),
             };
+            let fits = fits && !left().any(is_ruled_out);
             let step = (placed.with(index), next);
             if fits && seen.insert(step.clone()) {
                 stack.push(step);

@@ -16,8 +16,11 @@ fn has_order<M: Model>(left: &[Entry<M>], state: &M) -> bool {
     left.iter().all(|entry| entry.answer.is_none()) || left.iter().enumerate().any(can_be_next)
 }
 
+/// How long a call lasts, how late it takes effect, and whether its outcome is unknown.
+type Shape = (u64, u8, bool);
+
 /// Up to seven calls that overlap. The answers come from a shuffled order, so some histories are impossible.
-fn histories<M: Model>() -> impl Strategy<Value = (Vec<M::Call>, Vec<(u64, u8, bool)>)> {
+fn histories<M: Model>() -> impl Strategy<Value = (Vec<M::Call>, Vec<Shape>)> {
     (M::calls(), prop::collection::vec((0..4_u64, 0..3_u8, prop::bool::weighted(0.3)), 7))
 }
 
@@ -123,4 +126,13 @@ fn a_search_that_runs_out_of_budget_gives_no_verdict() {
     let mut entries = Vec::from_iter((0..12).map(unknown));
     entries.push(Entry { answer: Some((log::Answer::Position(13), stamp(21))), ..unknown(20) });
     assert_eq!(check(&entries, 1_000), Verdict::Undecided);
+}
+
+#[test]
+fn many_appends_of_unknown_outcome_are_ordered_by_the_read_that_saw_them() {
+    use log::{Answer, Call};
+    let history = History::<Log>::new();
+    (1..=12).for_each(|entry| drop(history.begin(Call::Append(entry))));
+    history.begin(Call::Append(13)).answer(Answer::Position(8)).unwrap();
+    history.begin(Call::Read).answer(Answer::Entries(vec![12, 11, 10, 9, 8, 7, 6, 5, 13])).unwrap();
 }

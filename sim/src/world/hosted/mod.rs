@@ -21,7 +21,7 @@ use tokio::task::Id;
 use super::engine::{self, EventLoop, Hooks};
 use super::env::Process;
 use super::record::lineage::{self, Cause};
-use super::{SimEnv, current, run, tcp};
+use super::{SimEnv, current, tcp};
 use crate::Invariant;
 use causes::Causes;
 
@@ -112,23 +112,19 @@ impl Drop for Driver {
 }
 
 fn before_poll(task: Id) {
-    run::take_panic();
     current::with(|process| causes::begin_poll(process, task));
 }
 
 fn after_poll() {
     current::with(|process| {
-        process.hosted.get().into_iter().for_each(|hosted| hosted.blame_wakeups(Cause::here))
+        process.report_caught_panic();
+        process.hosted.get().into_iter().for_each(|hosted| hosted.blame_wakeups(Cause::here));
     });
     lineage::set_running(None);
 }
 
-/// tokio catches a task's panic for its `JoinHandle`, which nobody may ever await.
 fn on_end(task: Id) {
-    current::with(|process| {
-        run::take_panic().into_iter().for_each(|panic| process.report_panic(panic));
-        causes::forget(process, task);
-    });
+    current::with(|process| causes::forget(process, task));
 }
 
 /// Gives a process that has just booted its runtime.

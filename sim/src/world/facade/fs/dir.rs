@@ -73,6 +73,10 @@ impl Metadata {
     pub fn is_file(&self) -> bool {
         self.file_type.is_file
     }
+
+    pub fn is_symlink(&self) -> bool {
+        self.file_type.is_symlink
+    }
 }
 
 #[derive(Debug)]
