@@ -79,6 +79,11 @@ impl Lineage {
         self.executor.lock().clone_from(executor);
         let outer = RUNNING.replace(Some(self.clone()));
         let polled = poll(&mut Context::from_waker(&self.clone().into()));
+        // tokio's task round this one goes on to wake whoever joins it, which follows from this poll.
+        if let Some(outer) = &outer {
+            outer.learn_of(*self.latest.lock());
+            outer.polls.lock().latest = self.latest_poll();
+        }
         RUNNING.set(outer);
         polled
     }
