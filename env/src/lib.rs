@@ -107,12 +107,6 @@ pub trait Env: Clone + Send + Sync + 'static {
         F::Output: Send + 'static,
     {
         let (sender, output) = tokio::sync::oneshot::channel();
-        // Boxed, or the wrapper would hold room for the future twice.
-        let future = Box::pin(future);
-        let abort = self.launch(async move {
-            // A detached task has nobody to tell.
-            _ = sender.send(future.await);
-        });
-        Task::new(output, abort)
+        Task::new(output, self.launch(task::sending_output(Box::pin(future), sender)))
     }
 }

@@ -25,6 +25,16 @@ impl fmt::Debug for Abort {
     }
 }
 
+/// The future is boxed, or this would hold room for it twice. Its type is erased, so that an executor's code is
+/// compiled for each type of output and not for each task.
+pub(crate) async fn sending_output<T>(
+    future: Pin<Box<dyn Future<Output = T> + Send>>,
+    sender: oneshot::Sender<T>,
+) {
+    // A detached task has nobody to tell.
+    _ = sender.send(future.await);
+}
+
 /// A running task. Await it for its output; drop it to abort it.
 #[derive(Debug)]
 #[must_use = "a task is aborted when its handle is dropped"]

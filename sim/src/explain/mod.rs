@@ -97,6 +97,7 @@ pub(crate) fn explain(
         false => None,
     };
     let detailed = detailed.filter(|again| again.record.digest == outcome.record.digest);
+    let repeats = repeats && (detailed.is_some() || !trial.is_scheduled());
     let run = detailed.as_ref().unwrap_or(&outcome);
 
     let ranking =

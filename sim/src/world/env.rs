@@ -199,7 +199,11 @@ impl Env for SimEnv {
     }
 
     fn launch<F: Future<Output = ()> + Send + 'static>(&self, future: F) -> Abort {
-        self.process().tasks.spawn(Supervised::new(self.fs().0.clone(), Location::caller(), future))
+        self.process().tasks.spawn(Supervised::new(
+            self.fs().0.clone(),
+            Location::caller(),
+            Box::pin(future),
+        ))
     }
 
     fn random(&self) -> u64 {

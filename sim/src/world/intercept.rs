@@ -166,3 +166,17 @@ unsafe extern "C" fn syscall(
     }
     pass_on!(syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_long)
 }
+
+/// This is behind `pthread_atfork`. rand 0.8 asks to hear of forks, and draws another seed in every run after one.
+/// An explanation forks, and a simulated process cannot, so its requests are ignored.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn __register_atfork(
+    before: Opaque,
+    parent: Opaque,
+    child: Opaque,
+    library: Opaque,
+) -> c_int {
+    current::with(|_| 0).unwrap_or_else(|| {
+        pass_on!(__register_atfork(before: Opaque, parent: Opaque, child: Opaque, library: Opaque) -> c_int)
+    })
+}

@@ -8,6 +8,8 @@ use std::sync::{Arc, Weak};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
+
 use super::env::Process;
 use super::record::lineage::Lineage;
 use super::record::{Effect, Lane, Moment, TaskId, TaskPoll, Wait, stack};
@@ -111,8 +113,9 @@ impl World {
     }
 }
 
-pub(super) struct Supervised<F> {
-    future: Option<Pin<Box<F>>>,
+/// The future's type is erased, so that this code and the executor's are compiled once and not for each task.
+pub(super) struct Supervised<T> {
+    future: Option<BoxFuture<'static, T>>,
     process: Arc<Process>,
     key: (Lane, Site),
     stalled_until: Option<Duration>,
@@ -120,8 +123,8 @@ pub(super) struct Supervised<F> {
     lineage: Option<Arc<Lineage>>,
 }
 
-impl<F> Supervised<F> {
-    pub(super) fn new(process: Arc<Process>, site: Site, future: F) -> Self {
+impl<T> Supervised<T> {
+    pub(super) fn new(process: Arc<Process>, site: Site, future: BoxFuture<'static, T>) -> Self {
         let key = (process.lane, site);
         let lineage = {
             let tasks = &mut process.world.0.state.lock().tasks;
@@ -133,7 +136,7 @@ impl<F> Supervised<F> {
             }
             lineage
         };
-        Self { future: Some(Box::pin(future)), process, key, stalled_until: None, lineage }
+        Self { future: Some(future), process, key, stalled_until: None, lineage }
     }
 
     #[cold]
@@ -151,9 +154,7 @@ impl<F> Supervised<F> {
         let message = format!("tasks ran {spun}; the last was spawned at {site}");
         self.process.world.fail(Invariant::NO_LIVELOCK.broken(message));
     }
-}
 
-impl<F: Future> Supervised<F> {
     #[cold]
     fn record_wait_if_asked(&mut self) {
         let world = &self.process.world;
@@ -168,10 +169,10 @@ impl<F: Future> Supervised<F> {
     }
 }
 
-impl<F: Future> Future for Supervised<F> {
-    type Output = F::Output;
+impl<T> Future for Supervised<T> {
+    type Output = T;
 
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<T> {
         let this = &mut *self;
         let (world, lane) = (&this.process.world, this.key.0);
         let shared = &world.0;
@@ -216,7 +217,7 @@ impl<F: Future> Future for Supervised<F> {
     }
 }
 
-impl<F> Drop for Supervised<F> {
+impl<T> Drop for Supervised<T> {
     fn drop(&mut self) {
         // The executor would abort the process on a panic here.
         let drop_future = || self.process.enter(|| catching(|| self.future = None));

@@ -30,8 +30,11 @@ fn with_runtime() -> Option<Arc<Process>> {
 }
 
 #[track_caller]
-fn supervised<F: Future>(process: Arc<Process>, future: F) -> impl Future<Output = F::Output> {
-    let mut task = Supervised::new(process.clone(), Location::caller(), future);
+fn supervised<F: Future + Send + 'static>(
+    process: Arc<Process>,
+    future: F,
+) -> impl Future<Output = F::Output> {
+    let mut task = Supervised::new(process.clone(), Location::caller(), Box::pin(future));
     poll_fn(move |cx| {
         let has_rivals = process.hosted.get().is_some_and(|hosted| hosted.has_ready_tasks());
         if has_rivals && process.rng.lock().chance(GIVES_WAY) {
