@@ -10,10 +10,9 @@ use serde::Deserialize;
 
 use crate::process;
 
-const STARTS: u32 = 9;
 /// The baseline is tried with these numbers of faults in 100 operations, and gets its best.
-const RATES: [u32; 3] = [3, 10, 30];
-/// The baseline misses one bug however long it runs, so its searches are cut short.
+const RATES: [u32; 4] = [10, 30, 60, 100];
+/// The baseline may miss a bug however long it runs, so its searches are cut short.
 const BASELINE_SEEDS: &str = "1,000";
 const TACTICS: [&str; 6] = ["swarm", "probes", "unsynced", "bursts", "stalls", "oracle"];
 
@@ -21,6 +20,9 @@ const TACTICS: [&str; 6] = ["swarm", "probes", "unsynced", "bursts", "stalls", "
 pub(crate) struct Args {
     /// A release build of `crashlab`
     program: PathBuf,
+    /// How many searches each figure is the median of
+    #[arg(long, default_value_t = 9)]
+    starts: u32,
 }
 
 /// The output of `crashlab score --json`.
@@ -39,10 +41,10 @@ struct Bug {
 }
 
 impl Score {
-    fn measure(program: &Path, options: &[&str]) -> Result<Self> {
+    fn measure(program: &Path, starts: u32, options: &[&str]) -> Result<Self> {
         let mut command = Command::new(program);
         command
-            .args(["score", "--no-shrink", "--json", "--starts", &STARTS.to_string()])
+            .args(["score", "--no-shrink", "--json", "--starts", &starts.to_string()])
             .args(options);
         process::json(command.stderr(Stdio::inherit()))
     }
@@ -76,13 +78,13 @@ struct Baseline {
     mean: f64,
 }
 
-pub(crate) fn run(Args { program }: &Args) -> Result<()> {
-    print!("{}", page(|options| Score::measure(program, options))?);
+pub(crate) fn run(Args { program, starts }: &Args) -> Result<()> {
+    print!("{}", page(*starts, |options| Score::measure(program, *starts, options))?);
     Ok(())
 }
 
 /// Makes the page. `measure` runs `crashlab score` with the options that it is given.
-fn page(measure: impl Fn(&[&str]) -> Result<Score>) -> Result<String> {
+fn page(starts: u32, measure: impl Fn(&[&str]) -> Result<Score>) -> Result<String> {
     let seeds = BASELINE_SEEDS.replace(',', "");
     let ours = measure(&[])?;
     let mut names = Vec::from_iter(ours.bugs.iter().map(|bug| &*bug.name));
@@ -94,23 +96,31 @@ fn page(measure: impl Fn(&[&str]) -> Result<Score>) -> Result<String> {
     }
     let best =
         baselines.iter().min_by(|a, b| a.mean.total_cmp(&b.mean)).context("no rate was tried")?;
-    let cost = |name| best.score.bug(name).map_or(0.0, |bug| bug.median_cpu_seconds);
+    let cost = |name: &str| best.score.bug(name).map_or(0.0, |bug| bug.median_cpu_seconds);
     names.sort_by(|a, b| cost(b).total_cmp(&cost(a)));
     let hardest = &names[..names.len().min(10)];
     let ours_on_hardest = ours.mean(hardest)?;
 
+    let ratio_for = |name: &&str| Ok(cost(name) / ours.bug(name)?.median_cpu_seconds);
+    let mut ratios = names.iter().map(ratio_for).collect::<Result<Vec<f64>>>()?;
+    ratios.sort_by(f64::total_cmp);
+    let [worst, median, most] = [ratios.first(), ratios.get(ratios.len() / 2), ratios.last()]
+        .map(|ratio| ratio.copied().unwrap_or(f64::NAN));
+
     let mut page = format!(
         "# Scoreboard
 
-`cargo xtask scoreboard target/release/crashlab > reports/scoreboard.md` makes this page.
-[The search](../docs/search.md) explains the terms. Each figure is the median of {STARTS} searches, so
+`cargo xtask scoreboard target/release/crashlab --starts {starts} > reports/scoreboard.md` makes this page.
+[The search](../docs/search.md) explains the terms. Each figure is the median of {starts} searches, so
 differences below about a third are noise.
 
 - {caught} of {all} bugs are caught from every start.
 - The medians add up to {total:.1} CPU-seconds.
-- On the baseline's ten hardest bugs, it needs {ratio:.1} times the CPU time of the default search
-  (geometric mean). A search that misses is stopped after {BASELINE_SEEDS} seeds and counts with the time
-  that it spent, which flatters it.
+- Over all the bugs, the baseline needs {overall:.1} times the CPU time of the default search (geometric mean).
+  The median bug gives {median:.1}, our worst {worst:.2}, and our best {most:.1}.
+- On the baseline's ten hardest bugs it needs {ratio:.1} times as much. Choosing those favours us.
+- A search that misses is stopped after {BASELINE_SEEDS} seeds and counts with the time that it spent, which
+  favours the baseline.
 
 ## Each bug
 
@@ -122,6 +132,7 @@ The baseline's hardest come first.
         caught = ours.bugs.iter().filter(|bug| bug.caught).count(),
         all = ours.bugs.len(),
         total = ours.bugs.iter().map(|bug| bug.median_cpu_seconds).sum::<f64>(),
+        overall = best.mean / ours.mean(&names)?,
         ratio = best.score.mean(hardest)? / ours_on_hardest,
     );
     for name in &names {
@@ -163,7 +174,7 @@ mod tests {
             median_seeds: 5,
             median_cpu_seconds,
         };
-        let page = page(|options| {
+        let page = page(9, |options| {
             let (easy, hard, misses) = match options {
                 [] => (1.0, 1.0, 0),
                 [_, "uniform", _, "10", "--seeds", "1000"] => (2.0, 8.0, 3),
@@ -177,7 +188,8 @@ mod tests {
             "- 2 of 2 bugs are caught",
             "it needs 4.0 times",
             "| `hard` | 5 | 1.000 | 5, 3 missed | 8.000 |\n| `easy` | 5 | 1.000 | 5 | 2.000 |\n",
-            "| 3 | 9.0000 |\n| 10 (used above) | 4.0000 |\n",
+            "our worst 2.00, and our best 8.0",
+            "| 10 (used above) | 4.0000 |\n| 30 | 9.0000 |\n",
             "| `--without swarm` | 3.00 |\n",
         ] {
             assert!(page.contains(expected), "{expected:?} is not in:\n{page}");

@@ -112,13 +112,13 @@ fn a_guided_find_is_reproduced_from_its_case() {
 }
 
 #[test]
-fn the_baseline_has_no_oracle_and_no_aim() {
+fn the_baseline_has_the_oracle_and_no_aim() {
     let shell = Shell::new();
     let plan = |options: &str| shell.json(0, &format!("show wal:5 {options}"))["plan"].clone();
     let (usual, baseline) = (plan(""), plan("--search uniform --rate 100"));
     assert_eq!(usual["operations"], baseline["operations"]);
     assert_eq!(usual["settings"], baseline["settings"]);
-    assert_eq!(baseline["world"]["oracle_budget"], 0);
+    assert_eq!(baseline["world"], usual["world"]);
     let faults = baseline["faults"].as_array().unwrap();
     assert_eq!(faults.len(), usual["operations"].as_array().unwrap().len());
     assert!(faults.iter().all(|fault| fault["when"]["time_us"].is_u64()));

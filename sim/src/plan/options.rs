@@ -51,8 +51,9 @@ impl DrawOptions {
         *self == Self::default()
     }
 
+    /// The oracle is a check as much as a tactic, so the baseline has it too.
     pub(super) fn uses(&self, tactic: Tactic) -> bool {
-        self.uniform.is_none() && !self.without.contains(&tactic)
+        (self.uniform.is_none() || tactic == Tactic::Oracle) && !self.without.contains(&tactic)
     }
 
     /// The command-line options that give this, each with a space before it.
