@@ -1,5 +1,6 @@
 //! Calls that would leave the simulation. Each one is refused, and ends the run as one that cannot be
 //! trusted, with the line that made it and the way round.
+#![cfg_attr(not(intercepts), allow(dead_code, reason = "nothing is intercepted in this build"))]
 
 use std::path::{Path, PathBuf};
 
@@ -104,7 +105,6 @@ impl Escape<'_> {
     }
 
     /// Whether the call must fail. It then has ended the run.
-    #[cfg_attr(not(intercepts), allow(dead_code, reason = "nothing is intercepted in this build"))]
     pub(super) fn is_refused(self) -> bool {
         let judge = |process: &Process| {
             // While the lock is held, the caller is the harness itself.
