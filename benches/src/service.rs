@@ -1,5 +1,5 @@
 //! One tokio service on ours and on turmoil. Three clients write to a primary, which passes each write on
-//! to a backup before it answers. Every request has a timeout, and the primary sends heartbeats.
+//! to a backup before it answers. Every request has a timeout.
 
 use std::time::Duration;
 
@@ -9,9 +9,10 @@ use crate::measure::{Result, Row, ensure, per_cpu_second};
 
 const CLIENTS: [&str; 3] = ["client-1", "client-2", "client-3"];
 const WRITES: u64 = 2_000;
-const HEARTBEAT: Duration = Duration::from_millis(50);
-/// Both networks get about this latency. turmoil's default of up to 100 ms would leave it mostly idle ticks.
-const LATENCY_MAX: Duration = Duration::from_millis(1);
+const HEAD_START: Duration = Duration::from_millis(50);
+/// turmoil steps through idle time, and by default a message takes up to 100 ms. With this latency, which is
+/// near ours, it has no idle steps.
+const LOW_LATENCY: Duration = Duration::from_millis(1);
 
 /// The service, which differs between the two only in these imports.
 macro_rules! service {
@@ -34,7 +35,7 @@ macro_rules! service {
             }
 
             async fn connect(host: &str) -> io::Result<net::TcpStream> {
-                sleep(super::HEARTBEAT).await;
+                sleep(super::HEAD_START).await;
                 net::TcpStream::connect((host, 1)).await
             }
 
@@ -51,17 +52,8 @@ macro_rules! service {
                 }
             }
 
-            async fn beat(host: &str) -> io::Result<()> {
-                let mut stream = connect(host).await?;
-                loop {
-                    ask(&mut stream, [0; 64]).await?;
-                    sleep(super::HEARTBEAT).await;
-                }
-            }
-
             pub async fn serve(backup: Option<&'static str>) -> io::Result<()> {
                 let listener = net::TcpListener::bind("0.0.0.0:1").await?;
-                backup.into_iter().for_each(|host| drop(spawn(beat(host))));
                 loop {
                     spawn(answer(listener.accept().await?.0, backup));
                 }
@@ -85,14 +77,18 @@ service!(on_turmoil, turmoil::net, tokio::spawn);
 
 pub fn rows() -> Vec<Row> {
     let writes = WRITES * CLIENTS.len() as u64;
-    vec![Row {
-        name: "tokio",
+    let row = |name, peer, latency| Row {
+        name,
         unit: "replicated writes per CPU-second",
         target: 2.0,
         needs_quiet: false,
         ours: Box::new(move || per_cpu_second(writes, ours)),
-        peers: vec![("turmoil", Box::new(move || per_cpu_second(writes, turmoil)))],
-    }]
+        peers: vec![(peer, Box::new(move || per_cpu_second(writes, || turmoil(latency))))],
+    };
+    vec![
+        row("tokio", "turmoil", None),
+        row("tokio-busy", "turmoil at 1 ms of latency", Some(LOW_LATENCY)),
+    ]
 }
 
 fn ours() -> Result<()> {
@@ -110,12 +106,10 @@ fn ours() -> Result<()> {
     })?
 }
 
-fn turmoil() -> Result<()> {
+fn turmoil(latency_max: Option<Duration>) -> Result<()> {
     let mut builder = turmoil::Builder::new();
-    let mut sim = builder
-        .max_message_latency(LATENCY_MAX)
-        .simulation_duration(Duration::from_secs(3_600))
-        .build();
+    latency_max.into_iter().for_each(|latency| _ = builder.max_message_latency(latency));
+    let mut sim = builder.simulation_duration(Duration::from_secs(3_600)).build();
     sim.host("backup", || async { Ok(on_turmoil::serve(None).await?) });
     sim.host("primary", || async { Ok(on_turmoil::serve(Some("backup")).await?) });
     for name in CLIENTS {
