@@ -36,7 +36,11 @@ async fn decisions(world: World) -> [String; 5] {
     }
 
     let map: HashMap<u32, ()> = (0..50).map(|key| (key, ())).collect();
-    let clocks = format!("{:?} {:?}", Instant::now(), SystemTime::now());
+    let read_clocks = |env: crashlab_sim::SimEnv| async move {
+        assert_eq!(SystemTime::now(), env.wall_clock());
+        format!("{:?} {:?}", Instant::now(), SystemTime::now())
+    };
+    let clocks = world.node("node").run(read_clocks).await.unwrap();
     let woken = woken.lock().clone();
     [selects, woken, format!("{:?}", map.keys()), clocks, world.env().random().to_string()]
 }
