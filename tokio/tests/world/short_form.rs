@@ -154,8 +154,10 @@ fn the_panic_of_a_local_task_fails_the_run() {
         tokio::task::spawn_local(async { panic!("nobody joins this") });
         std::future::pending().await
     };
-    let text =
-        failure("local", Simulation::new("local").host("server", main).client(async |_| Ok(())));
+    let text = failure(
+        "spawn-local",
+        Simulation::new("spawn-local").host("server", main).client(async |_| Ok(())),
+    );
     assert!(text.contains("no-panic") && text.contains("nobody joins this"), "{text}");
 }
 
