@@ -98,6 +98,9 @@ pub(crate) fn explain(
     };
     let detailed = detailed.filter(|again| again.record.digest == outcome.record.digest);
     let repeats = repeats && (detailed.is_some() || !trial.is_scheduled());
+    // Log lines are not in the digest. If they differ, the events of the two runs have different ids.
+    let size = |record: &Record| (record.events.len(), record.polls.len());
+    let detailed = detailed.filter(|again| size(&again.record) == size(&outcome.record));
     let run = detailed.as_ref().unwrap_or(&outcome);
 
     let ranking =
