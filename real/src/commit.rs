@@ -18,6 +18,9 @@ use tokio::sync::oneshot::{self, error::TryRecvError};
 
 /// A commit is fast below this, and its caller polls for no longer.
 const FAST: Duration = Duration::from_micros(500);
+/// A caller polls only for a commit of at most this size. A larger one usually serves many tasks,
+/// and polling for it made their commits a fifth slower.
+const POLLED_SIZE_MAX: usize = 4 << 10;
 /// How long the thread waits for the next commit.
 const LINGER: Duration = Duration::from_micros(250);
 
@@ -76,14 +79,14 @@ impl Committer {
 
     /// Gives how long the answer is worth polling for.
     fn start(self: &Arc<Self>, runtime: &Handle, commit: Commit) -> Duration {
-        let mut state = self.state.lock();
+        let (mut state, is_small) = (self.state.lock(), commit.data.len() <= POLLED_SIZE_MAX);
         if state.lingering && state.next.is_none() {
             state.next = Some(commit);
         } else {
             let this = self.clone();
             runtime.spawn_blocking(move || this.serve(commit));
         }
-        if state.fast.contains(&true) { FAST } else { Duration::ZERO }
+        if is_small && state.fast.contains(&true) { FAST } else { Duration::ZERO }
     }
 
     fn serve(&self, first: Commit) {
