@@ -119,7 +119,8 @@ impl Snapshot {
         (name, next): (&FeedName, &FeedState),
         keys_max: usize,
     ) -> (Txn, bool) {
-        let now = self.feed(name);
+        let absent = FeedState::default();
+        let now = self.feeds.get(name).unwrap_or(&absent);
         let of_capture = |id: &CaptureId| {
             let error =
                 |state: &FeedState| Some(Failure { message: state.errors.get(id)?.clone() });
@@ -130,7 +131,7 @@ impl Snapshot {
                     now.positions.get(id),
                     next.positions.get(id),
                 ),
-                change(Key::Error(*id, name.clone()), error(&now), error(next)),
+                change(Key::Error(*id, name.clone()), error(now), error(next)),
             ]
         };
         let workloads = |id: &CaptureId| {
@@ -148,8 +149,8 @@ impl Snapshot {
         };
         let info = Key::Info(name.clone());
         let mut txn = Txn { compares: vec![unchanged(&info)], writes: Vec::new() };
-        let groups = now.captures.iter().flat_map(|id| {
-            [of_capture(id), workloads(id)].map(|group| (Some(LeaseId(id.0)), group))
+        let groups = self.captures().flat_map(|(id, _)| {
+            [of_capture(&id), workloads(&id)].map(|group| (Some(LeaseId(id.0)), group))
         });
         for (lease, group) in groups.chain([(None, of_feed)]) {
             let keys = txn.compares.len() + group.iter().flatten().count();
@@ -202,14 +203,16 @@ async fn follow_once<E: Env>(
     let prefix = prefix(&context.options.cluster);
     let mut snapshot = Snapshot::default();
     snapshot.absorb(&prefix, &context.in_time(context.store.list(&prefix)).await?)?;
-    mirror.send_replace(Arc::new(snapshot.clone()));
-    let mut watch = context.in_time(context.store.watch(&prefix, snapshot.revision)).await?;
+    let revision = snapshot.revision;
+    mirror.send_replace(Arc::new(snapshot));
+    let mut watch = context.in_time(context.store.watch(&prefix, revision)).await?;
     loop {
-        context
-            .in_time(watch.next())
-            .await?
-            .iter()
-            .try_for_each(|changes| snapshot.absorb(&prefix, changes))?;
-        mirror.send_replace(Arc::new(snapshot.clone()));
+        let (batch, mut absorbed) = (context.in_time(watch.next()).await?, Ok(()));
+        // The snapshot is copied only if the session still holds it. After an error nobody reads it again.
+        mirror.send_modify(|snapshot| {
+            let snapshot = Arc::make_mut(snapshot);
+            absorbed = batch.iter().try_for_each(|changes| snapshot.absorb(&prefix, changes));
+        });
+        absorbed?;
     }
 }

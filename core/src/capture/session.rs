@@ -160,6 +160,7 @@ impl<E: Env> Session<'_, E> {
                 env.probe(ELECTED);
                 self.owner = Some(BTreeMap::new());
             }
+            drop(snapshot);
             self.processors.retain(|feed, _| feeds.contains(feed));
             self.owner.iter_mut().for_each(|owners| owners.retain(|feed, _| feeds.contains(feed)));
             self.snapshot()?;
@@ -269,6 +270,8 @@ impl<E: Env> Session<'_, E> {
                 if txn.writes.is_empty() {
                     break;
                 }
+                let seen = snapshot.revision;
+                drop(snapshot);
                 txn.compares.extend(
                     (!this.is_zombie())
                         .then(|| Compare::Exists(Key::Capture(this.id).text(&this.prefix))),
@@ -278,7 +281,7 @@ impl<E: Env> Session<'_, E> {
                     // Either way a key has changed, which the mirror will show.
                     Err(CaptureError::Meta(MetaError::CompareFailed | MetaError::LeaseEnded)) => {
                         env.probe(CONFLICT);
-                        (Revision(snapshot.revision.0 + 1), false)
+                        (Revision(seen.0 + 1), false)
                     }
                     Err(CaptureError::Meta(MetaError::Unavailable(_)) | CaptureError::TimedOut) => {
                         env.probe(OUTCOME_UNKNOWN);

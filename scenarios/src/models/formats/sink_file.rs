@@ -1,7 +1,8 @@
 //! Reads a sink's files with the `csv` and `serde_json` crates. A table must begin with the columns
 //! `id` and `v`.
 
-use std::borrow::Cow;
+use std::cell::RefCell;
+use std::io::{Cursor, SeekFrom};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use crashlab_core::change::{self, Double};
@@ -10,6 +11,11 @@ use csv::StringRecord;
 use serde_json::{Value, json};
 
 use crate::prelude::*;
+
+thread_local! {
+    /// The readers of this run, by delimiter and quote. Making one costs more than reading a file.
+    static CSV_READERS: RefCell<BTreeMap<[u8; 2], csv::Reader<Cursor<String>>>> = RefCell::default();
+}
 
 pub struct ParsedRow {
     pub name: TableName,
@@ -137,11 +143,19 @@ fn csv_records(options: &SinkOptions, file: &[u8]) -> Option<Vec<StringRecord>> 
                 .collect(),
         );
     };
-    let (mut csv, first) = (csv::ReaderBuilder::new(), delimiter.get(..1)?);
-    csv.has_headers(false).buffer_capacity(512).delimiter(first.as_bytes()[0]).quote(quote as u8);
-    let shortened =
-        if first == delimiter { text.into() } else { Cow::from(text.replace(delimiter, first)) };
-    csv.from_reader(shortened.as_bytes()).records().map(Result::ok).collect()
+    let first = delimiter.get(..1)?;
+    let (shortened, dialect) = (text.replace(delimiter, first), [first.as_bytes()[0], quote as u8]);
+    let records: Vec<StringRecord> = CSV_READERS.with_borrow_mut(|readers| {
+        let reader = readers.entry(dialect).or_insert_with(|| {
+            let mut csv = csv::ReaderBuilder::new();
+            csv.has_headers(false).flexible(true).delimiter(dialect[0]).quote(dialect[1]);
+            csv.from_reader(Cursor::default())
+        });
+        *reader.get_mut() = Cursor::new(shortened);
+        reader.seek_raw(SeekFrom::Start(0), csv::Position::new()).ok()?;
+        reader.records().map(Result::ok).collect::<Option<_>>()
+    })?;
+    records.iter().all(|record| record.len() == records[0].len()).then_some(records)
 }
 
 fn unescaped(mut line: &str, delimiter: &str) -> StringRecord {
