@@ -86,6 +86,22 @@ fn a_topic_that_retention_has_cut_is_refused() {
 }
 
 #[test]
+fn the_snapshot_of_a_wiped_topic_is_never_taken_for_that_of_its_successor() {
+    simulated(|env| async move {
+        let (services, broker) = (Services::new(env.clone()), Provider::Broker);
+        services.prepare(broker).await;
+        services.2.wipe();
+        let (regions, id) = (services.regions(broker).await, crashlab_core::RegionId(2));
+        let region = regions.open_or_create(id, broker).await.unwrap();
+        regions.write(&region, vec![Mutation::put("key", "value")]).await.unwrap();
+        // Retention takes the record that says which store the topic is.
+        services.2.client(&env).delete_before(Offset(1)).await.unwrap();
+        let refusal = services.log(broker).await.err().unwrap();
+        assert!(refusal.to_string().contains("snapshot does not reach there"), "{refusal}");
+    });
+}
+
+#[test]
 fn shared_logs_of_version_1_open() {
     simulated(|env| async move {
         let services = Services::new(env.clone());

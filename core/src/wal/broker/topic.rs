@@ -174,6 +174,29 @@ impl<E: Env> Topic<E> {
         first.map(|(_, record)| Record::decode(record)).transpose().map_err(damaged(0))
     }
 
+    /// The snapshot of this store, which is saved now if there is none. Once offset 0 is gone, only the
+    /// snapshot says which store the topic is. So that of a topic that was wiped must not stay, or arrive late.
+    async fn own_snapshot(&self, store: StoreId) -> Result<Ledger, WalError> {
+        loop {
+            let (saved, unchanged) = self.saved().await?;
+            if let Some(saved) = saved.filter(|saved| saved.store == store) {
+                return Ok(saved);
+            }
+            if self.first_record().await? != Some(Record::Filler(store)) {
+                // Another node may have saved a snapshot meanwhile, and pruned.
+                let saved = self.saved().await?.0.filter(|saved| saved.store == store);
+                let lost =
+                    || WalError::Incomplete("the topic has lost its first record".to_owned());
+                return saved.ok_or_else(lost);
+            }
+            let empty = Ledger { store, next: 1, ..Ledger::default() };
+            if Objects(&self.store).swap(&self.snapshot, empty.encode(), unchanged).await?.is_some()
+            {
+                return Ok(empty);
+            }
+        }
+    }
+
     /// Finds the store's id and where to read from, without reading on.
     pub(super) async fn start(&self) -> Result<(), WalError> {
         let mut bounds = self.bounds().await?;
@@ -181,12 +204,8 @@ impl<E: Env> Topic<E> {
             self.produce([Record::Filler(StoreId(self.env.random()))].into_iter()).await?;
         }
         let first = self.first_record().await?;
-        let (saved, _) = self.saved().await?;
         let ledger = match first {
-            // A snapshot of another store is that of a topic that has been wiped.
-            Some(Record::Filler(store)) => saved
-                .filter(|saved| saved.store == store)
-                .unwrap_or(Ledger { store, next: 1, ..Ledger::default() }),
+            Some(Record::Filler(store)) => self.own_snapshot(store).await?,
             Some(_) => {
                 return Err(WalError::Incomplete(
                     "the topic does not begin as a log does".to_owned(),
@@ -194,8 +213,10 @@ impl<E: Env> Topic<E> {
             }
             None => {
                 bounds.start = bounds.start.max(1);
-                let covers = |saved: &Ledger| saved.oldest_needed() >= bounds.start;
-                saved.filter(covers).ok_or_else(|| {
+                // A node never prunes below an empty snapshot, so that one may be of a wiped topic.
+                let covers =
+                    |saved: &Ledger| saved.next > 1 && saved.oldest_needed() >= bounds.start;
+                self.saved().await?.0.filter(covers).ok_or_else(|| {
                     let (first, key) = (bounds.start, &self.snapshot);
                     WalError::Incomplete(format!(
                         "the topic starts at offset {first}, and {key} does not reach there"
