@@ -30,7 +30,7 @@ pub const RIVAL: Excuse = Excuse::for_error(
 );
 pub const IN_DOUBT: Excuse = Excuse::for_error(
     "in-doubt",
-    "An earlier write or flush on the same handle failed, or was given up",
+    "An earlier write, commit or flush on the same handle failed, or was given up",
 );
 pub const ASKED_FOR: Excuse = Excuse::for_error(
     "asked-for",

@@ -93,8 +93,11 @@ pub fn excuse_data_node_error(
         let dropped = model.tables.get(&TableId(id.0)).and_then(|table| table.dropped);
         dropped.is_some_and(|ts| ts <= model.floor)
     };
+    // A commit that fails at the meta store is in doubt too, and its region is closed and opened again.
+    let has_meta_failed = || call.whole().struck(|fault| fault.target == "meta");
     let excuse = match error {
         SourceError::Region(Region::Closed(id)) if was_dropped(id) => Some(ASKED_FOR),
+        SourceError::Region(Region::Closed(_)) if has_meta_failed() => Some(IN_DOUBT),
         SourceError::Region(
             Region::Closed(_) | Region::NeedsReopen(_) | Region::Wal(Wal::Closed),
         ) => has_failed().then_some(IN_DOUBT),

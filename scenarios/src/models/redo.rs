@@ -21,6 +21,8 @@ pub struct RedoModel {
     /// Raised to make a table, or the whole capture, start again.
     pub rewinds: BTreeMap<TableId, u64>,
     pub restarts: u64,
+    /// How many transactions of a large backlog the log has taken.
+    pub backlog_taken: u64,
     /// The transactions and DDLs that rot has cut from open files.
     pub rotten: BTreeSet<Ts>,
     /// Damage keeps the capture from starting.

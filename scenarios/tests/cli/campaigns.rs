@@ -111,6 +111,72 @@ fn a_guided_find_is_reproduced_from_its_case() {
     shell.json(0, &format!("replay {}", text(&mutated["id"])));
 }
 
+const GUIDED: &str = "run wal --search guided --search-corpus kept --jobs 1 --no-shrink";
+
+fn kept_plans(shell: &Shell) -> Vec<Value> {
+    let corpus: Value = serde_json::from_str(&read(shell, "kept/wal.json")).unwrap();
+    corpus["plans"].as_array().unwrap().clone()
+}
+
+fn write_corpus(shell: &Shell, text: &str) {
+    std::fs::create_dir_all(shell.dir().join("kept")).unwrap();
+    std::fs::write(shell.dir().join("kept/wal.json"), text).unwrap();
+}
+
+#[test]
+fn a_search_corpus_is_made_and_a_short_search_loses_none_of_it() {
+    let shell = Shell::new();
+    shell.json(0, &format!("{GUIDED} --seeds 60"));
+    let first = kept_plans(&shell);
+    assert!(first.len() > 10, "{}", first.len());
+    shell.json(0, &format!("{GUIDED} --seeds 3 --start 9000"));
+    let second = kept_plans(&shell);
+    assert!(first.iter().all(|plan| second.contains(plan)));
+}
+
+#[test]
+fn carried_plans_run_first_and_a_find_among_them_has_a_case() {
+    let (shell, case) = (Shell::new(), workspace("seeds/wal/wal-barrier-skipped.json"));
+    let case: Value = serde_json::from_str(&std::fs::read_to_string(case).unwrap()).unwrap();
+    let mut stale = case["plan"].clone();
+    stale["operations"][0]["op"] = "unknown".into();
+    let corpus =
+        serde_json::json!({ "format": 1, "scenario": "wal", "plans": [stale, case["plan"]] });
+    write_corpus(&shell, &format!("\u{feff}{corpus:#}").replace('\n', "\r\n"));
+    let ran = shell.run(&format!("{GUIDED} --bug wal-barrier-skipped --seeds 1 --json"));
+    assert!(ran.errors.contains("wal no longer takes 1 plan of its corpus"), "{}", ran.errors);
+    let found = &serde_json::from_str::<Value>(&ran.out).unwrap()["failures"][0];
+    let again = shell.json(1, &format!("replay {}", text(&found["case"])));
+    assert_eq!(again["failures"][0]["invariant"], case["invariant"]);
+}
+
+#[test]
+fn a_search_corpus_of_version_1_opens_whole() {
+    let (shell, fixture) =
+        (Shell::new(), workspace("scenarios/tests/fixtures/search-corpus-v1.json"));
+    write_corpus(&shell, &std::fs::read_to_string(fixture).unwrap());
+    let ran = shell.run(&format!("{GUIDED} --seeds 2 --json"));
+    assert_eq!((ran.status, &*ran.errors), (0, ""));
+    // Its two plans have these operations between them.
+    assert_eq!(serde_json::from_str::<Value>(&ran.out).unwrap()["operations"], 3);
+}
+
+#[test]
+fn a_bad_search_corpus_is_refused_and_left_as_it_is() {
+    let shell = Shell::new();
+    shell.refuses("run wal --search-corpus kept", "needs --search guided");
+    shell.refuses(&format!("{GUIDED} --faults none"), "cannot be used with");
+    for (text, cause) in [
+        (r#"{"format": 1, "#, "cut short"),
+        (r#"{"format": 2}"#, "from a later version"),
+        (r#"{"format": 1, "scenario": "redo", "plans": []}"#, "of the scenario \"redo\""),
+    ] {
+        write_corpus(&shell, text);
+        shell.refuses(GUIDED, cause);
+        assert_eq!(read(&shell, "kept/wal.json"), text);
+    }
+}
+
 #[test]
 fn the_baseline_has_the_oracle_and_no_aim() {
     let shell = Shell::new();

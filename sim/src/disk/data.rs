@@ -52,7 +52,8 @@ impl Block {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Data {
     len: u64,
-    blocks: Arc<Vec<Option<Arc<Block>>>>,
+    /// `None` until something is written, so that an empty file costs no allocation.
+    blocks: Option<Arc<Vec<Option<Arc<Block>>>>>,
     /// The true value of each byte that rot has changed.
     rotten: Option<Arc<BTreeMap<u64, u8>>>,
 }
@@ -69,11 +70,14 @@ impl Data {
         self.len
     }
 
+    fn slots(&self) -> &[Option<Arc<Block>>] {
+        self.blocks.as_deref().map_or(&[], Vec::as_slice)
+    }
+
     /// The blocks that hold anything but zeros, with their offsets.
     pub(super) fn blocks(&self) -> impl Iterator<Item = (u64, &[u8])> {
-        let blocks = (0..)
-            .zip(self.blocks.iter())
-            .filter_map(|(index, block)| Some((index, block.as_ref()?)));
+        let blocks =
+            (0..).zip(self.slots()).filter_map(|(index, block)| Some((index, block.as_ref()?)));
         blocks
             .filter(|(_, block)| block.hash().is_some())
             .map(|(index, block)| (index * BLOCK, &block.bytes[..]))
@@ -81,7 +85,7 @@ impl Data {
 
     /// It is the same for the same bytes, however they were written.
     pub(super) fn hash(&self) -> u64 {
-        let blocks = (0..).zip(self.blocks.iter());
+        let blocks = (0..).zip(self.slots());
         let hashes = blocks.filter_map(|(index, block)| Some(mix(index, block.as_ref()?.hash()?)));
         hashes.fold(self.len, mix)
     }
@@ -92,7 +96,7 @@ impl Data {
         let mut out = Vec::with_capacity(range.end.saturating_sub(range.start) as usize);
         for (index, piece) in pieces(range.clone(), BLOCK) {
             if let Some(Block { bytes: block, .. }) =
-                self.blocks.get(index as usize).and_then(Option::as_deref)
+                self.slots().get(index as usize).and_then(Option::as_deref)
             {
                 let within = |offset: u64| ((offset - index * BLOCK) as usize).min(block.len());
                 out.extend_from_slice(&block[within(piece.start)..within(piece.end)]);
@@ -111,7 +115,7 @@ impl Data {
         if let Some(rotten) = &mut self.rotten {
             Arc::make_mut(rotten).retain(|at, _| !range.contains(at));
         }
-        let blocks = Arc::make_mut(&mut self.blocks);
+        let blocks = Arc::make_mut(self.blocks.get_or_insert_default());
         let needed = range.end.div_ceil(BLOCK) as usize;
         if blocks.len() < needed {
             blocks.resize(needed, None);
@@ -136,7 +140,7 @@ impl Data {
 
     pub(super) fn resize(&mut self, len: u64) {
         if len < self.len {
-            let blocks = Arc::make_mut(&mut self.blocks);
+            let blocks = Arc::make_mut(self.blocks.get_or_insert_default());
             blocks.truncate(len.div_ceil(BLOCK) as usize);
             if let Some(Some(last)) = blocks.get_mut((len / BLOCK) as usize) {
                 Block::edit(last).truncate((len % BLOCK) as usize);

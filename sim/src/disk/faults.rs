@@ -52,6 +52,8 @@ pub(crate) enum Notice {
     Struck(DiskFault),
     /// Damage struck this range of this file.
     Damaged(DiskFault, String, Range<u64>),
+    /// A read has failed at a block that went bad earlier.
+    MetBadBlock,
     /// A failed sync did this to a file's writes.
     Dropped(Vec<Change>),
 }

@@ -174,7 +174,7 @@ impl Names {
         while let Some((path, ino)) = found.get(next) {
             next += 1;
             let Some(dir) = self.dirs.get(ino) else { continue };
-            let prefix = if *ino == ROOT { String::new() } else { format!("{path}/") };
+            let prefix = if *ino == ROOT { String::new() } else { [path, "/"].concat() };
             for (name, child) in side(dir).iter() {
                 found.push(([&prefix, &*name.to_string_lossy()].concat(), *child));
             }

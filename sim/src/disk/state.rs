@@ -255,6 +255,7 @@ impl State {
         let range = offset..offset.saturating_add(len as u64).min(file.cache.len());
         if !file.bad.is_empty() && pieces(range.clone(), BLOCK).any(|(b, _)| file.bad.contains(&b))
         {
+            self.notices.push(Notice::MetBadBlock);
             return Err(eio());
         }
         Ok(file.cache.read(range))

@@ -85,10 +85,11 @@ impl Script {
             decoder: |_, _| None,
         };
         let (sender, receiver) = mpsc::channel();
-        let outcome = run::execute(label, setup, |world| async move {
+        let main = |world| async move {
             _ = sender.send(script(world).await);
             Ok(())
-        });
+        };
+        let outcome = run::execute(label, setup, Box::new(|world| Box::pin(main(world))));
         match outcome.violation {
             Some(violation) => Err(violation),
             None => receiver

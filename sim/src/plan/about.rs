@@ -46,6 +46,7 @@ pub struct About {
     pub(crate) other_bugs: Vec<Bug>,
     pub(crate) excuses: Vec<Excuse>,
     pub(crate) long_outages: Option<u32>,
+    pub(crate) joins_workloads: bool,
     pub(crate) failed_calls_max: Option<u32>,
     /// The file that declares the scenario.
     pub(crate) source_file: &'static str,
@@ -72,6 +73,7 @@ impl About {
             other_bugs: Vec::new(),
             excuses: Vec::new(),
             long_outages: None,
+            joins_workloads: false,
             failed_calls_max: None,
             source_file: Location::caller().file(),
             tick: Duration::from_millis(1),
@@ -129,6 +131,12 @@ impl About {
     /// Gives one seed in `one_in` an outage, a partition or a full disk that lasts 1 to 20 minutes.
     pub fn long_outages(self, one_in: u32) -> Self {
         Self { long_outages: Some(one_in), ..self }
+    }
+
+    /// Lets a guided search go on from the start of one workload with the end of another, which was
+    /// drawn for the same settings. Leave it out if the operations of a workload must differ, for example.
+    pub fn joins_workloads(self) -> Self {
+        Self { joins_workloads: true, ..self }
     }
 
     /// Breaks [`BOUNDED`](Invariant::BOUNDED) if a node keeps making more failed calls a second than

@@ -45,41 +45,25 @@ impl<'a> Draw<'a> {
         self.options.pin(sample(&strategy, &mut self.stream("settings"))?)
     }
 
+    /// The plan of the seed itself, before any mutation.
     pub(crate) fn plan<S, Op>(
         &self,
         about: &About,
         settings: S,
-        workload: impl Strategy<Value = Vec<Op>>,
+        workload: &impl Strategy<Value = Vec<Op>>,
         targets: &[Target],
     ) -> Result<Plan<S, Op>, Error> {
         let (options, mut rng) = (self.options, Rng::new(derive(self.seed, "world")));
-        let oracle_budget = WorldSettings::default().oracle_budget;
-        let world = options.pin(WorldSettings {
-            profile: rng.one_of(PROFILES),
-            disk_latency: Micros(rng.one_of(DISK_LATENCIES_US)),
-            late_effects: rng.chance(LATE_EFFECTS),
-            small_limits: rng.chance(SMALL_LIMITS),
-            buggify_percent: rng.one_of(BUGGIFY_PERCENTS),
-            oracle_budget: if options.uses(Tactic::Oracle) { oracle_budget } else { 0 },
-            schedule: rng.word() as u32,
-        })?;
-
+        let world = world_settings(&mut rng, options)?;
         let (mut stream, mut ops) = (self.stream("operations"), Vec::new());
         for _ in 0..options.length.unwrap_or(1) {
-            ops.extend(sample(&workload, &mut stream)?);
+            ops.extend(sample(workload, &mut stream)?);
         }
-        let (clients, pauses) =
-            (rng.one_of(CLIENT_COUNTS), Ratio::percent(rng.one_of(PAUSE_PERCENTS)));
-        let paced = (1..).map(StepId).zip(ops).map(|(id, op)| {
-            let pause = if rng.chance(pauses) { some_ticks(&mut rng, about) } else { Micros(0) };
-            Step { id, client: rng.below(clients) as u8, pause, op }
-        });
-        let operations: Vec<_> = paced.collect();
-
-        let seed = derive(self.seed, "faults");
-        let mut generator = FaultGenerator::new(seed, about, options, operations.len());
-        let mut plan = Plan { world, settings, operations, faults: generator.faults(targets) };
-        self.mutations.iter().for_each(|change| change.apply(&mut plan, &mut generator, targets));
+        let operations = paced(ops, StepId(1), &mut rng, about);
+        let mut plan = Plan { world, settings, operations, faults: Vec::new() };
+        let (seed, ids) = (derive(self.seed, "faults"), plan.ids().collect());
+        plan.faults =
+            FaultGenerator::new(seed, about, options, ids, plan.next_id()).faults(targets);
         Ok(plan)
     }
 
@@ -87,6 +71,39 @@ impl<'a> Draw<'a> {
     fn stream(&self, name: &str) -> TestRunner {
         stream(self.seed, name)
     }
+}
+
+fn world_settings(rng: &mut Rng, options: &DrawOptions) -> Result<WorldSettings, Error> {
+    let oracle_budget = WorldSettings::default().oracle_budget;
+    options.pin(WorldSettings {
+        profile: rng.one_of(PROFILES),
+        disk_latency: Micros(rng.one_of(DISK_LATENCIES_US)),
+        late_effects: rng.chance(LATE_EFFECTS),
+        small_limits: rng.chance(SMALL_LIMITS),
+        buggify_percent: rng.one_of(BUGGIFY_PERCENTS),
+        oracle_budget: if options.uses(Tactic::Oracle) { oracle_budget } else { 0 },
+        schedule: rng.word() as u32,
+    })
+}
+
+/// Gives each operation an id from `first` on, a client and perhaps a pause.
+pub(super) fn paced<Op>(
+    ops: Vec<Op>,
+    first: StepId,
+    rng: &mut Rng,
+    about: &About,
+) -> Vec<Step<Op>> {
+    let (clients, pauses) = (rng.one_of(CLIENT_COUNTS), Ratio::percent(rng.one_of(PAUSE_PERCENTS)));
+    let steps = (0..).zip(ops).map(|(index, op)| {
+        let pause = if rng.chance(pauses) { some_ticks(rng, about) } else { Micros(0) };
+        Step {
+            id: StepId(first.0.wrapping_add(index)),
+            client: rng.below(clients) as u8,
+            pause,
+            op,
+        }
+    });
+    steps.collect()
 }
 
 fn stream(seed: u64, name: &str) -> TestRunner {

@@ -14,12 +14,8 @@ const LONG_OUTAGE_FACTOR: u64 = 20;
 const FAULTS_MIN: u64 = 3;
 const OPERATIONS_PER_FAULT: [u64; 4] = [2, 3, 5, 12];
 const OPERATIONS_PER_FAULT_WITHOUT_SWARM: u64 = 4;
-/// The faults that come soon after the previous one.
-const FOLLOW_UPS: Ratio = Ratio(25, 100);
 /// The faults that strike every target that takes their kind.
 const ON_ALL_TARGETS: Ratio = Ratio(15, 100);
-/// The seeds that stall a task for every second operation.
-const MANY_STALLS: Ratio = Ratio::HALF;
 /// The faults that outlast the scenario's timeout. Pauses mostly do, because a pause does harm only
 /// if the others give the process up for dead.
 const LONG_FAULTS: Ratio = Ratio(8, 100);
@@ -32,6 +28,32 @@ const CALLS_AFTER_FAULT: u64 = 12;
 const CALLS_BEFORE_STALL: u64 = 4;
 const CALLS_BEFORE_REFUSAL: u64 = 6;
 
+/// How hard a plan is struck.
+#[derive(Clone, Copy)]
+pub(super) struct Intensity {
+    /// A factor for the number of faults.
+    count: u64,
+    /// A factor for the chance that a kind of fault exists.
+    kinds_percent: u64,
+    /// The faults that come soon after the previous one.
+    follow_ups: Ratio,
+    /// The plans that stall a task for every second operation.
+    many_stalls: Ratio,
+}
+
+impl Intensity {
+    const USUAL: Self =
+        Self { count: 1, kinds_percent: 100, follow_ups: Ratio(25, 100), many_stalls: Ratio::HALF };
+    /// Many faults of a few kinds, so that one often meets the recovery from another. These numbers were
+    /// chosen on the tuning half of the deep bugs.
+    pub(super) const STORM: Self = Self {
+        count: 4,
+        kinds_percent: 50,
+        follow_ups: Ratio(45, 100),
+        many_stalls: Ratio(20, 100),
+    };
+}
+
 /// A time that is usually about one tick of the scenario, and sometimes far less or far more.
 pub(super) fn some_ticks(rng: &mut Rng, about: &About) -> Micros {
     let tenths = rng.one_of([1, 10, 10, 30, 30, 200]);
@@ -43,16 +65,32 @@ pub(super) type Kinds<'t> = Vec<(FaultKind, Vec<&'t Target>)>;
 
 pub(super) struct FaultGenerator<'a> {
     pub(super) rng: Rng,
+    pub(super) intensity: Intensity,
     about: &'a About,
     options: &'a DrawOptions,
-    operations: u64,
+    /// Those that a fault may follow.
+    operations: Vec<StepId>,
     last_id: StepId,
 }
 
 impl<'a> FaultGenerator<'a> {
-    pub(super) fn new(seed: u64, about: &'a About, options: &'a DrawOptions, ops: usize) -> Self {
-        let (rng, last_id) = (Rng::new(seed), StepId(ops as u32));
-        Self { rng, about, options, operations: ops as u64, last_id }
+    /// Its faults follow some of `operations`, and get the ids from `next_id` on.
+    pub(super) fn new(
+        seed: u64,
+        about: &'a About,
+        options: &'a DrawOptions,
+        operations: Vec<StepId>,
+        next_id: StepId,
+    ) -> Self {
+        let last_id = StepId(next_id.0.wrapping_sub(1));
+        Self {
+            rng: Rng::new(seed),
+            intensity: Intensity::USUAL,
+            about,
+            options,
+            operations,
+            last_id,
+        }
     }
 
     pub(super) fn faults(&mut self, targets: &[Target]) -> Vec<Fault> {
@@ -69,7 +107,7 @@ impl<'a> FaultGenerator<'a> {
     }
 
     /// An outage of many minutes, in as many seeds as the scenario asks for.
-    fn long_outage(&mut self, kinds: &Kinds<'_>) -> Option<Fault> {
+    pub(super) fn long_outage(&mut self, kinds: &Kinds<'_>) -> Option<Fault> {
         let one_in = self.about.long_outages?;
         self.rng.chance(Ratio(1, one_in.into())).then_some(())?;
         let kinds = kinds.iter().filter(|(kind, _)| kind.can_be_long()).cloned().collect();
@@ -81,8 +119,10 @@ impl<'a> FaultGenerator<'a> {
     pub(super) fn kinds<'t>(&mut self, targets: &'t [Target]) -> Kinds<'t> {
         let mut kinds = Kinds::new();
         for kind in &self.about.faults {
-            let drawn = self.rng.chance(Ratio::percent(kind.swarm_percent()))
-                || !self.options.uses(Tactic::Swarm);
+            let drawn = self.rng.chance(Ratio(
+                u64::from(kind.swarm_percent()) * self.intensity.kinds_percent,
+                10_000,
+            )) || !self.options.uses(Tactic::Swarm);
             let victims: Vec<_> = targets.iter().filter(|t| t.kinds.contains(kind)).collect();
             let wanted = self.options.faults.as_ref().map_or(drawn, |only| only.contains(kind));
             if wanted && !victims.is_empty() {
@@ -93,32 +133,32 @@ impl<'a> FaultGenerator<'a> {
     }
 
     /// The baseline strikes at any time during the workload, blind to what the code is doing.
-    fn uniform(&mut self, kinds: &Kinds<'_>, rate: u8) -> Vec<Fault> {
+    pub(super) fn uniform(&mut self, kinds: &Kinds<'_>, rate: u8) -> Vec<Fault> {
         let mut faults = Vec::new();
-        for op in 1..=self.operations as u32 {
+        for op in self.operations.clone() {
             if self.rng.chance(Ratio::percent(rate))
                 && let Some((kind, target)) = self.choose(kinds)
             {
                 let delay = self.rng.below(Micros::from(2 * self.about.tick).0.into());
                 let when = When::Time(Micros(delay as u32));
-                faults.push(self.fault(kind, target, (Anchor::Step(StepId(op)), when)));
+                faults.push(self.fault(kind, target, (Anchor::Step(op), when)));
             }
         }
         faults
     }
 
-    fn aimed(&mut self, kinds: &Kinds<'_>) -> Vec<Fault> {
+    pub(super) fn aimed(&mut self, kinds: &Kinds<'_>) -> Vec<Fault> {
         let spacing = self.rng.one_of(OPERATIONS_PER_FAULT);
         let spacing = if self.options.uses(Tactic::Swarm) {
             spacing
         } else {
             OPERATIONS_PER_FAULT_WITHOUT_SWARM
         };
-        let wanted = FAULTS_MIN + self.rng.below(2 + self.operations / spacing);
+        let usual = FAULTS_MIN + self.rng.below(2 + self.operations.len() as u64 / spacing);
         let mut faults: Vec<Fault> = Vec::new();
-        for _ in 0..wanted {
+        for _ in 0..usual * self.intensity.count {
             let bursts = self.options.uses(Tactic::Bursts);
-            let follows = self.rng.chance(FOLLOW_UPS) && bursts;
+            let follows = self.rng.chance(self.intensity.follow_ups) && bursts;
             let fault = match faults.last().filter(|_| follows) {
                 Some(previous) => self.follow_up(kinds, previous),
                 None => self.independent(kinds),
@@ -131,7 +171,7 @@ impl<'a> FaultGenerator<'a> {
             }
             faults.push(fault);
         }
-        if self.rng.chance(MANY_STALLS) && self.options.uses(Tactic::Stalls) {
+        if self.rng.chance(self.intensity.many_stalls) && self.options.uses(Tactic::Stalls) {
             faults.extend(self.stalls(kinds));
         }
         faults
@@ -140,7 +180,7 @@ impl<'a> FaultGenerator<'a> {
     /// A stall is cheap and widens any race that it falls in, so a plan can have dozens.
     fn stalls(&mut self, kinds: &Kinds<'_>) -> Vec<Fault> {
         let targets = kinds.iter().find(|(kind, _)| *kind == FaultKind::Stall).map(|(_, all)| all);
-        let operations = self.operations;
+        let operations = self.operations.len();
         let stall = |_| {
             let target = *self.rng.pick(targets?)?;
             let when = match self.rng.chance(Ratio::HALF) {
@@ -165,14 +205,14 @@ impl<'a> FaultGenerator<'a> {
 
     /// A fault that follows no other. One crash in ten comes at the end of the workload. Three
     /// refusals in ten meet the first calls, as when credentials were wrong from the start.
-    pub(super) fn independent(&mut self, kinds: &Kinds<'_>) -> Option<Fault> {
+    fn independent(&mut self, kinds: &Kinds<'_>) -> Option<Fault> {
         let (kind, target) = self.choose(kinds)?;
         let trigger = match self.rng.below(20) {
             0 | 1 if kind.is_crash() => (Anchor::End, When::AT_ONCE),
             0..6 if kind == FaultKind::StoreRefusal => {
                 (Anchor::Start, When::Call(1 + self.rng.below(CALLS_BEFORE_REFUSAL) as u32))
             }
-            3.. if self.operations > 0 => {
+            3.. if !self.operations.is_empty() => {
                 (self.any_operation(), self.when(kind, target, CALLS_AFTER_OPERATION))
             }
             _ => (Anchor::Start, self.when(kind, target, CALLS_AFTER_START)),
@@ -181,7 +221,7 @@ impl<'a> FaultGenerator<'a> {
     }
 
     /// Faults come in bursts: a crash soon after an error, or a fault during recovery.
-    pub(super) fn follow_up(&mut self, kinds: &Kinds<'_>, previous: &Fault) -> Option<Fault> {
+    fn follow_up(&mut self, kinds: &Kinds<'_>, previous: &Fault) -> Option<Fault> {
         let (kind, targets) = self.rng.pick(kinds)?;
         let same = targets.iter().find(|target| target.name == previous.target);
         let target = same.or(self.rng.pick(targets))?;
@@ -190,10 +230,10 @@ impl<'a> FaultGenerator<'a> {
         Some(self.fault(*kind, target, (Anchor::Step(previous.id), when)))
     }
 
-    pub(super) fn any_operation(&mut self) -> Anchor {
-        match self.operations {
+    fn any_operation(&mut self) -> Anchor {
+        match self.operations.len() as u64 {
             0 => Anchor::Start,
-            count => Anchor::Step(StepId(1 + self.rng.below(count) as u32)),
+            count => Anchor::Step(self.operations[self.rng.below(count) as usize]),
         }
     }
 
@@ -232,7 +272,7 @@ impl<'a> FaultGenerator<'a> {
     }
 
     fn fault(&mut self, kind: FaultKind, target: &Target, (after, when): (Anchor, When)) -> Fault {
-        self.last_id.0 += 1;
+        self.last_id.0 = self.last_id.0.wrapping_add(1);
         let survival = match (kind, self.rng.below(8)) {
             (FaultKind::PowerLoss, 0) => Some(Survival::Nothing),
             (FaultKind::PowerLoss, 1) => Some(Survival::NamesOnly),

@@ -19,7 +19,7 @@ pub use about::{About, Target};
 pub(crate) use draw::{Draw, draw_from};
 pub use fault::FaultKind;
 pub(crate) use fault::{Anchor, Fault, LONG_OUTAGE, When};
-pub(crate) use mutation::Mutation;
+pub(crate) use mutation::{Change, Material, Mutation};
 pub(crate) use options::{DrawOptions, Tactic};
 pub(crate) use text::{PlanText, StepText};
 

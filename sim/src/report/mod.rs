@@ -10,6 +10,8 @@ mod html;
 mod invocation;
 mod reporter;
 mod reproducer;
+#[cfg(feature = "cli")]
+mod search_corpus;
 mod stored;
 mod trace;
 
@@ -19,5 +21,7 @@ pub(crate) use findings::Findings;
 pub(crate) use invocation::Invocation;
 pub(crate) use reporter::Reporter;
 pub(crate) use reproducer::{Reference, Reproducer, Source};
+#[cfg(feature = "cli")]
+pub(crate) use search_corpus::SearchCorpus;
 pub(crate) use stored::lock_directory;
 pub(crate) use trace::TraceFilter;

@@ -6,10 +6,10 @@ use std::time::Duration;
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
-use super::guide::Guides;
+use super::guide::{Guide, Guides};
 use super::{Attempt, Shard, Summary};
 use crate::Error;
-use crate::plan::DrawOptions;
+use crate::plan::{DrawOptions, Plan};
 use crate::trial::{ScenarioTrial, SeedId, Suite, divergence};
 use crate::world::RunOptions;
 use crate::world::heap::release_free_memory;
@@ -85,22 +85,32 @@ impl Batch {
         for nth in 0..self.count {
             let mut attempt = self.attempt(nth);
             let twice = nth < self.rerun_first || attempt.id.seed % RERUN_EVERY == RERUN_EVERY - 1;
-            if let Some(guide) = &guide {
+            if let Some(guide) = &mut guide {
                 attempt = guide.steer(attempt);
-                announce(&attempt);
             }
-            let trial = ScenarioTrial { seed: attempt.id.seed, ..first.clone() };
-            let run = || {
-                let options = RunOptions { record: twice, ..RunOptions::default() };
+            let run = |attempt: &Attempt| {
+                if self.guided {
+                    announce(attempt);
+                }
+                let trial = ScenarioTrial { seed: attempt.id.seed, ..first.clone() };
+                let options =
+                    RunOptions { record: twice, trail: self.guided, ..Default::default() };
                 trial.scenario.run_seed(&trial, attempt.draw(&self.options), options)
             };
             let seed_began = cpu_time();
-            let (mut outcome, steps) = run()?;
+            let (mut outcome, steps) = match run(&attempt) {
+                // The scenario may refuse what a mutation has made.
+                Err(Error::Plan(_)) if !attempt.mutations.is_empty() => {
+                    attempt = self.attempt(nth);
+                    run(&attempt)?
+                }
+                ran => ran?,
+            };
             if cpu_time().saturating_sub(seed_began) > LARGE_SEED || twice {
                 release_free_memory();
             }
             if twice && !has_hung() {
-                outcome.violation = divergence(&outcome, &run()?.0).or(outcome.violation);
+                outcome.violation = divergence(&outcome, &run(&attempt)?.0).or(outcome.violation);
             }
             if let Some(guide) = &mut guide {
                 guide.learn(&attempt, &outcome);
@@ -112,6 +122,13 @@ impl Batch {
         }
         summary.cpu_micros = cpu_time().saturating_sub(began).as_micros() as u64;
         Ok(summary)
+    }
+
+    /// The plans that the guide of this search would go on from, with the most promising first.
+    pub(super) fn kept_plans(&self, suite: &Suite, guides: &Guides) -> Result<Vec<Plan>, Error> {
+        let scenario = suite.scenario(&self.start.scenario)?;
+        let kept = guides.get(&self.start).map(Guide::worth_carrying).unwrap_or_default();
+        kept.iter().map(|attempt| scenario.plan(attempt.draw(&self.options))).collect()
     }
 }
 

@@ -20,6 +20,8 @@ use std::time::Instant;
 
 pub(crate) use batch::Batch;
 #[cfg(feature = "cli")]
+pub(crate) use guide::CARRIED_MAX;
+#[cfg(feature = "cli")]
 pub(crate) use interrupt::catch_interrupts;
 pub(crate) use interrupt::interrupted;
 pub(crate) use parallel::in_order;

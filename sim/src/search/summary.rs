@@ -13,6 +13,8 @@ use crate::world::{DISK_PROBES, NET_PROBES, Outcome};
 
 /// The most failures listed. All are counted.
 const LISTED_MAX: usize = 1_000;
+/// A failure that comes from a carried plan holds all of that plan, so only this many are listed.
+const CARRIED_LISTED_MAX: usize = 10;
 /// Beyond this many symptoms, failures are told apart by their invariant alone.
 const SYMPTOMS_MAX: usize = 200;
 
@@ -163,6 +165,12 @@ impl Summary {
         if !other.failures.is_empty() {
             self.failures.extend(other.failures);
             self.failures.sort_by_key(|found| found.attempt.place);
+            let mut carried = 0;
+            self.failures.retain(|found| {
+                let is_carried = found.attempt.mutations.iter().any(|m| m.carried().is_some());
+                carried += usize::from(is_carried);
+                !is_carried || carried <= CARRIED_LISTED_MAX
+            });
             self.failures.truncate(LISTED_MAX);
         }
         other.symptoms.into_iter().for_each(|(symptom, group)| self.add_group(symptom, group));

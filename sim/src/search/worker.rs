@@ -13,12 +13,13 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::guide::Guides;
+use super::guide::{Guide, Guides};
 use super::interrupt::{SIGNALS, interrupted};
 use super::{Attempt, Batch, Summary};
 use crate::Error;
+use crate::plan::Plan;
 use crate::terminal::{say, warn};
-use crate::trial::Suite;
+use crate::trial::{SeedId, Suite};
 use crate::world::Outcome;
 use crate::world::run::has_hung;
 
@@ -29,6 +30,10 @@ const INTERRUPT_POLL: Duration = Duration::from_millis(100);
 #[derive(Serialize, Deserialize)]
 enum Request {
     Run(Batch),
+    /// Plans for the guided search that begins at this seed to run first.
+    Carry(SeedId, Vec<Plan>),
+    /// Asks for the plans that the guided search of this batch has kept.
+    Kept(Batch),
     /// Other work that runs the code under test, and so might abort or hang.
     Errand(Value),
 }
@@ -40,6 +45,7 @@ enum Answer {
     /// The worker will exit after its next answer, to be rid of a hung thread.
     Leaving,
     Ran(Summary),
+    Kept(Vec<Plan>),
     Done(Value),
     Refused(String),
 }
@@ -59,6 +65,11 @@ pub(crate) fn serve(
                 let announce = |attempt: &Attempt| send(&Answer::Trying(attempt.clone()));
                 batch.run(suite, &mut guides, announce).map(Answer::Ran)
             }
+            Ok(Request::Carry(start, plans)) => {
+                guides.insert(start, Guide::new(plans));
+                Ok(Answer::Done(Value::Null))
+            }
+            Ok(Request::Kept(batch)) => batch.kept_plans(suite, &guides).map(Answer::Kept),
             Ok(Request::Errand(request)) => errand(request).map(Answer::Done),
             Err(error) => return Err(Error::Usage(format!("bad request to a worker: {error}"))),
         };
@@ -189,6 +200,20 @@ impl Worker {
             }
         }
         Ok(summary)
+    }
+
+    /// Makes the guided search of `batch` begin with these plans. A worker that replaces this one does
+    /// not get them, since one of them may be what ended it.
+    pub(crate) fn carry(&mut self, batch: &Batch, plans: Vec<Plan>) -> Result<(), Error> {
+        self.ask(&Request::Carry(batch.start.clone(), plans)).map(drop)
+    }
+
+    /// The plans that its guided search of `batch` has kept. There are none after an interrupt.
+    pub(crate) fn kept_plans(&mut self, batch: &Batch) -> Result<Vec<Plan>, Error> {
+        Ok(match self.ask(&Request::Kept(batch.clone()))? {
+            Ok(Answer::Kept(plans)) => plans,
+            _ => Vec::new(),
+        })
     }
 
     /// Passes `request` to the function that the worker gave to [`serve`].

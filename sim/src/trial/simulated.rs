@@ -8,7 +8,9 @@ use serde_json::{Value, to_value};
 
 use super::{Definition, Effort, Images, SeedId, Trial, TrialId};
 use crate::Error;
-use crate::plan::{About, Draw, DrawOptions, Plan, PlanText, WorldSettings};
+use crate::plan::{
+    About, Draw, DrawOptions, Material, Mutation, Plan, PlanText, WorldSettings, draw_from,
+};
 use crate::world::{Outcome, RunOptions, Setup, Workload, run};
 
 /// Each crash costs a whole run, so a sweep samples the crashes inside recovery.
@@ -133,11 +135,23 @@ impl<S: Definition> Typed<S> {
     }
 
     fn draw(&self, draw: Draw<'_>) -> Result<TypedPlan<S>, Error> {
-        let settings = draw.settings(self.scenario.settings())?;
+        let carried = draw.mutations.first().and_then(Mutation::carried);
+        let carried = carried.map(|plan| self.parse(plan)).transpose()?;
+        let settings = match &carried {
+            Some(plan) => plan.settings.clone(),
+            None => draw.settings(self.scenario.settings())?,
+        };
         self.scenario.validate(&settings, &[]).map_err(Error::Plan)?;
-        let (workload, targets) =
-            (self.scenario.operations(&settings), self.scenario.targets(&settings));
-        self.validated(draw.plan(&self.about, settings.clone(), workload, &targets)?)
+        let (strategy, targets) =
+            (&self.scenario.operations(&settings), &self.scenario.targets(&settings));
+        let mut plan = match carried {
+            Some(plan) => plan,
+            None => draw.plan(&self.about, settings.clone(), strategy, targets)?,
+        };
+        let workload = &|seed| draw_from(strategy, seed);
+        let material = Material { about: &self.about, options: draw.options, targets, workload };
+        draw.mutations.iter().try_for_each(|mutation| mutation.apply(&mut plan, &material))?;
+        self.validated(plan)
     }
 
     fn parse(&self, plan: &Plan) -> Result<TypedPlan<S>, Error> {
@@ -169,9 +183,8 @@ impl<S: Definition> Typed<S> {
             options,
         };
         let scenario = self.scenario.clone();
-        run::execute(trial.id().to_string(), setup, move |world| {
-            scenario.run(world, settings, workload)
-        })
+        let main: run::Main = Box::new(|world| Box::pin(scenario.run(world, settings, workload)));
+        run::execute(trial.id().to_string(), setup, main)
     }
 }
 

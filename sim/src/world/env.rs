@@ -216,7 +216,8 @@ impl Env for SimEnv {
             return;
         }
         let mut state = world.0.state.lock();
-        *state.probes.entry(probe.name()).or_default() += 1;
+        let hits = *state.probes.entry(probe.name()).and_modify(|hits| *hits += 1).or_insert(1);
+        state.trail.iter_mut().for_each(|trail| trail.hit_probe(*lane, probe.name(), hits));
         let origin = Origin::Line(Location::caller());
         world.record(&mut state, *lane, origin, hash_of(probe.name()), || Payload::Probe(probe));
         drop(state);

@@ -85,6 +85,7 @@ impl World {
 
     pub(super) fn on_operation(&self, id: StepId) {
         let mut state = self.0.state.lock();
+        state.trail.iter_mut().for_each(|trail| trail.start_operation(id));
         if !state.injector.counting.is_empty() || !state.injector.waiting.is_empty() {
             let calls = state.nodes.iter().map(|node| (node.calls, node.requests)).collect();
             state.injector.latest = Some((id, self.now(), calls));
@@ -264,6 +265,7 @@ impl World {
             state.evidence.note_fault((kind, lane, None), self.now(), until);
         }
         if !self.is_over() {
+            state.trail.iter_mut().for_each(|trail| trail.strike(lane, kind));
             state
                 .record
                 .push_fault(Strike { at: Moment::Time(self.now()), lane, kind, step }, effect);
@@ -314,6 +316,12 @@ impl World {
             let (fault, effect) = match notice {
                 Notice::Struck(fault) => (fault, Effect::Plain),
                 Notice::Damaged(fault, path, range) => (fault, Effect::Damage(path, range)),
+                // The fault is in force again at each read that it fails, but it is not a new one.
+                Notice::MetBadBlock => {
+                    let struck = (FaultKind::BadBlock, lane, None);
+                    state.evidence.note_fault(struck, self.now(), self.now());
+                    continue;
+                }
                 Notice::Dropped(changes) => {
                     let report = CrashReport { changes, files: Vec::new() };
                     let (at, kind) = (Moment::Time(self.now()), IncidentKind::FailedSync(site));

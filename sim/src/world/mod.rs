@@ -30,6 +30,7 @@ mod services;
 mod task;
 #[cfg_attr(not(feature = "tokio"), allow(dead_code, reason = "only the facade opens streams"))]
 mod tcp;
+mod trail;
 mod wait;
 mod workload;
 
@@ -56,6 +57,7 @@ pub use node::{Crashed, Node};
 pub use record::Reply;
 pub(crate) use run::{CrashPoint, Intervention, Outcome, RunOptions, Setup};
 pub use services::{MetaChange, ObjectChange, Objects, SimLog, SimMeta, SimStore};
+pub(crate) use trail::{Feature, Trail};
 pub use wait::SharedState;
 pub use workload::Workload;
 
@@ -107,6 +109,8 @@ struct State {
     tasks: task::TaskTable,
     crash_points: Vec<CrashPoint>,
     probes: BTreeMap<&'static str, u64>,
+    /// Present if a guided search has asked for it.
+    trail: Option<Trail>,
     healed_at: Option<Duration>,
     /// When the last pause, downtime or late write that has begun will be over.
     faults_end: Duration,

@@ -3,7 +3,8 @@
 use std::future::pending;
 use std::time::Duration;
 
-use crashlab_env::{Condition, Env, Fs, ObjectKey, OpenMode};
+use crashlab_env::{Condition, Env, File, Fs, ObjectKey, OpenMode};
+use crashlab_sim::disk::DiskFault;
 use crashlab_sim::{
     CountingAllocator, RestLimits, Script, SharedState, SimEnv, SimStore, Violation,
 };
@@ -43,6 +44,27 @@ fn late_work_breaks_its_bound_and_stuck_work_breaks_convergence() {
 #[test]
 fn the_time_of_a_fault_is_no_lag() {
     assert_eq!(lag(100, 98), None);
+}
+
+#[test]
+fn a_bad_block_is_in_force_only_while_reads_fail_at_it() {
+    let run = |reads: u32| {
+        broken(Script::new(0).run(move |world| async move {
+            world.bound_lag(4 * SECOND, || vec!["a row".into()]);
+            let node = world.node("node-1");
+            let work = node.run(move |env| async move {
+                let file = env.fs().open("f".as_ref(), OpenMode::CreateNew).await.unwrap();
+                file.write_and_sync(0, "data".into()).await.unwrap();
+                env.disk().inject(DiskFault::BadBlock, 0);
+                for second in 0..30 {
+                    assert!(second >= reads || file.read_at(0, 4).await.is_err());
+                    env.sleep(SECOND).await;
+                }
+            });
+            work.await.unwrap();
+        }))
+    };
+    assert_eq!([30, 3].map(run), [None, Some("converges")]);
 }
 
 #[test]

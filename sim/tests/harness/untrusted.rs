@@ -78,10 +78,13 @@ fn a_campaign_outlives_hangs_and_aborts_in_any_search() {
     assert_eq!((status, &summary["seeds"]), (3, &Value::from(24)));
     assert_eq!(summary["groups"].as_array().unwrap().len(), 2);
 
+    // No worker lives long enough to go on from a kept plan, and new faults leave the settings as they are.
+    let (out, scratch) =
+        (tempfile::tempdir().unwrap(), "run abort --seeds 40 --keep-going --json --out");
     let failed = |search: &str| {
-        let out = unruly(&format!("run abort --seeds 40 --keep-going --search {search} --json")).1;
+        let out = unruly(&format!("{scratch} {} --search {search}", out.path().display())).1;
         let summary: Value = serde_json::from_str(&out).unwrap();
-        (summary["seeds"].clone(), summary["failures"].clone())
+        (summary["seeds"].clone(), summary["failed"].clone())
     };
     assert_eq!(failed("guided"), failed("swarm"));
 }

@@ -98,6 +98,7 @@ impl Scenario for Local {
             .share(ADVANCED_AFTER_FAULT, "it did so after a fault had struck")
             .tick(Duration::from_millis(50))
             .long_outages(300)
+            .joins_workloads()
             .failed_calls_max(FAILED_CALLS_MAX)
             .test_seeds(60)
     }

@@ -82,6 +82,7 @@ impl Scenario for Pipeline {
             .tick(Duration::from_millis(100))
             .timeout(Duration::from_secs(2))
             .long_outages(300)
+            .joins_workloads()
             .time_limits(WORKLOAD_TIME_MAX, STANDSTILL)
             .test_seeds(100)
     }

@@ -15,6 +15,9 @@ use crate::models::{REDO_DIR, RedoModel, START, changefeed, highest, tables};
 use crate::monitors::{Recovery, observe_redo_disk, observe_redo_objects};
 use crate::prelude::*;
 
+/// A table that is this many transactions behind can take longer to catch up than the bound on lag.
+const LARGE_BACKLOG: usize = 50;
+
 /// Stands for the DDL log among the tables.
 const DDLS: TableId = TableId(0);
 /// The owner collects this often while it has nothing to publish.
@@ -173,6 +176,7 @@ impl RedoProcess {
             };
             for txn in &txns {
                 stream.append(txn).await?;
+                self.shared.lock().backlog_taken += u64::from(txns.len() >= LARGE_BACKLOG);
             }
             for ddl in &ddls {
                 stream.append_ddl(ddl).await?;

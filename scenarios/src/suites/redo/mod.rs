@@ -53,6 +53,7 @@ impl Scenario for Redo {
         .excuses(OF_FILES)
         .excuses(&[STAGED_COPY])
         .long_outages(100)
+        .joins_workloads()
         .time_limits(WORKLOAD_TIME_MAX, STANDSTILL)
         .failed_calls_max(FAILED_CALLS_MAX)
         .probes(redo::PROBES)
@@ -124,13 +125,13 @@ fn watch_progress(world: &World, capture: &RedoProcess) {
     let (options, shared) = (capture.settings.options(), capture.shared.clone());
     let lag = 2 * (options.flush_interval + longest_backoff(options.patience) + RESTART_DELAY_MAX);
     world.bound_lag(lag + Duration::from_secs(2), move || {
-        let RedoModel { published, source, given_up, rewinds, restarts, .. } = &*shared.lock();
-        // A rewind or a restart puts the work off.
+        let RedoModel { published, source, given_up, rewinds, restarts, backlog_taken, .. } = &*shared.lock();
+        // A rewind or a restart puts the work off, and the meta must wait for a backlog.
         let tries = rewinds.values().sum::<u64>() + restarts;
-        let behind = published.resolved < source.now && !given_up;
+        let (behind, meta) = (published.resolved < source.now && !given_up, at(published.resolved));
         Vec::from_iter(
             behind
-                .then(|| format!("the meta at {}, after {tries} rewinds", at(published.resolved))),
+                .then(|| format!("the meta at {meta}, after {tries} rewinds and {backlog_taken} transactions of backlog,")),
         )
     });
     let process = capture.clone();

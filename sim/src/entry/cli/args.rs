@@ -32,7 +32,7 @@ pub(super) struct Cli {
 
 #[derive(Debug, Subcommand)]
 pub(super) enum Command {
-    /// List the scenarios, invariants, faults and planted bugs
+    /// List the scenarios, invariants, faults, excuses and planted bugs
     List,
     /// Search seeds for a broken invariant
     Run(Box<RunArgs>),
@@ -62,7 +62,7 @@ Exit status: 0 the check always passed; 1 it failed after a crash; 2 bad usage o
         #[command(flatten)]
         follow_up: FollowUp,
     },
-    /// Search round a case for a while, with the exit statuses that `git bisect run` expects
+    /// Search around a case for a while, with the exit statuses that `git bisect run` expects
     #[command(after_help = "\
 Exit status: 0 the failure was not found; 1 it was; 125 this commit cannot tell, and is skipped;
 128 the case cannot be read, which ends the bisection.")]
@@ -85,7 +85,7 @@ Exit status: 0 the failure was not found; 1 it was; 125 this commit cannot tell,
 
 #[derive(Debug, Subcommand)]
 pub(super) enum CorpusAction {
-    /// Fail if a case has stopped biting, fails without its bug, or is missing
+    /// Fail if a case no longer catches its bug, fails without it, or is missing
     Check,
     /// Shrink a failing seed or case and save it
     Add {
@@ -95,7 +95,7 @@ pub(super) enum CorpusAction {
         #[arg(long)]
         name: Option<String>,
     },
-    /// Find a new case for each planted bug that lacks one that bites
+    /// Find a new case for each planted bug that no case catches
     Refresh,
 }
 
@@ -128,6 +128,9 @@ pub(super) struct RunArgs {
     /// Run every seed twice, and show the first event that differs
     #[arg(long)]
     pub(super) check_determinism: bool,
+    /// Start a guided search from the plans in this directory, and save its own there
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["faults", "set", "length", "without"])]
+    pub(super) search_corpus: Option<PathBuf>,
     #[command(flatten)]
     pub(super) draw: DrawArgs,
     #[command(flatten)]

@@ -8,9 +8,9 @@ use super::args::RunArgs;
 use super::{Session, Status};
 use crate::plan::Draw;
 use crate::report::campaign::{Campaign, Examine, Parameters, Part};
-use crate::report::{Reporter, lock_directory};
+use crate::report::{Reporter, SearchCorpus, lock_directory};
 use crate::search::{Batch, Search, Shard, Worker, catch_interrupts, interrupted};
-use crate::terminal::{Progress, lose_result};
+use crate::terminal::{Progress, lose_result, warn};
 use crate::trial::{AnyScenario, SeedId, unwrap_pasted};
 use crate::words::count;
 use crate::{Error, Suite};
@@ -26,6 +26,8 @@ struct Runner<'a> {
     campaign: Campaign,
     /// All the seeds of each part of the campaign.
     searches: Vec<Batch>,
+    /// The search corpus of each part, if one is carried.
+    corpora: Vec<SearchCorpus>,
     workers: Vec<Worker>,
     began: Instant,
     limit: Option<Duration>,
@@ -39,11 +41,18 @@ impl Session<'_> {
             let reason = "--shard cannot take --start random, since all shards must have the same start; give each the same number";
             return Err(Error::Usage(reason.to_owned()));
         }
+        if args.search_corpus.is_some() && !args.draw.is_guided() {
+            return Err(Error::Usage("--search-corpus needs --search guided".to_owned()));
+        }
         let (shard, jobs) = (args.shard.unwrap_or(Shard::WHOLE), args.follow_up.jobs.get());
         let searches = self.searches(args, shard)?;
         let part =
             |seeds: &Batch| Part::new(self.suite, &seeds.start.scenario, seeds.options.clone());
         let parts = searches.iter().map(part).collect::<Result<_, _>>()?;
+        let corpora = args.search_corpus.iter().flat_map(|dir| {
+            searches.iter().map(|seeds| SearchCorpus::open(dir, &seeds.start.scenario))
+        });
+        let corpora = corpora.collect::<Result<_, _>>()?;
         let parameters = Parameters {
             start: args.start.seed,
             seeds: args.seeds,
@@ -57,6 +66,7 @@ impl Session<'_> {
             reporter: self.reporter(args.follow_up.out.dir()?, !args.follow_up.no_shrink),
             campaign: Campaign::new(self.suite, parameters, shard.index, parts),
             searches,
+            corpora,
             workers: std::iter::repeat_with(Worker::default).take(jobs.get()).collect(),
             began: Instant::now(),
             limit: args.time.or(args.seeds.is_none().then_some(DEFAULT_TIME)),
@@ -80,7 +90,9 @@ impl Session<'_> {
             count(jobs.get(), "job"),
             self.suite.build.commit
         ));
+        runner.hand_out_corpora()?;
         runner.search()?;
+        _ = runner.save_corpora().map_err(lose_result);
         runner.examine(Examine::Smallest)?;
         runner.campaign.shards[0].finished = !interrupted();
         let saved = runner.save().map_err(lose_result).unwrap_or(false);
@@ -166,8 +178,37 @@ impl Runner<'_> {
             if is_done || !self.keep_going || self.time_left().is_some_and(|left| left.is_zero()) {
                 return Ok(());
             }
+            // As with the campaign, only an error of the last save counts.
+            _ = self.save_corpora();
             progress.suspend(|| self.examine(Examine::New))?;
         }
+    }
+
+    /// Deals out to the workers the carried plans that their scenarios still take.
+    fn hand_out_corpora(&mut self) -> Result<(), Error> {
+        for (corpus, seeds) in self.corpora.iter_mut().zip(&self.searches) {
+            // It is better to learn now that it cannot be saved.
+            corpus.save(&[])?;
+            let (name, mut plans) = (&seeds.start.scenario, corpus.plans().to_vec());
+            let scenario = self.suite.scenario(name)?;
+            plans.retain(|plan| scenario.describe(plan).is_ok());
+            if let stale @ 1.. = corpus.plans().len() - plans.len() {
+                warn(format_args!("{name} no longer takes {} of its corpus", count(stale, "plan")));
+            }
+            let jobs = self.workers.len();
+            for (index, worker) in self.workers.iter_mut().enumerate() {
+                worker.carry(seeds, plans.iter().skip(index).step_by(jobs).cloned().collect())?;
+            }
+        }
+        Ok(())
+    }
+
+    fn save_corpora(&mut self) -> Result<(), Error> {
+        for (corpus, seeds) in self.corpora.iter_mut().zip(&self.searches) {
+            let kept = self.workers.iter_mut().map(|worker| worker.kept_plans(seeds));
+            corpus.save(&kept.collect::<Result<Vec<_>, _>>()?)?;
+        }
+        Ok(())
     }
 
     fn rest(&self, index: usize) -> Batch {

@@ -7,14 +7,14 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::log::RECORDING;
-use super::{CrashPoint, Outcome, Setup};
+use super::{CrashPoint, Main, Outcome, Setup};
+use crate::Invariant;
 use crate::plan::Anchor;
 use crate::words::time;
 use crate::world::bounds::{LOOKS, Progress};
 use crate::world::engine::Engine;
 use crate::world::record::{Lane, Record};
-use crate::world::{Shared, State, World};
-use crate::{Invariant, Violation};
+use crate::world::{Shared, State, Trail, World};
 
 /// A run that keeps changing is given this many times the limit on standing still.
 const LIMITS_WITH_PROGRESS: u32 = 20;
@@ -46,25 +46,23 @@ impl Watched {
 }
 
 /// Runs `scenario` in a new world.
-pub(super) async fn run_world<F>(
+pub(super) async fn run_world(
     engine: Engine,
     setup: Setup,
     polls: Arc<AtomicU64>,
-    scenario: impl FnOnce(World) -> F + Send + 'static,
-) -> Outcome
-where
-    F: Future<Output = Result<(), Violation>> + Send + 'static,
-{
+    scenario: Main,
+) -> Outcome {
     let record = Record {
         recording: setup.options.record,
         follows_polls: setup.options.follow_polls,
         decoder: Some(setup.decoder),
         ..Record::default()
     };
+    let trail = setup.options.trail.then(Trail::default);
     let world = World(Arc::new(Shared {
         engine,
         setup,
-        state: Mutex::new(State { record, ..State::default() }),
+        state: Mutex::new(State { record, trail, ..State::default() }),
         polls,
         current: Default::default(),
         stall_armed: Default::default(),
@@ -177,6 +175,7 @@ impl World {
             simulated,
             polls: self.0.polls.load(Ordering::Relaxed),
             probes: state.probes,
+            trail: state.trail.unwrap_or_default(),
             firings: state.injector.firings,
             record: state.record,
             crash_points: state.crash_points,

@@ -13,13 +13,14 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use tracing_subscriber::layer::SubscriberExt;
 
 pub(crate) use outcome::{CrashPoint, Intervention, Outcome, RunOptions, Setup};
 pub(crate) use panics::{Panic, catching, install_panic_hook, take_panic};
 
 use super::escape::DECLARE_TOKIO;
-use super::{World, engine};
+use super::{World, engine, heap};
 use crate::Violation;
 use lifecycle::run_world;
 use log::LogLayer;
@@ -45,15 +46,11 @@ pub(crate) fn has_hung() -> bool {
     HUNG.load(Ordering::Relaxed)
 }
 
+/// A scenario's own code. Its type is erased, so that the executor is compiled once and not for each scenario.
+pub(crate) type Main = Box<dyn FnOnce(World) -> BoxFuture<'static, Result<(), Violation>> + Send>;
+
 /// Runs `scenario`. `label` names the run if it aborts the process.
-pub(crate) fn execute<F>(
-    label: String,
-    setup: Setup,
-    scenario: impl FnOnce(World) -> F + Send + 'static,
-) -> Outcome
-where
-    F: Future<Output = Result<(), Violation>> + Send + 'static,
-{
+pub(crate) fn execute(label: String, setup: Setup, scenario: Main) -> Outcome {
     let limit = match &*WATCHDOG {
         // Somebody who steps through a task may take as long as they like.
         Ok(_) if matches!(setup.options.at_event, Some((_, Intervention::Break))) => Duration::MAX,
@@ -73,9 +70,8 @@ where
         // A subscriber doubles the cost of a poll, so only a recording gets one.
         let _logging = subscriber.map(tracing::subscriber::set_default);
         let seed = setup.world.schedule.into();
-        let outcome = match engine::block_on(seed, |engine| {
-            run_world(engine, setup, counter, scenario)
-        }) {
+        let main = |engine| run_world(engine, setup, counter, scenario);
+        let outcome = match heap::reusing_blocks(|| engine::block_on(seed, main)) {
             Ok(finished) if finished.stray_tasks == 0 => finished.output,
             Ok(finished) => {
                 let why =

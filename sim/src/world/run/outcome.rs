@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use crate::disk::{ChangeId, LazyDisk};
 use crate::plan::{Fault, StepId, WorldSettings};
-use crate::world::Firing;
 use crate::world::record::{Decoder, Lane, PollId, Record};
+use crate::world::{Firing, Trail};
 use crate::{Invariant, Violation};
 
 /// Everything about a simulated run but the scenario's own code.
@@ -41,6 +41,8 @@ pub(crate) struct RunOptions {
     pub(crate) at_event: Option<(u64, Intervention)>,
     /// Changes that survive whatever would have lost them.
     pub(crate) spared: Vec<(Lane, ChangeId)>,
+    /// List the features that guide a search.
+    pub(crate) trail: bool,
     /// List the crash points.
     pub(crate) survey: bool,
     /// Run everything again, even if the trial has kept part of an earlier run.
@@ -89,6 +91,8 @@ pub(crate) struct Outcome {
     pub(crate) simulated: Duration,
     pub(crate) polls: u64,
     pub(crate) probes: BTreeMap<&'static str, u64>,
+    /// It is empty unless it was asked for.
+    pub(crate) trail: Trail,
     pub(crate) firings: Vec<Firing>,
     /// The crash points of the fault phase, if a survey was asked for.
     pub(crate) crash_points: Vec<CrashPoint>,
