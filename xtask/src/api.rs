@@ -14,9 +14,9 @@ use anyhow::{Context, Result, ensure};
 use toml::{Table, Value};
 
 use self::surface::Surface;
-use crate::{process, read, root, write};
+use crate::workspace::extract_commit;
+use crate::{RELEASED, process, read, root, write};
 
-const RELEASED: &str = "ea0ad94";
 /// The folders of the libraries that the released code is compiled against.
 const LIBRARY_DIRS: [&str; 4] = ["env", "core", "sim", "real"];
 /// The packages whose items are compared.
@@ -63,7 +63,7 @@ struct Check<'a> {
 impl Check<'_> {
     fn items_remain(&self) -> Result<()> {
         let tree = self.work.join("released");
-        self.extract(&tree, &["."])?;
+        extract_commit(&self.commit, &tree, &["."])?;
         // Cargo tells a workspace's packages apart by their relative paths, and judges freshness by
         // time. In a shared target folder it would take one tree's build for the other's.
         let released = self.document(&tree, &self.work.join(format!("target-{}", self.commit)))?;
@@ -96,7 +96,7 @@ impl Check<'_> {
         // The packages sit one folder down, so that cargo does not take them for today's.
         let workspace = self.work.join("users");
         let released = workspace.join(&self.commit);
-        self.extract(&released, &["Cargo.toml", "scenarios", "cdc", "examples"])?;
+        extract_commit(&self.commit, &released, &["Cargo.toml", "scenarios", "cdc", "examples"])?;
         let mut manifest = redirect(&read(&released.join("Cargo.toml"))?, root())?;
         std::fs::remove_file(released.join("Cargo.toml"))?;
         let table = manifest.get_mut("workspace").and_then(Value::as_table_mut);
@@ -118,20 +118,6 @@ impl Check<'_> {
                 .with_context(|| format!("the released code in {dir} no longer compiles"))?;
         }
         Ok(())
-    }
-
-    /// Replaces `dir` by these paths of the released commit.
-    fn extract(&self, dir: &Path, paths: &[&str]) -> Result<()> {
-        if dir.exists() {
-            std::fs::remove_dir_all(dir)
-                .with_context(|| format!("cannot remove {}", dir.display()))?;
-        }
-        std::fs::create_dir_all(dir).with_context(|| format!("cannot create {}", dir.display()))?;
-        let archive = tempfile::NamedTempFile::new()?;
-        let mut git = Command::new("git");
-        git.args(["archive", "--output"]).arg(archive.path()).arg(&self.commit).args(paths);
-        process::succeed(git.current_dir(root()))?;
-        process::succeed(Command::new("tar").arg("-xf").arg(archive.path()).current_dir(dir))
     }
 
     fn cargo(&self, subcommand: &str, dir: &Path, target: &Path) -> Command {

@@ -1,7 +1,7 @@
 //! Plants each bug of `bugs/` in a copy of the workspace, and checks that the ordinary search
 //! catches it. The search is told the scenario, and nothing else about the bug.
 
-mod patch;
+pub(crate) mod patch;
 
 use std::collections::BTreeSet;
 use std::num::NonZeroU64;
@@ -21,7 +21,7 @@ const START_STRIDE: u64 = 1_000_000_000;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// The patches in bugs/ to plant, without `.patch` [default: all]
+    /// The patches in bugs/ to plant, without `.patch` [default: all but those in bugs/deep/]
     names: Vec<String>,
     /// How many searches each bug gets. They start a billion seeds apart
     #[arg(long, value_name = "N", default_value = "3")]
@@ -131,7 +131,9 @@ fn row(Patch { name, scenario, .. }: &Patch, searches: &[Search]) -> String {
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
-    let patches = patch::load(&root().join("bugs"), &args.names)?;
+    let mut patches = patch::load(&root().join("bugs"), &args.names)?;
+    // The deep set has a task of its own, and no limit on its time.
+    patches.retain(|patch| !args.names.is_empty() || !patch.name.starts_with("deep/"));
     ensure!(!patches.is_empty(), "bugs/ holds no patch");
     let sources = Sources::of_workspace()?;
     // It is better to learn of a stale patch now than after minutes of building.
@@ -139,8 +141,10 @@ pub(crate) fn run(args: &Args) -> Result<()> {
 
     let copy = WorkspaceCopy::new(root(), "bugs", &sources, "")?;
     eprintln!("building crashlab without a patch");
-    let programs =
-        Programs { patched: copy.build(Profile::Release)?, unpatched: copy.work.join("unpatched") };
+    let programs = Programs {
+        patched: copy.build(Profile::Incremental)?,
+        unpatched: copy.work.join("unpatched"),
+    };
     std::fs::copy(&programs.patched, &programs.unpatched)
         .context("cannot keep the unpatched program")?;
 
@@ -152,7 +156,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     for patch in &patches {
         let Patch { name, scenario, report, .. } = patch;
         patch.applied_to(&sources)?.write_to(&copy.tree())?;
-        let searches = copy.build(Profile::Release).and_then(|_| {
+        let searches = copy.build(Profile::Incremental).and_then(|_| {
             let out = |start: u64| copy.work.join("out").join(name).join(start.to_string());
             let searches =
                 starts.clone().map(|start| programs.search(scenario, start, &out(start)));

@@ -140,7 +140,7 @@ pub(crate) fn run(Args { time }: &Args) -> Result<()> {
     }
     let copy = WorkspaceCopy::new(root(), "coverage", &sources, INSTRUMENT)?;
     eprintln!("building crashlab with coverage counters");
-    let program = copy.build(Profile::Release)?;
+    let program = copy.build(Profile::Incremental)?;
     let profiles = tempfile::tempdir_in(&copy.work)?;
     let failing = search(&program, time, profiles.path(), &copy.work.join("out"))?;
     let lcov = export(&program, profiles.path(), &copy.work.join("merged.profdata"))?;
@@ -209,7 +209,7 @@ fn plain() {
         let (toy, profiles) = (dir.join("toy"), dir.join("profiles"));
         let sources = Sources::of_folder(&toy).unwrap();
         let copy = WorkspaceCopy::new(&toy, "coverage", &sources, INSTRUMENT).unwrap();
-        let program = copy.build(Profile::Release).unwrap();
+        let program = copy.build(Profile::Incremental).unwrap();
 
         let mut command = Command::new(&program);
         process::output(command.env("LLVM_PROFILE_FILE", profiles.join(PROFILE_NAME))).unwrap();

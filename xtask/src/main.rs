@@ -10,6 +10,7 @@ mod mutants;
 mod process;
 mod scoreboard;
 mod search;
+mod speed;
 mod tutorial;
 mod workspace;
 mod xml;
@@ -19,6 +20,9 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::Parser;
+
+/// The commit of the last release.
+const RELEASED: &str = "ea0ad94";
 
 /// The repository's own slow checks and measurements
 #[derive(Parser)]
@@ -30,6 +34,9 @@ enum Task {
     Bugs(bugs::Args),
     /// Measure which lines of core/src the search runs (needs Debian's `llvm-22`)
     Coverage(coverage::Args),
+    /// Choose the deep bugs, or compare the searches on them (needs `cargo install cargo-mutants`)
+    #[command(subcommand)]
+    Deep(mutants::deep::Action),
     /// Pass a million rows through `crashlab-cdc local`, and fail if its memory grows with them
     Million(million::Args),
     /// Run the scenarios against a seeded sample of mutants (needs `cargo install cargo-mutants`)
@@ -38,6 +45,8 @@ enum Task {
     Scoreboard(scoreboard::Args),
     /// Measure the search against its targets, and print the figures of docs/figures.md
     Search(search::Args),
+    /// Compare the time of a first build, and of the same plans, with the released commit
+    Speed(speed::Args),
     /// Follow docs/tutorial.md in an empty folder, with no compiler flags
     Tutorial(tutorial::Args),
     /// Check that a file is well-formed XML
@@ -72,10 +81,12 @@ fn main() -> ExitCode {
         Task::Api(args) => api::run(&args),
         Task::Bugs(args) => bugs::run(&args),
         Task::Coverage(args) => coverage::run(&args),
+        Task::Deep(action) => mutants::deep::run(&action),
         Task::Million(args) => million::run(&args),
         Task::Mutants(args) => mutants::run(&args),
         Task::Scoreboard(args) => scoreboard::run(&args),
         Task::Search(args) => search::run(&args),
+        Task::Speed(args) => speed::run(&args),
         Task::Tutorial(args) => tutorial::run(&args),
         Task::Xml(args) => xml::run(&args),
     };

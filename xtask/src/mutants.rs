@@ -8,8 +8,10 @@
 //!
 //! [`sample`] lists and draws the mutants, [`schemata`] rewrites one file, [`tree`] builds the
 //! copy, [`trial`] runs the scenarios, [`suspects`] grades the explanation of each kill, [`record`]
-//! saves the outcomes, and [`report`] gives the verdict, without the [`equivalents`].
+//! saves the outcomes, and [`report`] gives the verdict, without the [`equivalents`]. [`deep`] uses the
+//! same build to compare searches.
 
+pub(crate) mod deep;
 mod equivalents;
 mod record;
 mod report;
@@ -28,6 +30,7 @@ use anyhow::Result;
 use self::record::Record;
 use self::sample::Mutant;
 use self::tree::Tree;
+use crate::workspace::Profile;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -97,13 +100,14 @@ fn test(
         mutants.iter().partition(|mutant| mutant.needs_own_build);
     println!("{} share a build, and {} need their own", together.len(), alone.len());
     let began = Instant::now();
-    let build = tree.build(&together, None)?;
+    let build = tree.build(&together, None, Profile::Dev)?;
     println!("built after {} s", began.elapsed().as_secs());
     trial::control(&build, mutants)?;
     println!("the control passed after {} s", began.elapsed().as_secs());
     trial::run_all(&build, &together, kills_only, &mut keep)?;
     for mutant in alone {
-        keep(trial::run(&tree.build(&together, Some(mutant))?, mutant, kills_only)?)?;
+        let build = tree.build(&together, Some(mutant), Profile::Dev)?;
+        keep(trial::run(&build, mutant, kills_only)?)?;
     }
     Ok(())
 }

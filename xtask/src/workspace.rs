@@ -70,10 +70,25 @@ pub(crate) fn files_under(dir: &Path) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
+/// Replaces `dir` by these paths of a commit.
+pub(crate) fn extract_commit(commit: &str, dir: &Path, paths: &[&str]) -> Result<()> {
+    if dir.exists() {
+        std::fs::remove_dir_all(dir).with_context(|| format!("cannot remove {}", dir.display()))?;
+    }
+    std::fs::create_dir_all(dir).with_context(|| format!("cannot create {}", dir.display()))?;
+    let archive = tempfile::NamedTempFile::new()?;
+    let mut git = Command::new("git");
+    git.args(["archive", "--output"]).arg(archive.path()).arg(commit).args(paths);
+    process::succeed(git.current_dir(crate::root()))?;
+    process::succeed(Command::new("tar").arg("-xf").arg(archive.path()).current_dir(dir))
+}
+
 #[derive(Clone, Copy)]
 pub(crate) enum Profile {
     Dev,
     Release,
+    /// As `Release`, but quicker to build again after a small change, and a little slower to run.
+    Incremental,
 }
 
 pub(crate) struct WorkspaceCopy {
@@ -131,7 +146,6 @@ impl WorkspaceCopy {
             .current_dir(&self.root)
             .env("CARGO_TARGET_DIR", self.work.join("target"))
             .env("CARGO_BUILD_BUILD_DIR", &self.build_directory)
-            .env("CARGO_PROFILE_RELEASE_INCREMENTAL", "true")
             .env("RUSTC_WORKSPACE_WRAPPER", &self.wrapper);
         command
     }
@@ -141,9 +155,14 @@ impl WorkspaceCopy {
         // The chosen packages decide the dependencies' features, so they are those of `.ci/full`.
         let (folder, options) = match profile {
             Profile::Dev => ("debug", &[][..]),
-            Profile::Release => ("release", &["--release", "--workspace", "--exclude=xtask"][..]),
+            _ => ("release", &["--release", "--workspace", "--exclude=xtask"][..]),
         };
-        process::stdout(self.cargo(&["build", "--bin", "crashlab"]).args(options))?;
+        let mut cargo = self.cargo(&["build", "--bin", "crashlab"]);
+        if matches!(profile, Profile::Incremental) {
+            cargo.env("CARGO_PROFILE_RELEASE_INCREMENTAL", "true");
+            cargo.env("CARGO_PROFILE_RELEASE_CODEGEN_UNITS", "256");
+        }
+        process::stdout(cargo.args(options))?;
         Ok(self.work.join("target").join(folder).join("crashlab"))
     }
 }

@@ -12,17 +12,17 @@ use crate::workspace::{Sources, files_under};
 use crate::{process, read, write};
 
 #[derive(Debug)]
-pub(super) struct Patch {
-    pub(super) name: String,
+pub(crate) struct Patch {
+    pub(crate) name: String,
     /// The scenario to search.
-    pub(super) scenario: String,
+    pub(crate) scenario: String,
     /// Where the original bug was reported.
-    pub(super) report: String,
+    pub(crate) report: String,
     diff: String,
 }
 
 impl Patch {
-    pub(super) fn parse(name: &str, text: &str) -> Result<Self> {
+    pub(crate) fn parse(name: &str, text: &str) -> Result<Self> {
         let lines = Vec::from_iter(text.trim_start_matches('\u{feff}').lines());
         let starts_diff = |pair: &[&str]| {
             pair[0].starts_with("diff --git ")
@@ -49,7 +49,7 @@ impl Patch {
     }
 
     /// Returns the patched sources. Git works in a scratch folder, so no real file is touched.
-    pub(super) fn applied_to(&self, sources: &Sources) -> Result<Sources> {
+    pub(crate) fn applied_to(&self, sources: &Sources) -> Result<Sources> {
         let scratch = tempfile::tempdir()?;
         let (tree, diff) = (scratch.path().join("tree"), scratch.path().join("diff"));
         sources.write_to(&tree)?;
@@ -67,7 +67,7 @@ impl Patch {
 }
 
 /// Reads the named patches of `dir`, or all of them if none is named.
-pub(super) fn load(dir: &Path, names: &[String]) -> Result<Vec<Patch>> {
+pub(crate) fn load(dir: &Path, names: &[String]) -> Result<Vec<Patch>> {
     let files = if dir.exists() { files_under(dir)? } else { Vec::new() };
     let mut known = Vec::from_iter(files.iter().filter_map(|f| f.to_str()?.strip_suffix(".patch")));
     known.sort_unstable();

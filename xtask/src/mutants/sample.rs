@@ -261,11 +261,78 @@ pub(super) fn find_again(tree: &mut Tree, earlier: &[Mutant]) -> Result<Vec<Muta
     first_viable(tree, entries, earlier.len())
 }
 
+/// The mutants of the shuffled list whose keys are `wanted`, and which compile beside each other.
+/// It looks at `count` of them at most. Each patch of the core becomes one more mutant, with the key that comes with it.
+pub(super) fn switched(
+    tree: &mut Tree,
+    (seed, count): (u32, usize),
+    wanted: impl Fn(&str) -> bool,
+    patched: &[Patched],
+) -> Result<Vec<Mutant>> {
+    let mut listing = list(tree)?;
+    shuffle(&mut listing, seed);
+    let mut mutants = Vec::new();
+    for (number, patched) in (listing.len() + 1..).zip(patched) {
+        let source = tree.original(&patched.file)?;
+        let in_file = listing.iter().filter(|listed| listed.file == patched.file);
+        let hosts = in_file.filter_map(|listed| listed.locate(number, source));
+        mutants.extend(patched.as_mutant(source, hosts));
+    }
+    let entries = (1..).zip(&listing).filter(|(_, listed)| wanted(&listed.key));
+    for (number, listed) in entries.take(count) {
+        mutants.extend(listed.locate(number, tree.original(&listed.file)?));
+    }
+    isolate_nested(&mut mutants);
+    let together = mutants.iter().filter(|mutant| !mutant.needs_own_build).collect();
+    Ok(tree.keep_viable(together)?.into_iter().cloned().collect())
+}
+
+/// The one file that a patch changes, as it is afterwards.
+pub(super) struct Patched {
+    pub(super) key: String,
+    pub(super) file: String,
+    pub(super) text: String,
+}
+
+impl Patched {
+    /// The change from `source`, if it lies inside the function of one of these mutants.
+    fn as_mutant(&self, source: &str, mut hosts: impl Iterator<Item = Mutant>) -> Option<Mutant> {
+        let [old, new] = [source, &self.text].map(|text| text.split_inclusive('\n'));
+        let shared = |(old, new): (&str, &str)| (old == new).then_some(old.len());
+        let start: usize = old.zip(new).map_while(shared).sum();
+        let [old, new] = [source, &self.text].map(|text| text[start..].split_inclusive('\n').rev());
+        let tail: usize = old.zip(new).map_while(shared).sum();
+        let replaced = start..source.len() - tail;
+        let host = hosts.find(|host| host.body.start < start && replaced.end < host.body.end)?;
+        let replacement = self.text[start..self.text.len() - tail].to_owned();
+        let (key, line) = (self.key.clone(), source[..start].lines().count() + 1);
+        Some(Mutant { name: key.clone(), key, line, replaced, replacement, ..host })
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     const SOURCE: &str = "// é\nfn f(n: u8) -> u8 {\n    match n {\n        /* é */ 0 => 1,\n        _ => n,\n    }\n}\n";
+
+    #[test]
+    fn a_patch_is_a_mutant_if_it_stays_inside_one_function() {
+        let host =
+            Mutant { body: SOURCE.find('{').unwrap()..SOURCE.len() - 1, ..Mutant::example(1) };
+        let change = |from, to| {
+            let text = SOURCE.replace(from, to);
+            let patched = Patched { key: "p".into(), file: "f.rs".into(), text };
+            let mutant = patched.as_mutant(SOURCE, [host.clone()].into_iter())?;
+            Some((mutant.line, &SOURCE[mutant.replaced], mutant.replacement))
+        };
+        assert_eq!(
+            change("_ => n", "_ => 7"),
+            Some((5, "        _ => n,\n", "        _ => 7,\n".into()))
+        );
+        assert_eq!(change("        _ => n,\n", ""), Some((5, "        _ => n,\n", String::new())));
+        assert_eq!(change("n: u8", "n: u16"), None);
+    }
 
     fn span([line, column]: [usize; 2], end: [usize; 2]) -> Span {
         Span { start: Position { line, column }, end: Position { line: end[0], column: end[1] } }

@@ -153,9 +153,10 @@ impl Tree {
         &mut self,
         switched: &[&Mutant],
         alone: Option<&Mutant>,
+        profile: Profile,
     ) -> Result<Build<'_>> {
         self.plant(switched, alone)?;
-        Ok(Build { program: self.copy.build(Profile::Dev)?, tree: self })
+        Ok(Build { program: self.copy.build(profile)?, tree: self })
     }
 
     /// Writes these mutants into the copy, and takes out all others. The switched ones stay beside

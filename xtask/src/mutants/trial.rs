@@ -82,6 +82,11 @@ fn budgets_for(file: &str) -> Vec<Budget> {
     most_of_each(own.iter().copied().chain(CLOSING_BUDGETS))
 }
 
+/// The scenario that exercises a file most.
+pub(super) fn main_scenario(file: &str) -> &'static str {
+    budgets_for(file)[0].0
+}
+
 /// Each scenario once, in the order of first mention, with its largest number of seeds.
 fn most_of_each(budgets: impl Iterator<Item = Budget>) -> Vec<Budget> {
     let mut most = Vec::<Budget>::new();
@@ -144,21 +149,30 @@ pub(super) fn run_all(
     build: &Build,
     mutants: &[&Mutant],
     kills_only: bool,
-    mut keep: impl FnMut(Outcome) -> Result<()>,
+    keep: impl FnMut(Outcome) -> Result<()>,
 ) -> Result<()> {
-    let next = &AtomicUsize::new(0);
+    on_all_cores(mutants, |mutant| run(build, mutant, kills_only), keep)
+}
+
+/// Does `work` for each job, and passes each result to `keep` as it arrives.
+pub(super) fn on_all_cores<Job: Sync, T: Send>(
+    jobs: &[Job],
+    work: impl Fn(&Job) -> Result<T> + Sync,
+    mut keep: impl FnMut(T) -> Result<()>,
+) -> Result<()> {
+    let (next, work) = (&AtomicUsize::new(0), &work);
     std::thread::scope(|scope| {
-        let (sender, outcomes) = mpsc::channel();
+        let (sender, results) = mpsc::channel();
         for _ in 0..std::thread::available_parallelism().map_or(1, usize::from) {
             let sender = sender.clone();
-            // After an error nobody receives, and so the threads take no more mutants.
+            // After an error nobody receives, and so the threads take no more jobs.
             scope.spawn(move || {
-                std::iter::from_fn(|| mutants.get(next.fetch_add(1, Ordering::Relaxed)))
-                    .all(|mutant| sender.send(run(build, mutant, kills_only)).is_ok())
+                std::iter::from_fn(|| jobs.get(next.fetch_add(1, Ordering::Relaxed)))
+                    .all(|job| sender.send(work(job)).is_ok())
             });
         }
         drop(sender);
-        outcomes.into_iter().try_for_each(|outcome| keep(outcome?))
+        results.into_iter().try_for_each(|result| keep(result?))
     })
 }
 
