@@ -197,11 +197,27 @@ impl<E: Env> Topic<E> {
         }
     }
 
+    /// Gives an empty topic its first record. The snapshot of a wiped topic is replaced before that,
+    /// because the record may be deleted before anyone reads it.
+    async fn begin(&self, store: StoreId) -> Result<(), WalError> {
+        while let (Some(saved), unchanged) = self.saved().await?
+            && saved.next > 1
+        {
+            // The snapshot is known to be stale only if the topic is still empty after it was read.
+            if self.bounds().await?.end > 0 {
+                return Ok(());
+            }
+            let empty = Ledger { store, next: 1, ..Ledger::default() };
+            Objects(&self.store).swap(&self.snapshot, empty.encode(), unchanged).await?;
+        }
+        self.produce([Record::Filler(store)].into_iter()).await.map(drop)
+    }
+
     /// Finds the store's id and where to read from, without reading on.
     pub(super) async fn start(&self) -> Result<(), WalError> {
         let mut bounds = self.bounds().await?;
         if bounds.end == 0 {
-            self.produce([Record::Filler(StoreId(self.env.random()))].into_iter()).await?;
+            self.begin(StoreId(self.env.random())).await?;
         }
         let first = self.first_record().await?;
         let ledger = match first {

@@ -98,6 +98,7 @@ impl SinkProcess {
                 replaced = self.shared.until(replaced) => if replaced { env.sleep(ZOMBIE_LIFE).await },
                 _ = sink.died() => {}
             }
+            let _leaving = self.shared.lock().leaving.clone();
             stopping.store(true, Ordering::Relaxed);
             note(format!("table {table} is stopping"));
             control.stop().await

@@ -50,6 +50,8 @@ struct State {
     checkpoint: Ts,
     /// How many of the source's DDLs have their schema file.
     ddls_done: usize,
+    /// Each table that has been told to leave a node holds a clone, until it has stopped or the node has died.
+    leaving: Arc<()>,
     /// Raised to make a node start again.
     restarts: BTreeMap<u8, u64>,
 }
@@ -152,8 +154,15 @@ impl Scenario for Sink {
         let options = settings.options();
         let (source, placements, restarts) = Default::default();
         let stored = SinkMonitor::new(options.clone());
-        let mut state =
-            State { source, stored, placements, checkpoint: START, ddls_done: 0, restarts };
+        let mut state = State {
+            source,
+            stored,
+            placements,
+            checkpoint: START,
+            ddls_done: 0,
+            leaving: Arc::default(),
+            restarts,
+        };
         tables().for_each(|table| state.place(table, 1 + (table.0 as u8 + 1) % NODES, START));
         let store = SimStore::new(&world, "store").with_latency(millis(settings.store_latency_ms));
         let shared = SharedState::new(state);
@@ -194,6 +203,12 @@ impl Scenario for Sink {
         // Each encoder is a task, and each worker two. So are the dispatcher, the supervisor and the main one.
         let tasks = options.encoder_count + 2 * options.worker_count.max(3) + 3;
         world.sleep(options.checkpoint_interval + lag_max).await;
+        // A table that was replaced may still be writing what it had taken.
+        let have_left = || match Arc::strong_count(&shared.lock().leaving) {
+            1 => Ok(()),
+            _ => Err("the tables that were replaced to stop".to_owned()),
+        };
+        world.wait_until(lag_max, have_left).await;
         let limits = RestLimits::default().tasks(tasks).calls_per_second(CALLS_AT_REST);
         world.node(&node_name(1)).check_at_rest(lag_max, limits).await
     }

@@ -29,7 +29,7 @@ pub(super) struct DrawArgs {
     /// Make each run this many times as long
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=20))]
     length: Option<u8>,
-    /// How to search: `uniform` is the baseline, and `guided` finds deep bugs soonest
+    /// How to search: `uniform` is the baseline, and `guided` also mutates promising plans
     #[arg(long, value_name = "HOW", default_value = "swarm", ignore_case = true)]
     search: Method,
     /// Faults in 100 operations, for --search uniform
