@@ -88,7 +88,8 @@ impl World {
 
     /// Bounds lag for the rest of the run. `waiting` names the work that is next in each queue, such as
     /// the oldest row that each sink lacks. The same name may stay there for `limit`, counted from
-    /// the end of the last fault, and without the time that healthy devices took to answer.
+    /// the end of the last fault, and without the time that healthy devices took to answer. A bad
+    /// block or a refusal lasts for good, so leave out the work that depends on one.
     ///
     /// Work that is late breaks [`BOUNDED`](Invariant::BOUNDED) once it has been done. Work that is
     /// still there after five times the limit is stuck, which breaks [`CONVERGES`](Invariant::CONVERGES).

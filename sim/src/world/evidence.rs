@@ -37,6 +37,8 @@ struct InForce {
     total: Duration,
     /// The calls that it has struck, and that their callers are still waiting for.
     calls: u32,
+    /// When a call last failed at the damage that it left.
+    last_met: Duration,
 }
 
 /// A write that has reached a service.
@@ -63,6 +65,12 @@ impl Evidence {
         let fault = self.faults.entry(struck).or_default();
         fault.total = fault.total.saturating_add(until.saturating_sub(fault.until.max(now)));
         fault.until = fault.until.max(until);
+    }
+
+    /// A read has failed at a block that went bad earlier. That explains this node's errors and
+    /// timeouts. It does not disturb the whole run again, since other work does not depend on it.
+    pub(super) fn note_bad_read(&mut self, lane: Lane, now: Duration) {
+        self.faults.entry((FaultKind::BadBlock, lane, None)).or_default().last_met = now;
     }
 
     pub(super) fn note_call(&mut self, lane: Lane, start: Duration, takes: Duration) {
@@ -118,7 +126,8 @@ impl Drop for StruckCall<'_> {
 impl World {
     /// Finds a fault that was in force at the time `since` or later, and that `explains` accepts. A
     /// fault of a service counts only for the calls that it struck, until their callers stopped
-    /// waiting. `explains` must not use this world.
+    /// waiting. A bad block is in force again at each read that it fails. `explains` must not use this
+    /// world.
     pub fn find_fault(
         &self,
         since: Duration,
@@ -126,7 +135,9 @@ impl World {
     ) -> Option<FaultKind> {
         let state = self.0.state.lock();
         let name = |lane: &Lane| state.record.name(*lane);
-        let recent = state.evidence.faults.iter().filter(|(_, f)| f.calls > 0 || f.until >= since);
+        let is_recent =
+            |fault: &InForce| fault.calls > 0 || fault.until.max(fault.last_met) >= since;
+        let recent = state.evidence.faults.iter().filter(|(_, fault)| is_recent(fault));
         let mut found = recent.map(|((kind, target, caller), fault)| Disruption {
             kind: *kind,
             target: name(target),

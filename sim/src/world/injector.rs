@@ -316,10 +316,8 @@ impl World {
             let (fault, effect) = match notice {
                 Notice::Struck(fault) => (fault, Effect::Plain),
                 Notice::Damaged(fault, path, range) => (fault, Effect::Damage(path, range)),
-                // The fault is in force again at each read that it fails, but it is not a new one.
                 Notice::MetBadBlock => {
-                    let struck = (FaultKind::BadBlock, lane, None);
-                    state.evidence.note_fault(struck, self.now(), self.now());
+                    state.evidence.note_bad_read(lane, self.now());
                     continue;
                 }
                 Notice::Dropped(changes) => {

@@ -6,7 +6,8 @@ use std::time::Duration;
 use crashlab_env::{Condition, Env, File, Fs, ObjectKey, OpenMode};
 use crashlab_sim::disk::DiskFault;
 use crashlab_sim::{
-    CountingAllocator, RestLimits, Script, SharedState, SimEnv, SimStore, Violation,
+    CountingAllocator, FaultKind, RestLimits, Script, SharedState, SimEnv, SimStore, Violation,
+    World,
 };
 
 #[global_allocator]
@@ -46,25 +47,40 @@ fn the_time_of_a_fault_is_no_lag() {
     assert_eq!(lag(100, 98), None);
 }
 
+/// Makes a block go bad, and then reads it once a second, for the first `reads` of 30 seconds.
+async fn read_a_bad_block(world: &World, reads: u32) {
+    let node = world.node("node-1");
+    let work = node.run(move |env| async move {
+        let file = env.fs().open("f".as_ref(), OpenMode::CreateNew).await.unwrap();
+        file.write_and_sync(0, "data".into()).await.unwrap();
+        env.disk().inject(DiskFault::BadBlock, 0);
+        for second in 0..30 {
+            assert!(second >= reads || file.read_at(0, 4).await.is_err());
+            env.sleep(SECOND).await;
+        }
+    });
+    work.await.unwrap();
+}
+
 #[test]
 fn a_bad_block_is_in_force_only_while_reads_fail_at_it() {
-    let run = |reads: u32| {
-        broken(Script::new(0).run(move |world| async move {
-            world.bound_lag(4 * SECOND, || vec!["a row".into()]);
-            let node = world.node("node-1");
-            let work = node.run(move |env| async move {
-                let file = env.fs().open("f".as_ref(), OpenMode::CreateNew).await.unwrap();
-                file.write_and_sync(0, "data".into()).await.unwrap();
-                env.disk().inject(DiskFault::BadBlock, 0);
-                for second in 0..30 {
-                    assert!(second >= reads || file.read_at(0, 4).await.is_err());
-                    env.sleep(SECOND).await;
-                }
-            });
-            work.await.unwrap();
-        }))
+    let in_force = |reads: u32| {
+        let found = Script::new(0).run(move |world| async move {
+            read_a_bad_block(&world, reads).await;
+            world.find_fault(world.now() - 2 * SECOND, |fault| fault.target == "node-1")
+        });
+        found.unwrap()
     };
-    assert_eq!([30, 3].map(run), [None, Some("converges")]);
+    assert_eq!([30, 3].map(in_force), [Some(FaultKind::BadBlock), None]);
+}
+
+#[test]
+fn a_bad_block_does_not_excuse_the_lag_of_other_work() {
+    let run = Script::new(0).run(|world| async move {
+        world.bound_lag(4 * SECOND, || vec!["a row of another node".into()]);
+        read_a_bad_block(&world, 30).await;
+    });
+    assert_eq!(broken(run), Some("converges"));
 }
 
 #[test]

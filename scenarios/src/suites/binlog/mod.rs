@@ -189,7 +189,11 @@ impl Scenario for Binlog {
             source.settle(last, || shared.lock().unsettled(&source.model.lock(), last)).await;
             let limits = RestLimits::default().tasks(TASKS_AT_REST).calls_per_second(CALLS_AT_REST);
             let of_consumer = check_at_rest(world.node(&consumer_name(1)), limits, &world);
-            try_join(of_consumer, source.check_at_rest(CONSUMERS.into())).await?;
+            let blocked = {
+                let (model, state) = (source.model.lock(), shared.lock());
+                state.subscriptions.len() - state.sound(&model).count()
+            };
+            try_join(of_consumer, source.check_at_rest(CONSUMERS.into(), blocked)).await?;
             reads.iter().try_for_each(|(change, found)| {
                 let (model, state) = (source.model.lock(), shared.lock());
                 let following = state

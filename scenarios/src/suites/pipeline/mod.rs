@@ -245,7 +245,11 @@ impl Run {
             readers = usize::from(FEEDS) * tables;
         }
         let of_captures = members.iter().map(|node| check_at_rest(node.clone(), limits, world));
-        try_join(try_join_all(of_captures), self.feeds.source.check_at_rest(readers)).await?;
+        // An error in one table makes a changefeed start all of its readers again.
+        let is_damaged = self.feeds.source.model.lock().nodes.values().any(|node| node.damaged);
+        let of_source =
+            self.feeds.source.check_at_rest(readers, if is_damaged { readers } else { 0 });
+        try_join(try_join_all(of_captures), of_source).await?;
         if self.settings.teardown {
             let limits = RestLimits::default().memory(IDLE_MEMORY);
             try_join_all(members.iter().map(|node| node.check_at_rest(millis(4_u8), limits)))

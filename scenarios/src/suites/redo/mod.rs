@@ -123,8 +123,14 @@ impl Scenario for Redo {
 /// Bounds how long the meta may stand still behind the source, during the run and after it.
 fn watch_progress(world: &World, capture: &RedoProcess) {
     let (options, shared) = (capture.settings.options(), capture.shared.clone());
-    let lag = 2 * (options.flush_interval + longest_backoff(options.patience) + RESTART_DELAY_MAX);
-    world.bound_lag(lag + Duration::from_secs(2), move || {
+    let retry = options.flush_interval + longest_backoff(options.patience) + RESTART_DELAY_MAX;
+    let watched = world.clone();
+    world.bound_lag(2 * retry + Duration::from_secs(2), move || {
+        // The capture tries a read again for a while, before it reports the damage and gives up.
+        let since = watched.now().saturating_sub(retry);
+        if watched.find_fault(since, |fault| fault.kind == FaultKind::BadBlock).is_some() {
+            return Vec::new();
+        }
         let RedoModel { published, source, given_up, rewinds, restarts, backlog_taken, .. } = &*shared.lock();
         // A rewind or a restart puts the work off, and the meta must wait for a backlog.
         let tries = rewinds.values().sum::<u64>() + restarts;
