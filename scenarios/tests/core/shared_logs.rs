@@ -101,6 +101,43 @@ fn the_snapshot_of_a_wiped_topic_is_never_taken_for_that_of_its_successor() {
     });
 }
 
+/// A topic whose retention takes each record as soon as it has been produced.
+struct Expiring(Arc<dyn SharedLog>);
+
+#[async_trait]
+impl SharedLog for Expiring {
+    async fn produce(&self, records: Vec<Bytes>) -> Result<Offset, LogError> {
+        let first = self.0.produce(records).await?;
+        self.0.delete_before(self.0.bounds().await?.end).await?;
+        Ok(first)
+    }
+
+    async fn fetch(&self, start: Offset, size: usize) -> Result<Vec<(Offset, Bytes)>, LogError> {
+        self.0.fetch(start, size).await
+    }
+
+    async fn bounds(&self) -> Result<Range<Offset>, LogError> {
+        self.0.bounds().await
+    }
+
+    async fn delete_before(&self, offset: Offset) -> Result<(), LogError> {
+        self.0.delete_before(offset).await
+    }
+}
+
+#[test]
+fn the_snapshot_of_a_wiped_topic_is_replaced_even_if_nobody_reads_the_new_first_record() {
+    simulated(|env| async move {
+        let services = Services::new(env.clone());
+        services.prepare(Provider::Broker).await;
+        services.2.wipe();
+        let (topic, store) = (Arc::new(Expiring(services.2.client(&env))), services.1.client(&env));
+        let opened = BrokerLog::open(env, topic, store, "snapshot", BrokerOptions::default()).await;
+        let refusal = opened.err().unwrap();
+        assert!(refusal.to_string().contains("snapshot does not reach there"), "{refusal}");
+    });
+}
+
 #[test]
 fn shared_logs_of_version_1_open() {
     simulated(|env| async move {
