@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+// It has no weak references, so a write to a block that is not shared costs no atomic exchange.
+use triomphe::Arc;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::BLOCK;

@@ -30,13 +30,15 @@ impl State {
     pub(super) fn symlink(&mut self, site: Site, target: &Path, path: &Path) -> io::Result<Ino> {
         let (ino, named_by) = self.create(site, path, self.vacant_slot(path)?)?;
         let (path, target) = (shown(path), Some(target.into()));
-        self.files.insert(ino, FileNode { path, named_by, target, ..FileNode::default() });
+        self.files
+            .insert(ino, Box::new(FileNode { path, named_by, target, ..FileNode::default() }));
         Ok(ino)
     }
 
     pub(super) fn create_unnamed(&mut self) -> Ino {
         let (ino, path) = (Ino(self.next_change().0), "an unnamed file".into());
-        self.files.insert(ino, FileNode { path, awaits_name: true, ..FileNode::default() });
+        self.files
+            .insert(ino, Box::new(FileNode { path, awaits_name: true, ..FileNode::default() }));
         ino
     }
 

@@ -65,7 +65,7 @@ impl NameChange {
 #[derive(Clone, Debug)]
 pub(super) struct Names {
     pub(super) dirs: BTreeMap<Ino, Dir>,
-    pub(super) journal: BTreeMap<ChangeId, NameChange>,
+    pub(super) journal: BTreeMap<ChangeId, Box<NameChange>>,
     /// The journal's entries by the name they touch. One name's changes persist in order.
     pub(super) by_slot: BTreeMap<Slot, VecDeque<ChangeId>>,
 }
@@ -91,7 +91,7 @@ impl Names {
         for slot in change.slots() {
             self.by_slot.entry(slot.clone()).or_default().push_back(id);
         }
-        self.journal.insert(id, change);
+        self.journal.insert(id, Box::new(change));
     }
 
     fn set(&mut self, (dir, name): &Slot, to: Option<Ino>, side: fn(&mut Dir) -> &mut Entries) {
@@ -169,7 +169,8 @@ impl Names {
 
     /// Every name reachable through `side`, with its path.
     pub(super) fn walk(&self, side: fn(&Dir) -> &Entries) -> Vec<(String, Ino)> {
-        let mut found = vec![(String::new(), ROOT)];
+        let mut found = Vec::with_capacity(16);
+        found.push((String::new(), ROOT));
         let mut next = 0;
         while let Some((path, ino)) = found.get(next) {
             next += 1;

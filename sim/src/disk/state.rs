@@ -26,7 +26,7 @@ pub(super) struct State {
     /// Advanced by each kill and power loss. Handles from an earlier epoch are dead.
     pub(super) epoch: u64,
     pub(super) names: Names,
-    pub(super) files: BTreeMap<Ino, FileNode>,
+    pub(super) files: BTreeMap<Ino, Box<FileNode>>,
     /// The files with pending edits.
     pub(super) dirty: BTreeSet<Ino>,
     pub(super) last_change: ChangeId,
@@ -106,7 +106,7 @@ impl State {
     }
 
     pub(super) fn file(&mut self, ino: Ino) -> io::Result<&mut FileNode> {
-        Ok(self.files.get_mut(&ino).ok_or(ErrorKind::IsADirectory)?)
+        Ok(self.files.get_mut(&ino).ok_or(ErrorKind::IsADirectory)?.as_mut())
     }
 
     fn dir(&self, ino: Ino) -> io::Result<&Dir> {
@@ -172,7 +172,7 @@ impl State {
             (None, _) => {
                 let (ino, named_by) = self.create(site, path, at.slot()?)?;
                 let file = FileNode { path: shown(path), named_by, ..FileNode::default() };
-                self.files.insert(ino, file);
+                self.files.insert(ino, Box::new(file));
                 ino
             }
         };
@@ -329,14 +329,14 @@ impl State {
 
     pub(super) fn kill_process(&mut self) {
         self.release_handles();
-        self.files.values_mut().filter(|file| file.evict_on_kill).for_each(FileNode::evict);
+        self.files.values_mut().filter(|file| file.evict_on_kill).for_each(|file| file.evict());
     }
 
     /// The files that lookups can reach, sorted by path.
     pub(super) fn named_files(&self) -> Vec<(String, Ino, &FileNode)> {
         let names = self.names.walk(|dir| &dir.cache).into_iter();
         let mut files: Vec<_> =
-            names.filter_map(|(path, ino)| Some((path, ino, self.files.get(&ino)?))).collect();
+            names.filter_map(|(path, ino)| Some((path, ino, &**self.files.get(&ino)?))).collect();
         files.sort_by(|a, b| a.0.cmp(&b.0));
         files
     }

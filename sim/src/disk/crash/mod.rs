@@ -3,6 +3,7 @@
 mod choice;
 mod contents;
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 
 use xxhash_rust::xxh3::xxh3_64;
@@ -28,16 +29,29 @@ pub(super) fn crash(state: &State, survival: &Survival) -> (State, CrashReport) 
         return (after, report);
     }
     let (after, changes) = settle(state, &mut Chooser::new(survival, state.tears_sectors));
-    let mut files: BTreeMap<String, FileAtCrash> = BTreeMap::new();
-    for (path, _, file) in state.named_files() {
-        let entry = files.entry(path).or_default();
-        (entry.cached, entry.durable) = (Some(file.cache.len()), file.durable.len());
-    }
-    for (path, _, file) in after.named_files() {
-        files.entry(path).or_default().after = Some(file.cache.len());
-    }
-    let files = files.into_iter().map(|(path, file)| FileAtCrash { path, ..file }).collect();
+    let files = compare_files(state, &after);
     (after, CrashReport { changes, files })
+}
+
+/// Each file that has a name before the crash or after it, sorted by path.
+fn compare_files(before: &State, after: &State) -> Vec<FileAtCrash> {
+    let mut files =
+        Vec::from_iter(before.named_files().into_iter().map(|(path, _, file)| FileAtCrash {
+            path,
+            cached: Some(file.cache.len()),
+            durable: file.durable.len(),
+            after: None,
+        }));
+    let named_before = files.len();
+    for (path, _, file) in after.named_files() {
+        let after = Some(file.cache.len());
+        match files[..named_before].binary_search_by(|known| known.path.cmp(&path)) {
+            Ok(place) => files[place].after = after,
+            Err(_) => files.push(FileAtCrash { path, after, ..FileAtCrash::default() }),
+        }
+    }
+    files.sort_by(|a, b| a.path.cmp(&b.path));
+    files
 }
 
 /// Counts through every combination of choices, as an odometer whose wheels are discovered as it
@@ -72,18 +86,20 @@ pub(super) fn fingerprint(state: &State) -> u64 {
 }
 
 fn settle(state: &State, chooser: &mut Chooser<'_>) -> (State, Vec<Change>) {
-    let mut names = state.names.clone();
+    let mut names = Cow::Borrowed(&state.names);
     let mut changes = Vec::new();
     let mut contents = BTreeMap::new();
-    let dirty = state.dirty.iter().filter_map(|ino| Some((*ino, state.files.get(ino)?)));
+    let dirty = state.dirty.iter().filter_map(|ino| Some((*ino, &**state.files.get(ino)?)));
     if state.profile == Profile::Ordered {
         let first_lost = choose_cut(state, chooser);
-        names.persist_through(ChangeId(first_lost.0 - 1));
+        names.to_mut().persist_through(ChangeId(first_lost.0 - 1));
         for (ino, file) in dirty {
             contents.insert(ino, cut_file(file, first_lost, chooser, &mut changes));
         }
     } else {
-        choose_names(state, &mut names, chooser);
+        if !state.names.journal.is_empty() {
+            choose_names(state, names.to_mut(), chooser);
+        }
         for (ino, file) in dirty {
             let (key, profile, spared) = (ino.0, state.profile, &state.spared);
             let data = Contents { file, key, profile, spared, chooser }.settle(&mut changes);
@@ -176,7 +192,15 @@ fn reboot(before: &State, names: &Names, contents: &BTreeMap<Ino, Data>) -> Stat
             let (mode, target) = (file.mode, file.target.clone());
             after.files.insert(
                 ino,
-                FileNode { cache, durable, path, bad, mode, target, ..FileNode::default() },
+                Box::new(FileNode {
+                    cache,
+                    durable,
+                    path,
+                    bad,
+                    mode,
+                    target,
+                    ..FileNode::default()
+                }),
             );
         }
     }
