@@ -42,7 +42,7 @@ pub(super) struct Intensity {
 }
 
 impl Intensity {
-    const USUAL: Self =
+    pub(super) const USUAL: Self =
         Self { count: 1, kinds_percent: 100, follow_ups: Ratio(25, 100), many_stalls: Ratio::HALF };
     /// Many faults of a few kinds, so that one often meets the recovery from another. These numbers were
     /// chosen on the tuning half of the deep bugs.
@@ -156,15 +156,17 @@ impl<'a> FaultGenerator<'a> {
         };
         let usual = FAULTS_MIN + self.rng.below(2 + self.operations.len() as u64 / spacing);
         let mut faults: Vec<Fault> = Vec::new();
-        for _ in 0..usual * self.intensity.count {
+        for drawn in 0..usual * self.intensity.count {
             let bursts = self.options.uses(Tactic::Bursts);
             let follows = self.rng.chance(self.intensity.follow_ups) && bursts;
             let fault = match faults.last().filter(|_| follows) {
                 Some(previous) => self.follow_up(kinds, previous),
                 None => self.independent(kinds),
             };
-            let is_excess =
-                |fault: &Fault| fault.kind.damages() && faults.iter().any(|f| f.kind.damages());
+            // Damage can excuse a run, so a plan has it only once, and a storm gets no more chances of it.
+            let is_excess = |fault: &Fault| {
+                fault.kind.damages() && (drawn >= usual || faults.iter().any(|f| f.kind.damages()))
+            };
             let Some(fault) = fault.filter(|fault| !is_excess(fault)) else { continue };
             if self.rng.chance(ON_ALL_TARGETS) && bursts {
                 faults.extend(self.on_other_targets(kinds, &fault));

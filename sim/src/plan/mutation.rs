@@ -64,8 +64,8 @@ impl Mutation {
         &Material { about, options, targets, workload }: &Material<'_, Op>,
     ) -> Result<(), Error> {
         let mut rng = Rng::new(self.seed);
-        // The new faults follow the operations from this one on, but for the few that count from the start.
-        let mut first = 0;
+        // The last operation of the prefix that is kept. No new fault comes before it.
+        let mut cut = None;
         match self.change {
             Change::Carry(_) => return Ok(()),
             Change::Storm | Change::Scatter => plan.faults.clear(),
@@ -82,12 +82,12 @@ impl Mutation {
                 };
                 more.drain(..more.len().saturating_sub(rng.one_of(CONTINUATIONS)));
                 let prefix = plan.operations.iter().map(|step| step.id).collect();
-                (first, plan.faults) = (at.unwrap_or_default(), following(&plan.faults, prefix));
+                (cut, plan.faults) = (at, following(&plan.faults, prefix));
                 let more = paced(more, plan.next_id(), &mut rng, about);
                 plan.operations.extend(more);
             }
         }
-        let anchors = plan.operations[first..].iter().map(|step| step.id).collect();
+        let anchors = plan.operations[cut.unwrap_or(0)..].iter().map(|step| step.id).collect();
         let mut options = options.clone();
         options.without.extend((self.change == Change::Scatter).then_some(Tactic::Swarm));
         let mut generator =
@@ -96,9 +96,14 @@ impl Mutation {
         let kinds = generator.kinds(targets);
         if self.change == Change::Scatter {
             plan.faults = generator.uniform(&kinds, rng.one_of(SCATTER_RATES));
-        } else {
-            plan.faults.extend(generator.aimed(&kinds));
-            plan.faults.extend(generator.long_outage(&kinds));
+            return Ok(());
+        }
+        let start = cut.map_or(Anchor::Start, |cut| Anchor::Step(plan.operations[cut].id));
+        for mut fault in generator.aimed(&kinds).into_iter().chain(generator.long_outage(&kinds)) {
+            if fault.after == Anchor::Start {
+                fault.after = start;
+            }
+            plan.faults.push(fault);
         }
         Ok(())
     }
@@ -161,6 +166,26 @@ mod tests {
         assert!(storm.0 > usual.0 * 3 / 2 && storm.1 < usual.1, "{usual:?} {storm:?}");
     }
 
+    #[test]
+    fn a_storm_has_damage_no_more_often_than_other_plans() {
+        const KINDS: &[FaultKind] =
+            &[FaultKind::BitRot, FaultKind::Kill, FaultKind::PowerLoss, FaultKind::Pause];
+        let (about, targets) = (About::new("s", "").faults(KINDS), [Target::new("node", KINDS)]);
+        let options = DrawOptions { faults: Some(KINDS.to_vec()), ..DrawOptions::default() };
+        let damaged = |intensity| {
+            let has_damage = |seed: &u64| {
+                let mut generator =
+                    FaultGenerator::new(*seed, &about, &options, Vec::new(), StepId(1));
+                generator.intensity = intensity;
+                let kinds = generator.kinds(&targets);
+                generator.aimed(&kinds).iter().any(|fault| fault.kind.damages())
+            };
+            (0..1_000).filter(has_damage).count()
+        };
+        let (usual, storm) = (damaged(Intensity::USUAL), damaged(Intensity::STORM));
+        assert!(storm * 10 < usual * 11 && usual < 800, "{usual} {storm}");
+    }
+
     proptest! {
         #![proptest_config(crate::seeded_cases())]
 
@@ -185,6 +210,11 @@ mod tests {
             prop_assert!(!rest.is_empty() && rest.iter().all(|step| step.op >= 100));
             let is_early = |fault: &&Fault| matches!(fault.after, Anchor::Step(id) if id.0 <= cut);
             prop_assert!(before.faults.iter().filter(is_early).all(|fault| after.faults.contains(fault)));
+            let is_in_prefix = |fault: &&Fault| match fault.after {
+                Anchor::Step(id) => id.0 < cut,
+                anchor => anchor == Anchor::Start,
+            };
+            prop_assert!(after.faults.iter().filter(is_in_prefix).all(|fault| before.faults.contains(fault)));
         }
     }
 }

@@ -72,7 +72,7 @@ impl Batch {
     }
 
     /// Runs it in this process. It ends early at a failure unless it keeps going, and at a hang.
-    /// A guided batch passes each attempt to `announce` before it runs.
+    /// A guided batch ends at any failure, and passes each attempt to `announce` before it runs.
     pub(super) fn run(
         &self,
         suite: &Suite,
@@ -116,7 +116,9 @@ impl Batch {
                 guide.learn(&attempt, &outcome);
             }
             summary.add_run(attempt, &outcome, steps);
-            if outcome.violation.is_some() && (!self.keep_going || has_hung()) {
+            // A guided find is reported at once. If a later run aborted the process, a new guide would not
+            // make the same plan again.
+            if outcome.violation.is_some() && (!self.keep_going || self.guided || has_hung()) {
                 break;
             }
         }

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 /// The exit status, stdout and stderr.
 fn unruly(arguments: &str) -> (i32, String, String) {
@@ -87,4 +87,25 @@ fn a_campaign_outlives_hangs_and_aborts_in_any_search() {
         (summary["seeds"].clone(), summary["failed"].clone())
     };
     assert_eq!(failed("guided"), failed("swarm"));
+}
+
+#[test]
+fn an_abort_does_not_hide_a_guided_find_that_came_before_it() {
+    let plan = |settings: Value| json!({ "world": {}, "settings": settings, "operations": [], "faults": [] });
+    let (sound, fails, aborts) = (
+        plan(json!({ "unruly": false })),
+        plan(json!({ "unruly": false, "fails": true })),
+        plan(json!({ "unruly": true })),
+    );
+    // Batches grow as a search goes on, so the two stand at several places.
+    for before in [0, 1, 5, 6] {
+        let dir = tempfile::tempdir().unwrap();
+        let plans = [vec![sound.clone(); before], vec![fails.clone(), aborts.clone()]].concat();
+        let corpus = json!({ "format": 1, "scenario": "abort", "plans": plans });
+        std::fs::write(dir.path().join("abort.json"), corpus.to_string()).unwrap();
+        let run =
+            "run abort --seeds 40 --keep-going --jobs 1 --json --search guided --search-corpus";
+        let (_, out, errors) = unruly(&format!("{run} {}", dir.path().display()));
+        assert!(out.contains("the plan asked for a failure"), "{out}{errors}");
+    }
 }
