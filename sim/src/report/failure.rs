@@ -71,7 +71,7 @@ impl Failure {
             paragraph(f, "  ", &self.message)?;
             if let Some(steps) = &self.shrunk_steps {
                 match self.steps_before {
-                    before if before == self.steps && matches!(self.id, TrialId::Explorer(_)) => {
+                    before if before == self.steps => {
                         writeln!(f, "\n  it takes {}", count(before, "step"))?
                     }
                     before => {
