@@ -76,13 +76,23 @@ impl Installation {
     }
 }
 
+/// Tries the cases side by side, since they spend most of their time waiting for a server.
+fn try_each<Case: Send>(cases: [Case; 3], test: impl Fn(Case) + Sync) {
+    std::thread::scope(|scope| {
+        for case in cases {
+            scope.spawn(|| test(case));
+        }
+    });
+}
+
 #[test]
 fn a_table_that_has_lost_commits_is_named_and_can_start_again_from_what_is_left() {
-    for damage in [
+    let damages = [
         "rm -r data/node/regions/1",
         "rm data/node/regions/1/MANIFEST",
         "truncate -s 200 data/node/wal/000001.log",
-    ] {
+    ];
+    try_each(damages, |damage| {
         let local = Installation::new();
         local.shell(damage);
         local.fails_with("local data", "has lost commits of table 1 (s.a)");
@@ -91,7 +101,7 @@ fn a_table_that_has_lost_commits_is_named_and_can_start_again_from_what_is_left(
         drop(local.start("--accept-loss"));
         local.session(|| local.put("s.a", 2));
         assert_eq!(local.consumed(), ["s.a:1", "s.a:2"], "{damage}");
-    }
+    });
 }
 
 #[test]
@@ -116,11 +126,12 @@ fn an_older_meta_store_is_refused_and_a_new_table_inherits_no_rows() {
 
 #[test]
 fn a_destination_that_is_not_as_it_was_left_fails_the_changefeed_until_that_is_accepted() {
-    for (damage, reason) in [
+    let damages = [
         ("rm -r data/out/sink", "local://sink has lost"),
         ("rm -r data/out/sink; mv backup data/out/sink", "local://sink has lost"),
         ("rm -r data/out/redo", "local://redo has lost"),
-    ] {
+    ];
+    try_each(damages, |(damage, reason)| {
         let local = Installation::new();
         local.shell("cp -a data/out/sink backup");
         local.session(|| local.put("s.a", 2));
@@ -132,7 +143,7 @@ fn a_destination_that_is_not_as_it_was_left_fails_the_changefeed_until_that_is_a
 
         local.succeed("changefeed resume default --dir data --accept-loss", "");
         assert!(local.consumed().contains(&"s.a:3".to_owned()), "{damage}");
-    }
+    });
 }
 
 #[test]
