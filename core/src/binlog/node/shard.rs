@@ -25,6 +25,9 @@ use crate::{EntryId, RegionId, TableId, Ts};
 const FETCH_SIZE: Limit = Limit::new("node-fetch-size", 4 << 20, 64);
 /// Nor does it once it has taken this part of the deadline.
 const FETCH_TIME_DIVISOR: u32 = 4;
+/// A fetch stops reading the log after this many of its client's deadlines. The second lets a slow read
+/// end, so that the client's next try finds the object at hand.
+const FETCH_DEADLINES_MAX: u32 = 2;
 
 pub(super) struct Shard<E> {
     /// `None` until it has been opened, and while the outcome of a commit is unknown.
@@ -265,8 +268,12 @@ impl<E: Env> Node<E> {
             }
             Ok::<_, SourceError>(through)
         };
+        // Otherwise each of the client's tries would leave a task and a connection behind a read that hangs.
+        let Ok(read) = env.timeout(deadline.saturating_mul(FETCH_DEADLINES_MAX), read).await else {
+            return Ok(Reply::Failed("its log did not answer in time".to_owned()));
+        };
         // The floor may have passed these entries meanwhile, which is then the reason to give.
-        let through = read.await.or_else(|error| retained().and(Err(error)))?;
+        let through = read.or_else(|error| retained().and(Err(error)))?;
         records.retain(|record| before_images || record.kind != RecordKind::Before);
         Ok(Reply::Records(records, through))
     }
