@@ -193,7 +193,8 @@ impl Scenario for Sink {
         shared.until(|state| waits(state).is_none().then_some(())).await;
         world.waiting_for("the consumers to catch up");
         let reading = READ_TIME_MAX * store.objects().0.len() as u32;
-        world.track_progress(STANDSTILL + 4 * lag_max + reading, || ());
+        let standstill = STANDSTILL + 4 * lag_max + reading;
+        world.track_progress(standstill, || ());
         // One consumer has followed all along, and the other starts now.
         for reader in [reader, new_reader()?] {
             if let Reply::Unknown(why) = reader.consume().await? {
@@ -203,7 +204,9 @@ impl Scenario for Sink {
         // Each encoder is a task, and each worker two. So are the dispatcher, the supervisor and the main one.
         let tasks = options.encoder_count + 2 * options.worker_count.max(3) + 3;
         world.sleep(options.checkpoint_interval + lag_max).await;
-        // A table that was replaced may still be writing what it had taken.
+        // A table that was replaced may still be writing what it had taken, and a call that has hung
+        // holds it until the deadline.
+        world.track_progress(standstill + options.patience.deadline, || ());
         let have_left = || match Arc::strong_count(&shared.lock().leaving) {
             1 => Ok(()),
             _ => Err("the tables that were replaced to stop".to_owned()),
