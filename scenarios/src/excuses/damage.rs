@@ -61,9 +61,9 @@ pub async fn watching_for_rot<T>(
     .await
 }
 
-fn newest_segment(disk: &Disk) -> Option<FileView> {
+fn newest_segment(disk: &Disk) -> Option<String> {
     let is_segment = |path: &String| path.starts_with(LOG_DIR) && path.ends_with(".log");
-    disk.inspect(disk.files().into_iter().map(|(path, _)| path).rfind(is_segment)?)
+    disk.files().into_iter().map(|(path, _)| path).rfind(is_segment)
 }
 
 /// Whether the log's newest segment has anything behind its last whole frame.
@@ -72,13 +72,13 @@ pub fn has_torn_tail(disk: &Disk) -> bool {
         let last = frames(&sound)?.last().map(|frame| frame.range.end);
         Some(last.or(record_end(&sound, 0))? < sound.len() as u64)
     };
-    newest_segment(disk).and_then(is_torn).unwrap_or(false)
+    newest_segment(disk).and_then(|path| disk.inspect(path)).and_then(is_torn).unwrap_or(false)
 }
 
 /// The entries that rot in the log's tail may take. Rot beyond the last sync that the log itself
 /// records looks exactly like a torn write, so recovery cuts there.
 pub fn rotten_tail(disk: &Disk) -> Option<Vec<(RegionId, EntryId)>> {
-    let file = newest_segment(disk).filter(|file| !file.rotten.is_empty())?;
+    let file = disk.inspect(newest_segment(disk).filter(|path| disk.is_rotten(path))?)?;
     let frames = frames(&file.sound)?;
     let is_rotten = |frame: &Frame<'_>| file.rotten.iter().any(|at| frame.range.contains(at));
     let tail = &frames[frames.iter().position(is_rotten)?..];

@@ -49,7 +49,8 @@ pub fn excuse_redo_error(call: &Call, local: bool, error: &RedoError) -> Verdict
 pub fn rotten_tails(disk: &Disk) -> Vec<Ts> {
     let cut_off = |key: ObjectKey| {
         let name = LogName::parse(key.as_str()).filter(|name| !name.sealed)?;
-        let file = disk.inspect(format!("{REDO_DIR}/{key}"))?;
+        let path = format!("{REDO_DIR}/{key}");
+        let file = disk.is_rotten(&path).then(|| disk.inspect(&path))??;
         let (rot, (mut events, _)) = (*file.rotten.first()?, logged_events(&name, &file.sound));
         events.retain(|event| event.end as u64 > rot);
         Some(events)

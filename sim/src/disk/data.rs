@@ -4,12 +4,16 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use bytes::Bytes;
 // It has no weak references, so a write to a block that is not shared costs no atomic exchange.
 use triomphe::Arc;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::BLOCK;
 use crate::random::mix;
+
+/// A read of this many bytes is kept, since the next recovery is likely to make it again.
+const LARGE_READ: u64 = 1 << 20;
 
 /// Images share most of their blocks, so each block remembers its hash.
 #[derive(Debug, Default)]
@@ -57,6 +61,8 @@ pub(crate) struct Data {
     blocks: Option<Arc<Vec<Option<Arc<Block>>>>>,
     /// The true value of each byte that rot has changed.
     rotten: Option<Arc<BTreeMap<u64, u8>>>,
+    /// The offset and the bytes of the last large read, until the file changes.
+    last_read: Option<Arc<(u64, Bytes)>>,
 }
 
 /// Cuts `range` at multiples of `unit`, giving each piece with the index of its unit.
@@ -107,10 +113,29 @@ impl Data {
         out
     }
 
+    /// As `read`, but a large read that is repeated copies nothing.
+    pub(super) fn read_shared(&mut self, range: Range<u64>) -> Bytes {
+        let len = range.end.min(self.len).saturating_sub(range.start);
+        if len < LARGE_READ {
+            return self.read(range).into();
+        }
+        match self.last_read.as_deref() {
+            Some((offset, bytes)) if (*offset, bytes.len() as u64) == (range.start, len) => {
+                bytes.clone()
+            }
+            _ => {
+                let bytes = Bytes::from(self.read(range.clone()));
+                self.last_read = Some(Arc::new((range.start, bytes.clone())));
+                bytes
+            }
+        }
+    }
+
     pub(super) fn write(&mut self, offset: u64, bytes: &[u8]) {
         if bytes.is_empty() {
             return;
         }
+        self.last_read = None;
         let range = offset..offset + bytes.len() as u64;
         self.len = self.len.max(range.end);
         if let Some(rotten) = &mut self.rotten {
@@ -140,6 +165,7 @@ impl Data {
     }
 
     pub(super) fn resize(&mut self, len: u64) {
+        self.last_read = None;
         if len < self.len {
             let blocks = Arc::make_mut(self.blocks.get_or_insert_default());
             blocks.truncate(len.div_ceil(BLOCK) as usize);
@@ -187,6 +213,31 @@ impl Data {
         self.write(range.start, &sound);
         if sound != bytes {
             self.corrupt(range.start, &bytes);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_large_read_is_shared_until_the_file_changes() {
+        let (mut data, all) = (Data::default(), 0..2 * LARGE_READ);
+        data.write(0, &vec![1; all.end as usize]);
+        let changes: [fn(&mut Data); 3] = [
+            |data| data.write(5, &[2]),
+            |data| data.corrupt(9, &[3]),
+            |data| [7, 2 * LARGE_READ].into_iter().for_each(|len| data.resize(len)),
+        ];
+        for change in changes {
+            let before = data.read_shared(all.clone());
+            assert_eq!(data.read_shared(all.clone()).as_ptr(), before.as_ptr());
+            change(&mut data);
+            for range in [all.clone(), 0..LARGE_READ, 1..LARGE_READ + 1] {
+                assert!(data.read_shared(range.clone()) == data.read(range));
+            }
+            assert!(data.read_shared(all.clone()) != before);
         }
     }
 }

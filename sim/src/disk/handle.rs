@@ -267,7 +267,14 @@ impl DiskFile {
     #[track_caller]
     pub fn read_at(&self, offset: u64, len: usize) -> io::Result<Vec<u8>> {
         let _turn = self.announce(Action::read(offset, len))?;
-        self.mount.state()?.read(self.ino, offset, len)
+        self.mount.state()?.readable(self.ino, offset, len).map(|(data, range)| data.read(range))
+    }
+
+    #[track_caller]
+    pub(crate) fn read_shared(&self, offset: u64, len: usize) -> io::Result<Bytes> {
+        let _turn = self.announce(Action::read(offset, len))?;
+        let mut state = self.mount.state()?;
+        state.readable(self.ino, offset, len).map(|(data, range)| data.read_shared(range))
     }
 
     /// Writes a prefix of `data` and returns its length.

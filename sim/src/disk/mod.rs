@@ -205,6 +205,13 @@ impl Disk {
         self.0.lock().inspect(path.as_ref())
     }
 
+    /// Whether rot has changed any byte of a file. Unlike [`inspect`](Self::inspect), it copies nothing.
+    pub fn is_rotten(&self, path: impl AsRef<Path>) -> bool {
+        let state = self.0.lock();
+        let file = state.find(path.as_ref()).ok().and_then(|ino| state.files.get(&ino));
+        file.is_some_and(|file| file.cache.rotten().next().is_some())
+    }
+
     /// Whether bit rot or a bad block has ever struck this disk.
     pub fn was_damaged(&self) -> bool {
         self.0.lock().damaged

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::io::{self, ErrorKind};
+use std::ops::Range;
 use std::path::{Component, Path};
 use std::sync::Arc;
 
@@ -10,7 +11,7 @@ use bytes::Bytes;
 use crashlab_env::{DirEntry, OpenMode};
 
 use super::change::{ChangeId, ChangeKind, Site};
-use super::data::pieces;
+use super::data::{Data, pieces};
 use super::faults::{DiskFault, Notice, eio};
 use super::file::{EditKind, FileNode};
 use super::names::{Dir, Ino, NameChange, Names, ROOT, Slot};
@@ -247,7 +248,13 @@ impl State {
         Ok(entries.map(|(name, ino)| DirEntry::new(name.to_os_string(), is_dir(ino))).collect())
     }
 
-    pub(super) fn read(&mut self, ino: Ino, offset: u64, len: usize) -> io::Result<Vec<u8>> {
+    /// Begins a read, and gives the data and the range that it may take.
+    pub(super) fn readable(
+        &mut self,
+        ino: Ino,
+        offset: u64,
+        len: usize,
+    ) -> io::Result<(&mut Data, Range<u64>)> {
         if self.strike(DiskFault::ReadError).is_some() {
             return Err(eio());
         }
@@ -258,7 +265,7 @@ impl State {
             self.notices.push(Notice::MetBadBlock);
             return Err(eio());
         }
-        Ok(file.cache.read(range))
+        Ok((&mut self.file(ino)?.cache, range))
     }
 
     pub(super) fn write(

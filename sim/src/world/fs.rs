@@ -390,7 +390,7 @@ impl SimFile {
         len: usize,
     ) -> impl Future<Output = io::Result<Bytes>> {
         let call = PendingCall::at(site, Action::read(offset, len), On::file(&self.file));
-        self.fs.call(call, move || self.file.read_at(offset, len).map(Bytes::from))
+        self.fs.call(call, move || self.file.read_shared(offset, len))
     }
 
     pub(super) fn set_len_from(

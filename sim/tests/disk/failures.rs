@@ -97,6 +97,7 @@ fn rot_is_reported_at_exactly_the_bytes_that_changed() {
         let differing: Vec<u64> =
             (0..6000).filter(|i| found[*i as usize] != sound[*i as usize]).collect();
         assert_eq!((&view.sound, &view.rotten), (&sound, &differing));
+        assert_eq!(disk.is_rotten("f"), !differing.is_empty());
         changed += usize::from(!differing.is_empty());
     }
     assert!(changed > 90);
