@@ -178,6 +178,8 @@ impl Measurement<'_> {
     /// With no bug planted, a long run passes, covers everything and stays in flat memory.
     fn long_run(&mut self, &Target { scenario, passing_seeds, .. }: &Target) -> Result<()> {
         let words = ["run", scenario, "--seeds", &passing_seeds.to_string(), "--out", self.out];
+        // Explaining a failure takes memory, which would look like a leak.
+        let words = [&words[..], &["--keep-going", "--no-shrink"]].concat();
         let (run, memory) = run_sampling_memory(command(&self.args.release, &words))?;
         // A few seeds are far larger than the rest, so a leak shows in the least memory, not the most.
         // The first samples and the last are taken while the workers start and stop.
