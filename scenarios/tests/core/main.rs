@@ -4,6 +4,7 @@
 mod barrier;
 mod capture;
 mod formats;
+mod hung_calls;
 mod local_log;
 mod local_meta;
 mod log_store;

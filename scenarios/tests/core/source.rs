@@ -1,28 +1,20 @@
-//! What the `binlog` and `pipeline` scenarios do not draw: a client's mistakes, stored keys, and one
-//! read that hangs at an exact moment.
+//! What the `binlog` and `pipeline` scenarios do not draw: a client's mistakes, and stored keys.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use async_trait::async_trait;
-use bytes::Bytes;
 use crashlab_core::binlog::{
     DataNode, Edit, Mode, NodeOptions, Reader, ReaderOptions, RecordKind, SlotName, Source,
     SourceError, SourceOptions, Start, Statement,
 };
 use crashlab_core::change::{Column, ColumnType, Row, TableName, Value};
 use crashlab_core::wal::local::LocalLog;
-use crashlab_core::wal::object::{ObjectLog, ObjectOptions};
 use crashlab_core::{NodeId, TableId, Ts};
 use crashlab_env::meta_store::{Txn, Write};
-use crashlab_env::{
-    Condition, ETag, Env, File, Fs, Object, ObjectKey, ObjectStore, OpenMode, Page, StoreError,
-    Task,
-};
-use crashlab_sim::{SimEnv, SimMeta, SimStore};
+use crashlab_env::{Env, File, Fs, OpenMode, Task};
+use crashlab_sim::{SimEnv, SimMeta};
 
 use crate::{simulated, small_segments};
 
@@ -145,63 +137,6 @@ fn what_no_slot_retains_fails_explicitly() {
         let reader =
             Reader::start(source, TableId(1), Start::After(before), ReaderOptions::default());
         assert!(matches!(reader.await.unwrap().next().await, Err(SourceError::NotRetained { .. })));
-    });
-}
-
-/// A store whose next get never ends, once the flag has been set.
-struct Hanging(Arc<dyn ObjectStore>, AtomicBool);
-
-#[async_trait]
-impl ObjectStore for Hanging {
-    async fn put(&self, key: &ObjectKey, data: Bytes, when: Condition) -> Result<ETag, StoreError> {
-        self.0.put(key, data, when).await
-    }
-
-    async fn get(&self, key: &ObjectKey) -> Result<Object, StoreError> {
-        if self.1.swap(false, Ordering::Relaxed) {
-            std::future::pending().await
-        }
-        self.0.get(key).await
-    }
-
-    async fn delete(&self, key: &ObjectKey) -> Result<(), StoreError> {
-        self.0.delete(key).await
-    }
-
-    async fn list(&self, prefix: &str, page: Option<&str>) -> Result<Page, StoreError> {
-        self.0.list(prefix, page).await
-    }
-}
-
-#[test]
-fn a_read_of_the_log_that_hangs_does_not_hold_up_later_fetches() {
-    simulated(|env| async move {
-        let (meta, store) =
-            (SimMeta::new(env.world(), "meta"), SimStore::new(env.world(), "store"));
-        let source = Source::new(env.clone(), meta.client(&env), &SourceOptions::default());
-        let store = Arc::new(Hanging(store.client(&env), AtomicBool::new(false)));
-        let log = ObjectLog::open(env.clone(), store.clone(), "wal", ObjectOptions::default());
-        let (log, report) = (Arc::new(log.await.unwrap()), |error: &SourceError| panic!("{error}"));
-        let node =
-            DataNode::open(source.clone(), NODE, log, "regions", NodeOptions::default(), report);
-        let _node = env.spawn(node.await.unwrap().serve());
-        source.alter(&Statement::CreateTable(name(), columns(), vec![NODE])).await.unwrap();
-        let slot = SlotName::new("slot").unwrap();
-        source.register_slot(&slot, Some(TableId(1)), None).await.unwrap();
-        let before = commit(&source, vec![Edit::Put(row(1, "a"))]).await.unwrap().previous();
-
-        store.1.store(true, Ordering::Relaxed);
-        let first = Reader::start(
-            source.clone(),
-            TableId(1),
-            Start::After(before),
-            ReaderOptions::default(),
-        );
-        let _first = first.await.unwrap();
-        env.sleep(3 * SourceOptions::default().deadline).await;
-        assert!(!store.1.load(Ordering::Relaxed), "no fetch has met the hang");
-        let found = records(&source, Start::After(before), ReaderOptions::default()).await;
-        assert_eq!(found, [(RecordKind::Insert, row(1, "a"))]);
     });
 }
 

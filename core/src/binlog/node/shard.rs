@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use crashlab_env::{Env, FRAME_SIZE_MAX, Limit};
 use futures_util::TryStreamExt;
-use tokio::sync::OwnedMutexGuard;
+use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use super::journal::{self, Change};
 use super::{COMMIT_UNANSWERED, COMMIT_UNLOGGED, FETCH_CUT, MOVED, Node};
@@ -25,9 +25,6 @@ use crate::{EntryId, RegionId, TableId, Ts};
 const FETCH_SIZE: Limit = Limit::new("node-fetch-size", 4 << 20, 64);
 /// Nor does it once it has taken this part of the deadline.
 const FETCH_TIME_DIVISOR: u32 = 4;
-/// A fetch stops reading the log after this many of its client's deadlines. The second lets a slow read
-/// end, so that the client's next try finds the object at hand.
-const FETCH_DEADLINES_MAX: u32 = 2;
 
 pub(super) struct Shard<E> {
     /// `None` until it has been opened, and while the outcome of a commit is unknown.
@@ -38,11 +35,14 @@ pub(super) struct Shard<E> {
     pub(super) commits: VecDeque<(Ts, EntryId)>,
     /// The ts of its newest commit, or 0.
     newest: Ts,
+    /// The one fetch that holds this may go on reading the log after its client has given up.
+    long_read: Arc<Mutex<()>>,
 }
 
 impl<E> Default for Shard<E> {
     fn default() -> Self {
-        Self { region: None, absent: false, commits: VecDeque::new(), newest: Ts(0) }
+        let (commits, long_read) = Default::default();
+        Self { region: None, absent: false, commits, newest: Ts(0), long_read }
     }
 }
 
@@ -51,6 +51,12 @@ fn unreadable(table: TableId) -> impl Fn(Malformed) -> SourceError {
         what: format!("a row of table {table}"),
         reason: reason(bad),
     }
+}
+
+/// The answer to a request that has waited for longer than its client does. The call that has held it up
+/// reports its own error.
+fn overdue() -> Reply {
+    Reply::Failed("its storage did not answer in time".to_owned())
 }
 
 fn size(mutations: &[Mutation]) -> usize {
@@ -78,6 +84,12 @@ impl<E: Env> Node<E> {
     pub(super) async fn turn(&self, table: TableId) -> OwnedMutexGuard<Shard<E>> {
         let shard = self.shards.lock().entry(table).or_default().clone();
         shard.lock_owned().await
+    }
+
+    /// The turn, unless the client gives up first. Otherwise each of its tries would leave a task and a
+    /// connection behind a call that hangs.
+    async fn turn_in_time(&self, table: TableId) -> Option<OwnedMutexGuard<Shard<E>>> {
+        self.source.env().timeout(self.source.0.keys.deadline, self.turn(table)).await.ok()
     }
 
     /// The region, if it exists or is to be created. Opening it settles what was unknown.
@@ -135,7 +147,8 @@ impl<E: Env> Node<E> {
     }
 
     pub(super) async fn get(&self, table: &TableState, keys: &[Row]) -> Result<Reply, SourceError> {
-        let (mut shard, mut rows) = (self.turn(table.id).await, vec![Row::new(); keys.len()]);
+        let Some(mut shard) = self.turn_in_time(table.id).await else { return Ok(overdue()) };
+        let mut rows = vec![Row::new(); keys.len()];
         if let Some(region) = self.region(table.id, &mut shard, false).await? {
             let mut bytes = 0;
             for (row, key) in rows.iter_mut().zip(keys) {
@@ -152,7 +165,8 @@ impl<E: Env> Node<E> {
     }
 
     pub(super) async fn commit(&self, id: TableId, edits: Vec<Edit>) -> Result<Reply, SourceError> {
-        let (env, mut shard) = (self.source.env(), self.turn(id).await);
+        let env = self.source.env();
+        let Some(mut shard) = self.turn_in_time(id).await else { return Ok(overdue()) };
         self.region(id, &mut shard, false).await?;
         // Whoever sees the oracle pass this commit must find the table among the changed ones.
         let bound = self.commit_bounds.lock().insert(id, Ts::MAX).unwrap_or_default();
@@ -226,14 +240,15 @@ impl<E: Env> Node<E> {
             floor if after.max(joined) < floor => Err(SourceError::NotRetained { after, floor }),
             _ => Ok(()),
         };
-        let (region, wanted) = {
-            let mut shard = self.turn(table.id).await;
+        let (region, wanted, long_read) = {
+            let Some(mut shard) = self.turn_in_time(table.id).await else { return Ok(overdue()) };
             retained()?;
             let region = self.region(table.id, &mut shard, false).await?;
             let first = shard.commits.partition_point(|(ts, _)| *ts <= after);
             let window = shard.commits.range(first..).take_while(|(ts, _)| *ts <= through);
             // Each commit has a record, so the one after these is never read.
-            (region, window.take(records_max.max(1) as usize + 1).copied().collect::<Vec<_>>())
+            let wanted = Vec::from_iter(window.take(records_max.max(1) as usize + 1).copied());
+            (region, wanted, shard.long_read.clone().try_lock_owned().ok())
         };
         let (Some(region), Some((_, first))) = (region, wanted.first()) else {
             return Ok(Reply::Records(records, through));
@@ -268,9 +283,11 @@ impl<E: Env> Node<E> {
             }
             Ok::<_, SourceError>(through)
         };
-        // Otherwise each of the client's tries would leave a task and a connection behind a read that hangs.
-        let Ok(read) = env.timeout(deadline.saturating_mul(FETCH_DEADLINES_MAX), read).await else {
-            return Ok(Reply::Failed("its log did not answer in time".to_owned()));
+        // One slow read is seen through, so that the client's next try finds its object at hand.
+        let read = tokio::select! {
+            biased;
+            read = read => read,
+            () = env.sleep(deadline), if long_read.is_none() => return Ok(overdue()),
         };
         // The floor may have passed these entries meanwhile, which is then the reason to give.
         let through = read.or_else(|error| retained().and(Err(error)))?;

@@ -113,7 +113,17 @@ impl<E: Env> Topic<E> {
             if position >= end || routes.is_empty() {
                 return Ok(());
             }
-            let records = match self.fetch(position).await {
+            let abandoned = async {
+                for route in routes.values() {
+                    route.output.closed().await;
+                }
+            };
+            let fetched = tokio::select! {
+                biased;
+                fetched = self.fetch(position) => fetched,
+                () = abandoned => return Ok(()),
+            };
+            let records = match fetched {
                 Err(WalError::Topic(LogError::OutOfRange(_))) => {
                     self.skip_deleted(position).await?;
                     position += 1;
