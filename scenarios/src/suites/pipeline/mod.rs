@@ -245,10 +245,12 @@ impl Run {
             readers = usize::from(FEEDS) * tables;
         }
         let of_captures = members.iter().map(|node| check_at_rest(node.clone(), limits, world));
-        // An error in one table makes a changefeed start all of its readers again.
-        let is_damaged = self.feeds.source.model.lock().nodes.values().any(|node| node.damaged);
-        let of_source =
-            self.feeds.source.check_at_rest(readers, if is_damaged { readers } else { 0 });
+        let damaged = {
+            let model = self.feeds.source.model.lock();
+            model.tables_at(Ts::MAX).filter(|(table, _)| model.is_damaged(*table)).count()
+        };
+        let blocked = readers.min(usize::from(FEEDS) * damaged);
+        let of_source = self.feeds.source.check_at_rest(readers, blocked);
         try_join(try_join_all(of_captures), of_source).await?;
         if self.settings.teardown {
             let limits = RestLimits::default().memory(IDLE_MEMORY);
