@@ -131,11 +131,15 @@ impl Data {
         }
     }
 
+    pub(super) fn forget_read(&mut self) {
+        self.last_read = None;
+    }
+
     pub(super) fn write(&mut self, offset: u64, bytes: &[u8]) {
         if bytes.is_empty() {
             return;
         }
-        self.last_read = None;
+        self.forget_read();
         let range = offset..offset + bytes.len() as u64;
         self.len = self.len.max(range.end);
         if let Some(rotten) = &mut self.rotten {
@@ -165,7 +169,7 @@ impl Data {
     }
 
     pub(super) fn resize(&mut self, len: u64) {
-        self.last_read = None;
+        self.forget_read();
         if len < self.len {
             let blocks = Arc::make_mut(self.blocks.get_or_insert_default());
             blocks.truncate(len.div_ceil(BLOCK) as usize);

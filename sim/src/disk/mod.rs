@@ -212,6 +212,11 @@ impl Disk {
         file.is_some_and(|file| file.cache.rotten().next().is_some())
     }
 
+    /// Lets go of the large reads that it has kept.
+    pub(crate) fn forget_reads(&self) {
+        self.0.lock().files.values_mut().for_each(|file| file.cache.forget_read());
+    }
+
     /// Whether bit rot or a bad block has ever struck this disk.
     pub fn was_damaged(&self) -> bool {
         self.0.lock().damaged

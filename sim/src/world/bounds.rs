@@ -228,6 +228,8 @@ impl Node {
 
     /// Ends the process, and gives the bytes that this frees.
     async fn kill_and_measure(&self) -> u64 {
+        // Bytes that the disk shares with the process would not be freed.
+        self.disk().forget_reads();
         let process = {
             let state = &mut *self.world.0.state.lock();
             let process = state.nodes[self.lane.0].process.clone();

@@ -137,6 +137,23 @@ fn each_limit_of_a_node_at_rest_holds_and_can_be_broken() {
 }
 
 #[test]
+fn a_large_read_that_a_process_keeps_counts_as_its_memory() {
+    const SIZE: usize = 2 << 20;
+    async fn hoard(env: SimEnv) -> Result<(), Violation> {
+        let file = env.fs().open("f".as_ref(), OpenMode::CreateNew).await.unwrap();
+        file.set_len(SIZE as u64).await.unwrap();
+        let _held = file.read_at(0, SIZE).await.unwrap();
+        pending().await
+    }
+    let checked = Script::new(0).run(|world| async move {
+        let _host = world.node("node-1").host(hoard);
+        world.sleep(SECOND).await;
+        world.node("node-1").check_at_rest(SECOND, RestLimits::default().memory(1 << 20)).await
+    });
+    assert!(checked.unwrap().unwrap_err().message.contains("holds too much memory"));
+}
+
+#[test]
 fn only_another_nodes_write_is_a_rival() {
     let rivals =
         Script::new(0).run(|world| async move {
