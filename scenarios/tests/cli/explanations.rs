@@ -97,6 +97,7 @@ fn a_put_shows_its_meaning_and_the_put_that_it_replaces() {
 
 /// Sparing a region's data file mends the whole plan too, but only by shifting its schedule.
 #[test]
+#[ignore = "the race is so narrow that shrinking takes a minute or two; `.ci/full shrink` runs it"]
 fn a_loss_that_only_shifts_the_schedule_is_not_blamed() {
     let case = workspace("scenarios/tests/fixtures/torn-log-among-other-losses.json");
     let failure = &Shell::new().json(1, &format!("shrink '{}'", case.display()))["failures"][0];
