@@ -26,7 +26,7 @@ type ConnectionOf<E> = <<E as Env>::Net as Net>::Connection;
 pub(crate) struct Peer<E: Env> {
     env: E,
     deadline: Duration,
-    /// The connections that are not in use, and since when.
+    /// The connections that are not in use, and when each one's last request was sent.
     idle: Mutex<Vec<(ConnectionOf<E>, Instant)>>,
     turns: Semaphore,
 }
@@ -58,9 +58,11 @@ impl<E: Env> Peer<E> {
                     connected.map_err(|error| failed(error.to_string()))?
                 }
             };
+            // The server's wait begins with its reply, which a held-up client may read much later.
+            let sent = self.env.now();
             let reply = exchange(&connection, request).await;
             let reply = reply.map_err(|error| failed(error.to_string()))?;
-            self.idle.lock().push((connection, self.env.now()));
+            self.idle.lock().push((connection, sent));
             Ok(reply)
         };
         self.env.timeout(self.deadline, attempt).await.map_err(|error| failed(error.to_string()))?
