@@ -141,6 +141,7 @@ impl SinkProcess {
                     (self.shared.clone(), env.world().clone(), stopping.clone());
                 let has_rows = !committed.changed.is_empty();
                 let callback = move || {
+                    shared.lock().transactions_done += 1;
                     if has_rows && !stopping.load(Ordering::Relaxed) {
                         shared.lock().claim(&own_world, "an acknowledgement", table, sent);
                     }

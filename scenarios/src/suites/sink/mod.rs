@@ -50,6 +50,9 @@ struct State {
     checkpoint: Ts,
     /// How many of the source's DDLs have their schema file.
     ddls_done: usize,
+    /// How many transactions the sinks have finished with. A table that was replaced still writes what
+    /// it had taken, ahead of its successor, and that moves no checkpoint.
+    transactions_done: u64,
     /// Each table that has been told to leave a node holds a clone, until it has stopped or the node has died.
     leaving: Arc<()>,
     /// Raised to make a node start again.
@@ -160,6 +163,7 @@ impl Scenario for Sink {
             placements,
             checkpoint: START,
             ddls_done: 0,
+            transactions_done: 0,
             leaving: Arc::default(),
             restarts,
         };
@@ -206,7 +210,9 @@ impl Scenario for Sink {
         world.sleep(options.checkpoint_interval + lag_max).await;
         // A table that was replaced may still be writing what it had taken, and a call that has hung
         // holds it until the deadline.
-        world.track_progress(standstill + options.patience.deadline, || ());
+        let state = shared.clone();
+        let done = move || state.lock().transactions_done;
+        world.track_progress(standstill + options.patience.deadline, done);
         let have_left = || match Arc::strong_count(&shared.lock().leaving) {
             1 => Ok(()),
             _ => Err("the tables that were replaced to stop".to_owned()),
@@ -228,7 +234,7 @@ fn watch_progress(world: &World, options: &SinkOptions, shared: &SharedState<Sta
     world.track_progress(STANDSTILL + options.patience.deadline, move || {
         let state = shared.lock();
         let checkpoints = Vec::from_iter(state.placements.values().map(|p| p.checkpoint));
-        (checkpoints, state.ddls_done, state.stored.checkpoint)
+        (checkpoints, state.transactions_done, state.ddls_done, state.stored.checkpoint)
     });
     lag_max
 }
