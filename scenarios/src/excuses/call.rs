@@ -98,10 +98,15 @@ impl Call {
         struck(self.world(), &self.env.node_name(), self.since, counts)
     }
 
+    /// Whether a fault has made the node's disk answer with an error.
+    pub fn met_disk_error(&self) -> bool {
+        self.struck(|fault| DISK_ERRORS.contains(&fault.kind))
+    }
+
     /// What explains an error that a service has answered with.
     pub fn failure_of(&self, service: Service) -> Option<Excuse> {
         if self.on_disk {
-            return self.struck(|fault| DISK_ERRORS.contains(&fault.kind)).then_some(DISK_FAULT);
+            return self.met_disk_error().then_some(DISK_FAULT);
         }
         self.struck(|fault| service.fails_under(fault.kind)).then_some(SERVICE_FAULT)
     }

@@ -22,6 +22,7 @@ impl Server {
     pub async fn converge(&self) -> CallResult {
         let (world, settings) = (self.env.world(), &self.context.settings);
         world.waiting_for("each region to take a write and a flush");
+        self.await_late_errors().await;
         let sizes =
             self.context.configured.lock().iter().map(|s| s.tuning().local().segment_size).max();
         converges::check_segment_sizes(self.env.disk(), sizes.unwrap_or_default())?;
@@ -81,6 +82,20 @@ impl Server {
             converges::check_collected(&file_paths(self.env.disk()), ".log", 1)?;
         }
         Ok(())
+    }
+
+    /// An abandoned call goes on in the background. A disk error from before the faults stopped may
+    /// still be on its way there, to put the region in doubt, and a stall can hold it up.
+    async fn await_late_errors(&self) {
+        let process = self.begin_call().earlier(self.env.world().now() - self.log_use.started);
+        let is_unsettled = |calls: &_| *calls > 0;
+        let mut may_come = process.met_disk_error()
+            && self.context.model.lock().unsettled_calls.values().any(is_unsettled);
+        while may_come {
+            let wait = self.begin_call();
+            self.env.sleep(SYNC_SLACK).await;
+            may_come = wait.struck(|fault| fault.kind == FaultKind::Stall);
+        }
     }
 
     /// Opens a region, and says whether it certainly has nothing to flush.
