@@ -123,6 +123,8 @@ impl Check<'_> {
     fn cargo(&self, subcommand: &str, dir: &Path, target: &Path) -> Command {
         let mut cargo = Command::new("cargo");
         cargo.arg(subcommand).args(self.args.all_features.then_some("--all-features"));
+        // Nothing here is run but macros and build scripts, which the released profile optimises.
+        cargo.args(["--config", r#"profile.dev.package."*".opt-level=0"#]);
         // rustdoc's JSON is unstable, and this lets a stable toolchain write it for these crates.
         // Every command gets it, because some build scripts run again when it changes.
         cargo.env("RUSTC_BOOTSTRAP", crate_names().join(","));
