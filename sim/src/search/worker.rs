@@ -21,6 +21,7 @@ use crate::plan::Plan;
 use crate::terminal::{say, warn};
 use crate::trial::{SeedId, Suite};
 use crate::world::Outcome;
+use crate::world::heap::use_one_arena;
 use crate::world::run::has_hung;
 
 pub(crate) const SUBCOMMAND: &str = "worker";
@@ -58,6 +59,7 @@ pub(crate) fn serve(
     let send = |answer: &Answer| {
         say(format_args!("{MARK}{}", serde_json::to_string(answer).unwrap_or_default()));
     };
+    use_one_arena();
     let mut guides = Guides::new();
     for line in io::stdin().lock().lines().map_while(Result::ok) {
         let answer = match serde_json::from_str(&line) {
