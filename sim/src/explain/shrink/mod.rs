@@ -6,6 +6,7 @@
 
 mod narrow;
 mod perturb;
+mod sizes;
 mod values;
 
 use crate::Error;
@@ -75,7 +76,7 @@ impl Shrinker<'_> {
             self.reanchor_faults();
             self.keep_only_the_end();
             self.delete_chunks(|plan| plan.faults.iter().map(|fault| fault.id).collect());
-            self.delete_chunks(|plan| plan.operations.iter().map(|step| step.id).collect());
+            self.delete_operations();
             self.simplify_faults();
             if self.best.steps() == before && self.trial.is_scheduled() {
                 self.delete_with_retries();
@@ -87,8 +88,11 @@ impl Shrinker<'_> {
                 self.simplify_settings();
                 self.simplify_operations();
                 if self.best != untidy {
-                    self.delete_chunks(|plan| plan.operations.iter().map(|step| step.id).collect());
+                    self.delete_operations();
                 }
+            }
+            if self.best.steps() == before && before > SHORT && self.extra_passes == 0 {
+                self.lower_sizes();
             }
             if self.best.steps() == before {
                 if before <= SHORT
@@ -214,6 +218,10 @@ impl Shrinker<'_> {
                 })
             });
         }
+    }
+
+    fn delete_operations(&mut self) {
+        self.delete_chunks(|plan| plan.operations.iter().map(|step| step.id).collect());
     }
 
     fn delete_chunks(&mut self, ids: fn(&Plan) -> Vec<StepId>) {
