@@ -25,7 +25,7 @@ pub(crate) use chain::Link;
 pub(crate) use losses::LossKey;
 pub(crate) use mildest::KILL;
 pub(crate) use nearest::NearestPass;
-pub(crate) use shrink::{perturbed, shrink};
+pub(crate) use shrink::{lowered_settings, perturbed, shrink};
 pub(crate) use source::{Excerpt, Place, describe_stack};
 
 use crate::Error;

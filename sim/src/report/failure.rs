@@ -45,6 +45,9 @@ pub(crate) struct Failure {
     /// The steps of the shrunk case, in words.
     pub(crate) shrunk_steps: Option<Vec<String>>,
     pub(crate) steps_before: usize,
+    /// The settings that shrinking has changed to something other than their defaults, as `--set` takes them.
+    #[serde(default)]
+    pub(crate) lowered_settings: Vec<String>,
     /// The same for failures with the same cause, on one build.
     pub(crate) fingerprint: Option<String>,
     /// The violation in the shrunk case, if this process has run it.
@@ -75,7 +78,11 @@ impl Failure {
                         writeln!(f, "\n  it takes {}", count(before, "step"))?
                     }
                     before => {
-                        writeln!(f, "\n  shrunk from {} to {}", count(before, "step"), self.steps)?
+                        write!(f, "\n  shrunk from {} to {}", count(before, "step"), self.steps)?;
+                        match self.lowered_settings.join(", ") {
+                            lowered if lowered.is_empty() => writeln!(f)?,
+                            lowered => writeln!(f, ", after lowering to {lowered}")?,
+                        }
                     }
                 }
                 let width = steps.len().to_string().len() + 4;

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::stored::write_file;
 use super::{Case, Failure, Invocation, Reproducer, Source, html};
-use crate::explain::{Explanation, explain, shrink};
+use crate::explain::{Explanation, explain, lowered_settings, shrink};
 use crate::plan::{DrawOptions, Plan, PlanText};
 use crate::random::derive;
 use crate::search::FailedRun;
@@ -51,6 +51,7 @@ impl Reporter {
             shrunk_message: None,
             shrunk_steps: None,
             steps_before: steps,
+            lowered_settings: Vec::new(),
             fingerprint: None,
             violation: None,
         }
@@ -194,6 +195,7 @@ impl Reporter {
         let outcome = &explanation.outcome;
         failure.steps = text.steps.len();
         failure.shrunk_steps = Some(text.lines());
+        failure.lowered_settings = lowered_settings(&reproducer.trial, &reproducer.plan, &plan);
         failure.add(explanation);
         failure.shrunk_message = outcome.violation.as_ref().map(|broken| broken.message.clone());
         failure.violation = outcome.violation.clone().or(failure.violation.take());

@@ -81,7 +81,7 @@ use crate::world::{Workload, World};
 /// ```
 pub trait Scenario: 'static {
     /// What varies from seed to seed, as a struct with named fields. `--set` pins a field, and
-    /// shrinking moves each towards its default.
+    /// shrinking moves each to its default, or to a lower number that another seed draws.
     type Settings: Clone + Debug + Default + Serialize + DeserializeOwned + Send + Sync;
     /// One operation. It must make sense whichever others are deleted. Shrinking also lowers its
     /// numbers, clears its flags and shortens its lists.
@@ -116,8 +116,8 @@ pub trait Scenario: 'static {
         None
     }
 
-    /// Refuses values that the strategies never draw and [`run`](Self::run) cannot take. They
-    /// come from `--set`, edited cases and shrinking.
+    /// Refuses values that the strategies never draw and [`run`](Self::run) cannot take, and settings
+    /// that do not go together. They come from `--set`, edited cases and shrinking.
     fn validate(_settings: &Self::Settings, _operations: &[&Self::Op]) -> Result<(), String> {
         Ok(())
     }

@@ -19,6 +19,7 @@ use crate::words::count;
 use crate::world::run::has_hung;
 use crate::world::{Outcome, RunOptions};
 pub(crate) use perturb::perturbed;
+pub(crate) use sizes::lowered_settings;
 use values::{replaced, simpler};
 
 /// The budget, as [`Outcome::work`] counts.

@@ -4,9 +4,20 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Shrinker;
 use super::values::replaced;
+use crate::plan::Plan;
+use crate::trial::Trial;
 
 /// The settings of this many seeds show which values the scenario uses.
 const SEEDS: u64 = 16;
+
+/// The settings of a shrunk plan that are neither the original's nor the defaults, as `--set` takes them.
+pub(crate) fn lowered_settings(trial: &dyn Trial, original: &Plan, shrunk: &Plan) -> Vec<String> {
+    let known = [&original.settings, &trial.default_settings()];
+    (shrunk.settings.as_object().into_iter().flatten())
+        .filter(|(key, value)| known.iter().all(|settings| settings.get(key) != Some(value)))
+        .map(|(key, value)| format!("{key}={value}"))
+        .collect()
+}
 
 impl Shrinker<'_> {
     /// Tries each numeric setting at the lower values that the scenario draws for it. A value stays only if
@@ -44,6 +55,7 @@ mod tests {
     use serde::{Deserialize, Serialize};
     use serde_json::json;
 
+    use super::lowered_settings;
     use crate::explain::shrink::shrink;
     use crate::terminal::Progress;
     use crate::trial::{SeedId, Trial};
@@ -59,11 +71,11 @@ mod tests {
 
     impl Default for Settings {
         fn default() -> Self {
-            Self { capacity: 100, bystander: 9 }
+            Self { capacity: 100, bystander: 200 }
         }
     }
 
-    /// Fails if it has as many operations as its capacity.
+    /// Fails if it has as many operations as its capacity. Any `bystander` but the default will do.
     struct Fills;
 
     impl Scenario for Fills {
@@ -95,7 +107,7 @@ mod tests {
             };
             workload.drive(&world.env(), add).await;
             world.heal().await;
-            let is_full = *held.lock() >= settings.capacity;
+            let is_full = *held.lock() >= settings.capacity && settings.bystander < 200;
             if is_full { Err(FITS.broken("it is full")) } else { Ok(()) }
         }
     }
@@ -107,6 +119,7 @@ mod tests {
         let mut plan = trial.drawn_plan(0).unwrap();
         plan.settings = json!({"capacity": 20, "bystander": 9});
         let shrunk = shrink(&trial, &plan, &Progress::hidden()).unwrap();
+        assert_eq!(lowered_settings(&trial, &plan, &shrunk), ["capacity=3"]);
         assert_eq!((shrunk.steps(), shrunk.settings), (3, json!({"capacity": 3, "bystander": 9})));
     }
 }
