@@ -162,6 +162,11 @@ pub(crate) fn run(Args { time }: &Args) -> Result<()> {
 mod tests {
     use super::*;
 
+    /// As in the real workspace, the dependencies keep their number of codegen units when a copy changes its own.
+    const ROOT_MANIFEST: &str = "\
+workspace = { resolver = '3', members = ['core', 'scenarios'] }
+profile.release.package.'*'.codegen-units = 1
+";
     const CORE_SOURCE: &str = "\
 pub fn used<T>(_: T) {
     plain();
@@ -189,7 +194,7 @@ fn plain() {
         let files = [
             ("dependency/Cargo.toml", &*manifest("dependency", "")),
             ("dependency/src/lib.rs", "pub fn call() {}"),
-            ("toy/Cargo.toml", "[workspace]\nresolver = '3'\nmembers = ['core', 'scenarios']"),
+            ("toy/Cargo.toml", ROOT_MANIFEST),
             ("toy/.cargo/config.toml", "target.'cfg(all())'.rustflags = ['--cfg', 'toy']"),
             ("toy/core/Cargo.toml", &manifest("crashlab-core", &dependency)),
             ("toy/core/src/lib.rs", "pub mod wal; pub use wal::used;"),
