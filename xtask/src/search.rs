@@ -311,7 +311,10 @@ impl Measurement<'_> {
         let explanations = || bugs.iter().filter_map(|bug| bug.explanation.as_ref());
         let located = explanations().filter(|found| found.located == Some(true)).count();
         println!("the suspects lead to the faulty file for {located} of {}", bugs.len());
-        self.require(10 * located >= 7 * bugs.len(), "the suspects locate 70% of the bugs");
+        // The target is for all the bugs together. One scenario has too few for a share to mean anything.
+        if self.args.scenarios.is_empty() {
+            self.require(10 * located >= 7 * bugs.len(), "the suspects locate 70% of the bugs");
+        }
         let texts = explanations().map(|found| format!("{} {}", found.cause, found.suspects));
         let distinct = std::collections::BTreeSet::from_iter(texts).len();
         self.require(distinct == bugs.len(), "no two bugs get the same explanation");
