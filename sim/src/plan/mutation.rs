@@ -24,7 +24,7 @@ pub(crate) enum Change {
     /// Draws all the faults again, as a [storm](Intensity::STORM).
     #[default]
     Storm,
-    /// Draws all the faults again, as the baseline does.
+    /// Draws all the faults again, as the baseline does, but without damage.
     Scatter,
     /// Keeps what comes up to this operation, and goes on with other operations and a storm.
     Continue(Option<StepId>),
@@ -93,7 +93,11 @@ impl Mutation {
         let mut generator =
             FaultGenerator::new(rng.word(), about, &options, anchors, plan.next_id());
         generator.intensity = Intensity::STORM;
-        let kinds = generator.kinds(targets);
+        let mut kinds = generator.kinds(targets);
+        // Damage can excuse a run. Most scattered plans would have some, and a prefix may have it already.
+        if self.change == Change::Scatter || plan.faults.iter().any(|fault| fault.kind.damages()) {
+            kinds.retain(|(kind, _)| !kind.damages());
+        }
         if self.change == Change::Scatter {
             plan.faults = generator.uniform(&kinds, rng.one_of(SCATTER_RATES));
             return Ok(());
@@ -130,13 +134,13 @@ mod tests {
 
     /// The seed's own operations count up from 0, and those of any other workload from 100.
     fn mutated(about: &About, seed: u64, mutations: &[Mutation]) -> Plan<(), u8> {
-        let (options, targets) = (&DrawOptions::default(), &[Target::new("node", KINDS)]);
+        let (options, targets) = (&DrawOptions::default(), &[Target::new("node", &about.faults)]);
         let own = Just(Vec::from_iter(0..20));
         let mut plan = Draw::new(seed, options).plan(about, (), &own, targets).unwrap();
         let material =
             Material { about, options, targets, workload: &|_| Ok((100..120).collect()) };
         mutations.iter().for_each(|mutation| mutation.apply(&mut plan, &material).unwrap());
-        assert_eq!(plan.validate(KINDS, targets), Ok(()));
+        assert_eq!(plan.validate(&about.faults, targets), Ok(()));
         plan
     }
 
@@ -184,6 +188,22 @@ mod tests {
         };
         let (usual, storm) = (damaged(Intensity::USUAL), damaged(Intensity::STORM));
         assert!(storm * 10 < usual * 11 && usual < 800, "{usual} {storm}");
+    }
+
+    #[test]
+    fn no_mutation_gives_a_plan_damage_twice_and_a_scattered_plan_has_none() {
+        let about = About::new("s", "").faults(&[FaultKind::BitRot, FaultKind::Kill]);
+        let most_damage = |change: Change| {
+            let damage = |seed| {
+                let plan = mutated(&about, seed, &[Mutation { seed, change: change.clone() }]);
+                plan.faults.iter().filter(|fault| fault.kind.damages()).count()
+            };
+            (0..2_000).map(damage).max()
+        };
+        assert_eq!(most_damage(Change::Scatter), Some(0));
+        for change in [Change::Storm, Change::Restart, Change::Continue(Some(StepId(10)))] {
+            assert_eq!(most_damage(change.clone()), Some(1), "{change:?}");
+        }
     }
 
     proptest! {
