@@ -297,7 +297,8 @@ impl Measurement<'_> {
         Ok(steps)
     }
 
-    fn score(&mut self) -> Result<()> {
+    /// `all_bugs` counts the planted bugs of every scenario, chosen or not.
+    fn score(&mut self, all_bugs: usize) -> Result<()> {
         let mut words = vec!["score", "--start", "random"];
         words.extend(self.args.scenarios.iter().map(String::as_str));
         let Score { start, cpu_seconds, bugs } = self.crashlab(&words)?;
@@ -312,7 +313,7 @@ impl Measurement<'_> {
         let located = explanations().filter(|found| found.located == Some(true)).count();
         println!("the suspects lead to the faulty file for {located} of {}", bugs.len());
         // The target is for all the bugs together. One scenario has too few for a share to mean anything.
-        if self.args.scenarios.is_empty() {
+        if bugs.len() == all_bugs {
             self.require(10 * located >= 7 * bugs.len(), "the suspects locate 70% of the bugs");
         }
         let texts = explanations().map(|found| format!("{} {}", found.cause, found.suspects));
@@ -341,7 +342,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     // A scenario may have no planted bug, and then there is nothing to score.
     let mut chosen = TARGETS.iter().filter(is_chosen);
     if chosen.any(|target| bugs.iter().any(|bug| bug.scenario == target.scenario)) {
-        measurement.score()?;
+        measurement.score(bugs.len())?;
         let median = median(&mut steps).context("no bug was caught")?;
         println!("median shrunk case: {median:.0} steps");
         measurement.require(median <= 6.0, "the median shrunk case has at most 6 steps");

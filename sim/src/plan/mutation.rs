@@ -191,7 +191,7 @@ mod tests {
     }
 
     #[test]
-    fn no_mutation_gives_a_plan_damage_twice_and_a_scattered_plan_has_none() {
+    fn a_mutation_can_have_damage_once_unless_it_scatters_its_faults() {
         let about = About::new("s", "").faults(&[FaultKind::BitRot, FaultKind::Kill]);
         let most_damage = |change: Change| {
             let damage = |seed| {
@@ -218,6 +218,16 @@ mod tests {
             let ops = Vec::from_iter(mutated(&about, seed, &mutations).operations.iter().map(|step| step.op));
             prop_assert!(ops.is_sorted_by(|a, b| a < b && b - a < 50), "{ops:?}");
             mutated(&about.joins_workloads(), seed, &mutations);
+        }
+
+        #[test]
+        fn a_chain_of_mutations_has_damage_at_most_once(
+            seed: u64,
+            mutations in prop::collection::vec(mutation(), 0..8),
+        ) {
+            let about = About::new("s", "").faults(&[FaultKind::BitRot, FaultKind::Kill]);
+            let faults = mutated(&about, seed, &mutations).faults;
+            prop_assert!(faults.iter().filter(|fault| fault.kind.damages()).count() <= 1);
         }
 
         #[test]
