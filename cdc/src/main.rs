@@ -74,6 +74,7 @@ fn start_logging() -> Result<(), Error> {
 
 async fn run(command: Command) -> Result<(), Error> {
     start_logging()?;
+    allocator::start_trimming().map_err(Error::cannot("start"))?;
     let mut env = RealEnv::new().map_err(Error::cannot("start"))?;
     if let Some(token) = variable("CRASHLAB_TOKEN") {
         env = env

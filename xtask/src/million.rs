@@ -97,7 +97,8 @@ pub(crate) fn run(Args { program }: &Args) -> Result<()> {
     for (stage, megabytes) in (0..).zip(&mut at_rest) {
         let rows = stage * ROWS / STAGES..(stage + 1) * ROWS / STAGES;
         server.write(rows.step_by(ROWS_PER_LINE as usize).map(put))?;
-        sleep(Duration::from_secs(1));
+        // The server gives its free memory back once a second.
+        sleep(Duration::from_secs(2));
         *megabytes = server.megabytes("VmRSS")?;
     }
     println!(
