@@ -2,7 +2,8 @@
 //!
 //! Waking that thread and then the caller can take as long as a fast disk's sync. So while a
 //! file's syncs are fast, each side polls for the other for a moment before it sleeps. Both yield
-//! as they poll, and a slow sync never holds up the runtime.
+//! as they poll, and a slow sync never holds up the runtime. When other work wants the cores, a
+//! yield gives away a whole time slice, so polling pauses after a yield that took long.
 
 use std::fs::File;
 use std::io;
@@ -23,6 +24,11 @@ const FAST: Duration = Duration::from_micros(500);
 const POLLED_SIZE_MAX: usize = 4 << 10;
 /// How long the thread waits for the next commit.
 const LINGER: Duration = Duration::from_micros(250);
+/// A yield that takes this long has lost its core to other work.
+const SLOW_YIELD: Duration = Duration::from_millis(1);
+/// Polling pauses for this many times as long as a slow yield took, which bounds what they cost.
+const PAUSE_FACTOR: u32 = 30;
+const PAUSE_MAX: Duration = Duration::from_secs(1);
 
 static HAS_SPARE_CORE: LazyLock<bool> =
     LazyLock::new(|| std::thread::available_parallelism().is_ok_and(|cores| cores.get() > 1));
@@ -42,6 +48,17 @@ struct State {
     /// A thread is waiting, and will take `next` before it goes.
     lingering: bool,
     next: Option<Commit>,
+    paused_until: Option<Instant>,
+}
+
+impl State {
+    fn polls(&self, now: Instant) -> bool {
+        self.fast.contains(&true) && self.paused_until.is_none_or(|until| now >= until)
+    }
+
+    fn pause_after(&mut self, slow_yield: Duration, now: Instant) {
+        self.paused_until = Some(now + slow_yield.saturating_mul(PAUSE_FACTOR).min(PAUSE_MAX));
+    }
 }
 
 #[derive(Debug)]
@@ -72,7 +89,7 @@ impl Committer {
                 Err(TryRecvError::Closed) => return Err(lost()),
             }
             // The other thread may be waiting for this very core.
-            std::thread::yield_now();
+            self.yield_core();
         }
         answer.await.map_err(|_| lost())?
     }
@@ -86,7 +103,7 @@ impl Committer {
             let this = self.clone();
             runtime.spawn_blocking(move || this.serve(commit));
         }
-        if is_small && state.fast.contains(&true) { FAST } else { Duration::ZERO }
+        if is_small && state.polls(Instant::now()) { FAST } else { Duration::ZERO }
     }
 
     fn serve(&self, first: Commit) {
@@ -101,7 +118,7 @@ impl Committer {
             let lingers = {
                 let (mut state, fast) =
                     (self.state.lock(), began.elapsed() < FAST && *HAS_SPARE_CORE);
-                let lingers = state.fast.contains(&true) && !state.lingering;
+                let lingers = state.polls(Instant::now()) && !state.lingering;
                 state.lingering |= lingers;
                 if sync {
                     state.fast = [state.fast[1], fast];
@@ -114,10 +131,19 @@ impl Committer {
         }
     }
 
+    fn yield_core(&self) {
+        let began = Instant::now();
+        std::thread::yield_now();
+        let took = began.elapsed();
+        if took >= SLOW_YIELD {
+            self.state.lock().pause_after(took, began + took);
+        }
+    }
+
     fn linger(&self) -> Option<Commit> {
         let until = Instant::now() + LINGER;
         loop {
-            std::thread::yield_now();
+            self.yield_core();
             let mut state = self.state.lock();
             if state.next.is_some() || Instant::now() >= until {
                 state.lingering = false;
@@ -130,4 +156,21 @@ impl Committer {
 /// A lost thread may have got as far as the sync.
 fn lost() -> CommitError {
     CommitError::Sync(io::Error::other("the runtime is shutting down"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn polling_pauses_in_proportion_to_a_slow_yield_and_then_resumes() {
+        let (now, millis) = (Instant::now(), Duration::from_millis);
+        for (slow_yield, pause) in [(millis(4), millis(120)), (Duration::MAX, PAUSE_MAX)] {
+            let mut state = State { fast: [false, true], ..State::default() };
+            assert!(state.polls(now));
+            state.pause_after(slow_yield, now);
+            assert!(!state.polls(now + pause - millis(1)));
+            assert!(state.polls(now + pause));
+        }
+    }
 }
