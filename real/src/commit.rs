@@ -57,7 +57,8 @@ impl State {
     }
 
     fn pause_after(&mut self, slow_yield: Duration, now: Instant) {
-        self.paused_until = Some(now + slow_yield.saturating_mul(PAUSE_FACTOR).min(PAUSE_MAX));
+        let until = now + slow_yield.saturating_mul(PAUSE_FACTOR).min(PAUSE_MAX);
+        self.paused_until = self.paused_until.max(Some(until));
     }
 }
 
@@ -169,6 +170,8 @@ mod tests {
             let mut state = State { fast: [false, true], ..State::default() };
             assert!(state.polls(now));
             state.pause_after(slow_yield, now);
+            // A shorter yield on the other thread must not cut the pause short.
+            state.pause_after(SLOW_YIELD, now);
             assert!(!state.polls(now + pause - millis(1)));
             assert!(state.polls(now + pause));
         }

@@ -92,25 +92,27 @@ pub(crate) fn run(Args { program }: &Args) -> Result<()> {
     let columns = json!([{ "name": "id", "type": "bigint", "key": true }, { "name": "v", "type": "varchar(99)" }]);
     server.write([json!({ "table": TABLE, "create": columns })])?;
 
-    let began = Instant::now();
+    let mut writing = Duration::ZERO;
     let mut at_rest = [0; STAGES as usize];
     for (stage, megabytes) in (0..).zip(&mut at_rest) {
         let rows = stage * ROWS / STAGES..(stage + 1) * ROWS / STAGES;
+        let began = Instant::now();
         server.write(rows.step_by(ROWS_PER_LINE as usize).map(put))?;
+        writing += began.elapsed();
         // The server gives its free memory back once a second.
         sleep(Duration::from_secs(2));
         *megabytes = server.megabytes("VmRSS")?;
     }
     println!(
         "{:.0} rows/s; {at_rest:?} MB after each fifth, and a peak of {} MB",
-        ROWS as f64 / began.elapsed().as_secs_f64(),
+        ROWS as f64 / writing.as_secs_f64(),
         server.megabytes("VmHWM")?
     );
 
     let consumed = process::stdout(&mut server.client(&["consume"]))?;
     let consumed = consumed.iter().filter(|&&byte| byte == b'\n').count() as u64;
     ensure!(consumed == ROWS, "the sink holds {consumed} rows, not {ROWS}");
-    // The first stage ends while the server is still warming up.
+    // Memory rises by up to 10 MB in the second stage, and then levels off.
     let [_, warm, .., last] = at_rest;
     ensure!(last < warm + GROWTH_MB_MAX, "its memory at rest grows from {warm} to {last} MB");
     let peak = server.megabytes("VmHWM")?;
