@@ -15,8 +15,8 @@ const ROWS: u64 = 1_000_000;
 const STAGES: u64 = 5;
 const ROWS_PER_LINE: u64 = 1_000;
 const TABLE: &str = "big.rows";
-/// A row has over 70 bytes, so the 600,000 rows after the second stage would add 42 MB if kept.
-const GROWTH_MB_MAX: u64 = 9;
+/// A row has over 70 bytes, so the 800,000 rows after the first stage would add 56 MB if kept.
+const GROWTH_MB_MAX: u64 = 12;
 /// This is loose, because the peak depends on how full the buffers happen to get.
 const PEAK_MB_MAX: u64 = 128;
 
@@ -112,9 +112,8 @@ pub(crate) fn run(Args { program }: &Args) -> Result<()> {
     let consumed = process::stdout(&mut server.client(&["consume"]))?;
     let consumed = consumed.iter().filter(|&&byte| byte == b'\n').count() as u64;
     ensure!(consumed == ROWS, "the sink holds {consumed} rows, not {ROWS}");
-    // Memory rises by up to 10 MB in the second stage, and then levels off.
-    let [_, warm, .., last] = at_rest;
-    ensure!(last < warm + GROWTH_MB_MAX, "its memory at rest grows from {warm} to {last} MB");
+    let [first, .., last] = at_rest;
+    ensure!(last < first + GROWTH_MB_MAX, "its memory at rest grows from {first} to {last} MB");
     let peak = server.megabytes("VmHWM")?;
     ensure!(peak < PEAK_MB_MAX, "its memory peaks at {peak} MB, and must stay under {PEAK_MB_MAX}");
     Ok(())
