@@ -15,8 +15,8 @@ use crate::{Error, local};
 pub(crate) struct Client {
     pub(crate) env: RealEnv,
     pub(crate) meta: Arc<dyn MetaStore>,
-    pub(crate) source: Source<RealEnv>,
-    pub(crate) admin: Admin<RealEnv>,
+    pub(crate) source: Source,
+    pub(crate) admin: Admin,
     pub(crate) options: CaptureOptions,
     /// The directory of `local`, if that is who it talks to.
     pub(crate) dir: Option<PathBuf>,
@@ -31,9 +31,9 @@ impl Client {
     ) -> Self {
         let (mut options, mut of_source) = (CaptureOptions::default(), SourceOptions::default());
         (options.cluster, of_source.cluster) = (cluster.to_owned(), cluster.to_owned());
-        let source = Source::new(env.clone(), meta.clone(), &of_source);
+        let source = Source::new(env.clone().into(), meta.clone(), &of_source);
         Self {
-            admin: Admin::new(env.clone(), meta.clone(), &options),
+            admin: Admin::new(env.clone().into(), meta.clone(), &options),
             env,
             meta,
             source,
@@ -53,7 +53,12 @@ impl Client {
         let (env, address) = local::find(env, &dir, local::STARTUP).await?.ok_or_else(|| {
             Error::Failed(format!("`crashlab-cdc local` is not running in {}", dir.display()))
         })?;
-        Ok(Self::new(env.clone(), Arc::new(Remote::new(env, address)), local::CLUSTER, Some(dir)))
+        Ok(Self::new(
+            env.clone(),
+            Arc::new(Remote::new(env.into(), address)),
+            local::CLUSTER,
+            Some(dir),
+        ))
     }
 
     pub(crate) async fn of_cluster(

@@ -57,14 +57,14 @@ fn published(dir: &Path) -> Option<Endpoint> {
 pub(crate) async fn find(
     env: RealEnv,
     dir: &Path,
-    patience: Duration,
+    wait_max: Duration,
 ) -> Result<Option<(RealEnv, String)>, Error> {
-    let deadline = env.now() + patience;
+    let deadline = env.now() + wait_max;
     loop {
         let mut failure = None;
         if let Some(Endpoint { address, token }) = published(dir) {
             let env = env.clone().with_token(&token).map_err(Error::cannot("use the token"))?;
-            match Remote::new(env.clone(), address.clone()).list("local/").await {
+            match Remote::new(env.clone().into(), address.clone()).list("local/").await {
                 Ok(_) => return Ok(Some((env, address))),
                 Err(error) => failure = Some(error),
             }
@@ -89,20 +89,28 @@ pub(crate) async fn run(
     let (stop, _lock) = (told_to_stop()?, occupy(&env, dir).await?);
     let token = format!("{:016x}{:016x}", env.random(), env.random());
     let private = env.clone().with_token(&token).map_err(Error::cannot("make a token"))?;
-    let meta = Arc::new(LocalMeta::open(env.clone(), dir.join("meta")).await?);
+    let meta = Arc::new(LocalMeta::open(env.clone().into(), dir.join("meta")).await?);
     let client = Client::new(private.clone(), meta.clone(), CLUSTER, Some(dir.to_owned()));
     let _metrics = metrics::serve(&env, serving, Some(&client)).await?;
     let (_node_lock, _out_lock) =
         (occupy(&env, &dir.join("node")).await?, occupy(&env, &dir.join("out")).await?);
     let host = Arc::new(Stores { env: private.clone(), dir: Some(dir.to_owned()) });
-    let local =
-        Local::start(private, dir, ("127.0.0.1:0", node_options(loss)), meta.clone(), host, report)
-            .await?;
+    let local = Local::start(
+        private.into(),
+        dir,
+        "127.0.0.1:0",
+        node_options(loss),
+        meta.clone(),
+        host,
+        Box::new(report),
+    )
+    .await?;
     let endpoint = Endpoint { address: local.address().to_owned(), token };
     let _endpoint = endpoint.publish(dir).map_err(Error::cannot("publish the address"))?;
     tracing::info!("ready in {}", dir.display());
+    let mut stop = std::pin::pin!(stop);
     tokio::select! {
-        served = local.serve(stop) => Ok(served?),
+        served = local.serve(&mut stop) => Ok(served?),
         error = meta.failed() => Err(error.into()),
     }
 }

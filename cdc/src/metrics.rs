@@ -31,7 +31,7 @@ const SCRAPES_MAX: usize = 16;
 struct Exporter {
     env: RealEnv,
     recorded: PrometheusHandle,
-    admin: Option<Admin<RealEnv>>,
+    admin: Option<Admin>,
 }
 
 /// Serves them if that was asked for, until the task is dropped. With a client they include each
@@ -50,7 +50,8 @@ pub(crate) async fn serve(
     tracing::info!("metrics at {}", listener.local_addr().map_err(Error::cannot("listen"))?);
     metrics::gauge!("up_since_seconds")
         .set(env.wall_clock().duration_since(std::time::UNIX_EPOCH).unwrap_or_default());
-    let admin = client.map(|client| Admin::new(env.clone(), client.meta.clone(), &client.options));
+    let admin =
+        client.map(|client| Admin::new(env.clone().into(), client.meta.clone(), &client.options));
     let exporter = Arc::new(Exporter { env: env.clone(), recorded, admin });
     Ok(Some(env.spawn(async move {
         let (mut scrapes, mut upkeep) = (JoinSet::new(), tokio::time::interval(Duration::from_secs(5)));

@@ -151,14 +151,14 @@ pub(crate) async fn status(client: &Client, as_json: bool) -> Result<(), Error> 
 }
 
 /// The owner's port, once the changefeed is known to exist.
-async fn owner(client: &Client, feed: &str) -> Result<(Remote<RealEnv>, Status), Error> {
+async fn owner(client: &Client, feed: &str) -> Result<(Remote, Status), Error> {
     let status = client.admin.status().await?;
     if !status.feeds.contains_key(&FeedName::new(feed)?) {
         return Err(Error::Usage(format!("changefeed {feed} does not exist")));
     }
     let address = status.owner.and_then(|owner| status.captures.get(&owner)).cloned();
     let address = address.ok_or_else(|| Error::Failed("no capture is running".to_owned()))?;
-    Ok((Remote::new(client.env.clone(), address), status))
+    Ok((Remote::new(client.env.clone().into(), address), status))
 }
 
 pub(crate) async fn move_table(

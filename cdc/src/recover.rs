@@ -102,7 +102,7 @@ pub(crate) async fn apply(
     };
     let reached = consumer.catch_up(&*sink).await?;
     let mut replica = consumer.replica().clone();
-    let meta = redo::apply(&*logs, &changefeed, &mut replica).await?;
+    let meta = redo::apply(&*logs, &changefeed, &mut replica, redo::BUDGET).await?;
     // The log starts at its own checkpoint, so anything between the two would be missing.
     match reached {
         Some(reached) if (meta.checkpoint..=meta.resolved).contains(&reached) => {

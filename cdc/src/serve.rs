@@ -86,7 +86,7 @@ pub(crate) async fn source(
         (occupy(&env, dir).await?, metrics::serve(&env, &member.serving, None).await?);
     let mut options = node_options(loss);
     (options.address, options.advertised) = (member.listen.clone(), member.advertise.clone());
-    let (node, log) = open_node(client.source, NodeId(id), dir, options, report).await?;
+    let (node, log) = open_node(client.source, NodeId(id), dir, options, Box::new(report)).await?;
     tracing::info!("ready: {node:?}");
     tokio::select! {
         error = node.serve() => Err(error.into()),
@@ -116,8 +116,9 @@ pub(crate) async fn capture(
     let host = Arc::new(Stores { env: env.clone(), dir: None });
     let capture = start_capture(source, meta, host, staging, options);
     tracing::info!("ready: a capture at {address}");
+    let env = env.into();
     tokio::select! {
-        never = serve_control(&env, listener, &capture, None) => match never {},
+        never = serve_control(&env, Box::new(listener), &capture, None) => match never {},
         () = stop => {}
     }
     capture.stop().await;

@@ -76,7 +76,9 @@ impl Stores {
             Place::Directory(path) if !creates && !path.is_dir() => {
                 Err(Error::Usage(format!("{} is not a directory", path.display())))
             }
-            Place::Directory(path) => Ok(Arc::new(DirStore::open(self.env.clone(), path).await?)),
+            Place::Directory(path) => {
+                Ok(Arc::new(DirStore::open(self.env.clone().into(), path).await?))
+            }
             Place::S3(location) => open_s3(&location),
         }
     }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use crashlab_env::{File, Fs, OpenMode};
+use crashlab_env::{DynFile, DynFs, File, Fs, OpenMode};
 
 use crate::codec::Malformed;
 
@@ -61,19 +61,19 @@ impl Malformed {
     }
 }
 
-pub(crate) trait Doing<T> {
+pub(crate) trait IoContext<T> {
     /// Says what the failed call was doing, and to which file.
-    fn doing(self, action: &'static str, path: &Path) -> Result<T, FileError>;
+    fn context(self, action: &'static str, path: &Path) -> Result<T, FileError>;
 }
 
-impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
-    fn doing(self, action: &'static str, path: &Path) -> Result<T, FileError> {
+impl<T, E: Into<io::Error>> IoContext<T> for Result<T, E> {
+    fn context(self, action: &'static str, path: &Path) -> Result<T, FileError> {
         self.map_err(|e| FileError::Io { action, path: path.into(), source: Arc::new(e.into()) })
     }
 }
 
 /// Turns one kind of error into `None`.
-pub(crate) fn unless<T>(
+pub(crate) fn ignore_kind<T>(
     kind: ErrorKind,
     result: Result<T, FileError>,
 ) -> Result<Option<T>, FileError> {
@@ -83,48 +83,50 @@ pub(crate) fn unless<T>(
     }
 }
 
-pub(crate) async fn read_whole(fs: &impl Fs, path: &Path) -> Result<Bytes, FileError> {
-    let file = fs.open(path, OpenMode::Read).await.doing("open", path)?;
-    file.read_at(0, usize::MAX).await.doing("read", path)
+pub(crate) async fn read_whole(fs: &DynFs, path: &Path) -> Result<Bytes, FileError> {
+    let file = fs.open(path, OpenMode::Read).await.context("open", path)?;
+    file.read_at(0, usize::MAX).await.context("read", path)
 }
 
 #[track_caller]
-pub(crate) fn remove_if_present(
-    fs: &impl Fs,
-    path: &Path,
+pub(crate) fn remove_if_present<'a>(
+    fs: &'a DynFs,
+    path: &'a Path,
 ) -> impl Future<Output = Result<(), FileError>> {
     let remove = fs.remove_file(path);
-    async move { unless(ErrorKind::NotFound, remove.await.doing("remove", path)).map(drop) }
+    async move { ignore_kind(ErrorKind::NotFound, remove.await.context("remove", path)).map(drop) }
 }
 
 /// Creates a file that is sure to be a new one. A leftover of that name is unlinked and never
 /// reused: after a crash it can be a second name of the file that it was renamed to.
 #[track_caller]
-pub(crate) fn create_fresh<F: Fs>(
-    fs: &F,
-    path: &Path,
-) -> impl Future<Output = Result<F::File, FileError>> {
+pub(crate) fn create_fresh<'a>(
+    fs: &'a DynFs,
+    path: &'a Path,
+) -> impl Future<Output = Result<DynFile, FileError>> {
     let create = fs.open(path, OpenMode::CreateNew);
     async move {
-        if let Some(file) = unless(ErrorKind::AlreadyExists, create.await.doing("create", path))? {
+        if let Some(file) =
+            ignore_kind(ErrorKind::AlreadyExists, create.await.context("create", path))?
+        {
             return Ok(file);
         }
         remove_if_present(fs, path).await?;
-        fs.open(path, OpenMode::CreateNew).await.doing("create", path)
+        fs.open(path, OpenMode::CreateNew).await.context("create", path)
     }
 }
 
 /// Makes sure that `dir` durably exists. Its parent must already.
-pub(crate) async fn ensure_dir(fs: &impl Fs, dir: &Path) -> Result<(), FileError> {
-    unless(ErrorKind::AlreadyExists, fs.create_dir(dir).await.doing("create", dir))?;
+pub(crate) async fn ensure_dir(fs: &DynFs, dir: &Path) -> Result<(), FileError> {
+    ignore_kind(ErrorKind::AlreadyExists, fs.create_dir(dir).await.context("create", dir))?;
     // Even if it existed: its creator may have died before this sync.
     let parent = dir.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
-    fs.sync_dir(parent).await.doing("sync", parent)
+    fs.sync_dir(parent).await.context("sync", parent)
 }
 
 /// The names in `dir` that are text.
-pub(crate) async fn names_in(fs: &impl Fs, dir: &Path) -> Result<Vec<String>, FileError> {
-    let entries = fs.list(dir).await.doing("list", dir)?;
+pub(crate) async fn names_in(fs: &DynFs, dir: &Path) -> Result<Vec<String>, FileError> {
+    let entries = fs.list(dir).await.context("list", dir)?;
     Ok(entries.into_iter().filter_map(|entry| entry.name.into_string().ok()).collect())
 }
 

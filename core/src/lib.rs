@@ -1,5 +1,7 @@
-//! A change-data-capture core. It reaches the outside only through [`crashlab_env::Env`], so the
-//! code that is simulated is the code that ships.
+//! A change-data-capture core. It reaches the outside only through one [`crashlab_env::DynEnv`] and is
+//! compiled once, so the machine code that is simulated is the machine code that ships.
+//!
+//! The crate is public so that the scenarios and the program can use it. Its API is not stable.
 
 pub mod binlog;
 pub mod capture;
@@ -20,6 +22,9 @@ pub mod store;
 mod task;
 pub mod wal;
 
+// Every public `async fn` is `#[boxed]`. rustc compiles a plain one, with all that it awaits, in each crate
+// that calls it, and a boxed one only here.
+use async_recursion::async_recursion as boxed;
 pub use files::FileError;
 pub use ids::{CaptureId, EntryId, NodeId, RegionId, StoreId, TableId, Ts};
 

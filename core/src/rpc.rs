@@ -7,7 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use crashlab_env::{Connection, Env, Instant, Limit, Listener, Net};
+use crashlab_env::{
+    Connection, DynConnection, DynEnv, DynListener, Env, Instant, Limit, Listener, Net,
+};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
@@ -19,20 +21,17 @@ const IDLE_DEADLINES: u32 = 5;
 const CALLS_MAX: Limit = Limit::new("rpc-calls", 64, 8);
 const ACCEPT_RETRY: Duration = Duration::from_secs(1);
 
-pub(crate) type ListenerOf<E> = <<E as Env>::Net as Net>::Listener;
-type ConnectionOf<E> = <<E as Env>::Net as Net>::Connection;
-
 /// A client's way to one server.
-pub(crate) struct Peer<E: Env> {
-    env: E,
+pub(crate) struct Peer {
+    env: DynEnv,
     deadline: Duration,
     /// The connections that are not in use, and when each one's last request was sent.
-    idle: Mutex<Vec<(ConnectionOf<E>, Instant)>>,
+    idle: Mutex<Vec<(DynConnection, Instant)>>,
     turns: Semaphore,
 }
 
-impl<E: Env> Peer<E> {
-    pub(crate) fn new(env: E, deadline: Duration) -> Self {
+impl Peer {
+    pub(crate) fn new(env: DynEnv, deadline: Duration) -> Self {
         Self { turns: Semaphore::new(env.limit(CALLS_MAX)), env, deadline, idle: Mutex::default() }
     }
 
@@ -68,23 +67,23 @@ impl<E: Env> Peer<E> {
         self.env.timeout(self.deadline, attempt).await.map_err(|error| failed(error.to_string()))?
     }
 
-    fn take_idle(&self) -> Option<ConnectionOf<E>> {
+    fn take_idle(&self) -> Option<DynConnection> {
         let (mut idle, kept_for) = (self.idle.lock(), self.deadline.saturating_mul(IDLE_DEADLINES));
         idle.retain(|(_, since)| self.env.now() - *since < kept_for);
         idle.pop().map(|(connection, _)| connection)
     }
 }
 
-async fn exchange(connection: &impl Connection, request: Bytes) -> io::Result<Bytes> {
+async fn exchange(connection: &DynConnection, request: Bytes) -> io::Result<Bytes> {
     connection.send(request).await?;
     connection.receive().await?.ok_or_else(|| io::Error::other("it closed the connection"))
 }
 
 /// Answers requests for ever. At `connections_max` it closes the connection that has been idle the
 /// longest, and new ones wait until it has.
-pub(crate) async fn serve<E: Env, F: Future<Output = Bytes> + Send + 'static>(
-    env: &E,
-    listener: &mut ListenerOf<E>,
+pub(crate) async fn serve<F: Future<Output = Bytes> + Send + 'static>(
+    env: &DynEnv,
+    listener: &mut DynListener,
     deadline: Duration,
     connections_max: usize,
     answer: impl Fn(Bytes) -> F + Clone + Send + Sync + 'static,
@@ -113,8 +112,8 @@ pub(crate) async fn serve<E: Env, F: Future<Output = Bytes> + Send + 'static>(
 
 /// Answers requests until the connection ends or falls silent. That is the client's to report.
 async fn converse<F: Future<Output = Bytes>>(
-    env: impl Env,
-    connection: impl Connection,
+    env: DynEnv,
+    connection: DynConnection,
     deadline: Duration,
     crowded: Arc<Notify>,
     answer: impl Fn(Bytes) -> F,

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use crashlab_env::Env;
+use crashlab_env::{DynEnv, Env};
 use tokio::sync::{oneshot, watch};
 
 /// Runs `work` to its end even if the caller gives up. A file call whose future is dropped can
 /// still land later, so whatever lock orders such calls must be held by `work` itself.
 pub(crate) async fn uninterrupted<T: Send + 'static>(
-    env: &impl Env,
+    env: &DynEnv,
     work: impl Future<Output = T> + Send + 'static,
 ) -> Option<T> {
     let (sender, result) = oneshot::channel();

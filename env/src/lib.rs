@@ -3,9 +3,13 @@
 //! Code that reaches the outside only through [`Env`] runs unchanged on a real machine
 //! (`crashlab-real`) and in the simulator (`crashlab-sim`). The suites in [`contract`] run against
 //! both, which is what lets a simulated result say something about a real one.
+//!
+//! Write your code over the trait, or hold the concrete [`DynEnv`] to have it compiled only once.
 
 pub mod contract;
+pub mod erased;
 mod fs;
+mod handle;
 mod hooks;
 pub mod meta_store;
 mod net;
@@ -17,6 +21,7 @@ mod time;
 use std::time::{Duration, SystemTime};
 
 pub use fs::{CommitError, DirEntry, File, Fs, OpenMode};
+pub use handle::{DynConnection, DynEnv, DynFile, DynFs, DynListener, DynLock};
 pub use hooks::{Bug, Limit, Probe};
 pub use net::{Connection, FRAME_SIZE_MAX, Listener, Net};
 pub use object_store::{BadKey, Condition, ETag, Object, ObjectKey, ObjectStore, Page, StoreError};
@@ -89,14 +94,7 @@ pub trait Env: Clone + Send + Sync + 'static {
         limit: Duration,
         future: F,
     ) -> impl Future<Output = Result<F::Output, TimedOut>> + Send {
-        let expiry = self.sleep(limit);
-        async move {
-            tokio::select! {
-                biased;
-                output = future => Ok(output),
-                () = expiry => Err(TimedOut(limit)),
-            }
-        }
+        time::race(future, self.sleep(limit), limit)
     }
 
     /// Starts a task that is aborted when the returned handle is dropped.

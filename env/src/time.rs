@@ -33,6 +33,19 @@ impl Sub for Instant {
     }
 }
 
+/// Runs `future` until `expiry` completes, which it does after `limit`.
+pub(crate) async fn race<F: Future>(
+    future: F,
+    expiry: impl Future<Output = ()>,
+    limit: Duration,
+) -> Result<F::Output, TimedOut> {
+    tokio::select! {
+        biased;
+        output = future => Ok(output),
+        () = expiry => Err(TimedOut(limit)),
+    }
+}
+
 /// A future did not finish within its limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("timed out after {0:?}")]

@@ -13,7 +13,7 @@ pub use crashlab_core::redo::{Meta, RedoError, RedoOptions};
 pub use crashlab_core::region::{RegionError, Snapshot};
 pub use crashlab_core::scheduler::Watermarks;
 pub use crashlab_core::sink::{SinkError, SinkOptions};
-pub use crashlab_core::store::Patience;
+pub use crashlab_core::store::RetryPolicy;
 pub use crashlab_core::wal::{Provider, WalError};
 pub use crashlab_core::{CaptureId, EntryId, FileError, NodeId, RegionId, TableId, Ts};
 pub use crashlab_env::meta_store::MetaState;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use crashlab_core::RegionId;
 use crashlab_core::region::{Home, Mutation, RegionOptions, Regions};
-use crashlab_core::store::Patience;
+use crashlab_core::store::RetryPolicy;
 use crashlab_core::wal::broker::{BrokerLog, BrokerOptions};
 use crashlab_core::wal::{Provider, Wal};
 use crashlab_sim::{Script, SimLog, SimStore, World};
@@ -25,14 +25,14 @@ async fn growth(world: World, rewrites: u8) -> usize {
         (world.env(), SimLog::new(&world, "topic"), SimStore::new(&world, "store"));
     let start = async || {
         let log = BrokerLog::open(
-            env.clone(),
+            env.clone().into(),
             topic.client(&env),
             store.client(&env),
             "snapshot",
             BrokerOptions::default(),
         );
         let (wal, options) = (Wal::new(Arc::new(log.await.unwrap())), RegionOptions::default());
-        let home = Home::Objects(store.client(&env), "regions".to_owned(), Patience::default());
+        let home = Home::Objects(store.client(&env), "regions".to_owned(), RetryPolicy::default());
         Regions::open(env.clone(), home, wal, options).await.unwrap()
     };
     let (ids, former, mut handles) =

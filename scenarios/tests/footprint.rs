@@ -75,7 +75,7 @@ fn stalled_sink_growth(protocol: Protocol, size: usize) -> usize {
         let mut options = SinkOptions::new(protocol);
         options.memory_limit = LIMIT;
         let env = world.env();
-        let sink = Sink::start(env.clone(), Arc::new(Stalled), options).unwrap();
+        let sink = Sink::start(None, env.clone().into(), Arc::new(Stalled), options).unwrap();
         let (mut writer, _) = sink.add_table(TableId(1), Ts(0));
         let before = HEAP.current_usage();
         HEAP.reset_peak_usage();
@@ -98,11 +98,16 @@ fn write_both(count: usize) -> Arc<Objects> {
         let mut options = RedoOptions::default();
         options.max_log_size = 8 << 10;
         let storage = Storage::External { staging: "redo".into(), store: store.client(&env) };
-        let log = RedoLog::start(env.clone(), storage, "c", &feed(), LogKind::Row, options)
+        let log = RedoLog::start(env.clone().into(), storage, "c", &feed(), LogKind::Row, options)
             .await
             .unwrap();
-        let sink =
-            Sink::start(env.clone(), store.client(&env), SinkOptions::new(Protocol::Csv)).unwrap();
+        let sink = Sink::start(
+            None,
+            env.clone().into(),
+            store.client(&env),
+            SinkOptions::new(Protocol::Csv),
+        )
+        .unwrap();
         let (stream, (mut writer, control)) =
             (log.stream(Ts(0)), sink.add_table(TableId(1), Ts(0)));
         for txn in transactions(1_000).take(count) {

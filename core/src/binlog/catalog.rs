@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::Arc;
 
-use crashlab_env::Env;
 use serde::{Deserialize, Serialize};
 
 use super::oracle::Stamp;
 use super::{Source, SourceError};
+use crate::boxed;
 use crate::change::{Column, Ddl, DdlKind, Row, TableName, TableSchema, Value};
 use crate::{NodeId, TableId, Ts};
 
@@ -266,8 +266,9 @@ impl Stored {
     }
 }
 
-impl<E: Env> Source<E> {
+impl Source {
     /// The catalog as of now.
+    #[boxed]
     pub async fn catalog(&self) -> Result<Catalog, SourceError> {
         self.catalog_at(self.read_oracle().await?.0).await
     }
@@ -297,6 +298,7 @@ impl<E: Env> Source<E> {
 
     /// Changes the catalog, and gives the commit ts. Each data node that it names must have
     /// started once.
+    #[boxed]
     pub async fn alter(&self, statement: &Statement) -> Result<Ts, SourceError> {
         let keys = &self.0.keys;
         let named = match statement {

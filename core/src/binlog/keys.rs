@@ -3,22 +3,22 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crashlab_env::Env;
 use crashlab_env::meta_store::{Compare, MetaError, MetaStore, Revision, Txn, Write};
+use crashlab_env::{DynEnv, Env};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{SourceError, SourceOptions};
 
-pub(super) struct Keys<E> {
-    env: E,
+pub(super) struct Keys {
+    env: DynEnv,
     store: Arc<dyn MetaStore>,
     prefix: String,
     pub(super) deadline: Duration,
 }
 
-impl<E: Env> Keys<E> {
-    pub(super) fn new(env: E, store: Arc<dyn MetaStore>, options: &SourceOptions) -> Self {
+impl Keys {
+    pub(super) fn new(env: DynEnv, store: Arc<dyn MetaStore>, options: &SourceOptions) -> Self {
         let prefix = format!("{}/source/v1/", options.cluster);
         Self { env, store, prefix, deadline: options.deadline }
     }

@@ -3,18 +3,19 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crashlab_env::{Env, FRAME_SIZE_MAX};
+use crashlab_env::FRAME_SIZE_MAX;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::wire::{Call, Reply, Request, reason};
 use super::{Catalog, Source, SourceError};
+use crate::boxed;
 use crate::rpc::Peer;
 use crate::{NodeId, TableId, Ts};
 
-pub(super) struct Links<E: Env>(Mutex<BTreeMap<NodeId, Arc<Peer<E>>>>);
+pub(super) struct Links(Mutex<BTreeMap<NodeId, Arc<Peer>>>);
 
-impl<E: Env> Default for Links<E> {
+impl Default for Links {
     fn default() -> Self {
         Self(Mutex::default())
     }
@@ -42,8 +43,9 @@ pub(super) fn unexpected(node: NodeId) -> SourceError {
     SourceError::Malformed { what, reason: "it answers another request".to_owned() }
 }
 
-impl<E: Env> Source<E> {
+impl Source {
     /// Every data node that has ever started, in order.
+    #[boxed]
     pub async fn nodes(&self) -> Result<Vec<NodeId>, SourceError> {
         let listed = self.0.keys.list::<Registration>("node/").await?;
         let mut nodes: Vec<_> = listed.iter().filter_map(|(id, ..)| id.parse().ok()).collect();

@@ -21,13 +21,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crashlab_env::meta_store::{MetaError, MetaStore};
-use crashlab_env::{Env, Probe};
+use crashlab_env::{DynEnv, Env, Probe};
 use parking_lot::Mutex;
 
 pub use catalog::{Catalog, Statement, TableState};
 pub(crate) use link::Changed;
 pub(crate) use node::IDENTITY;
-pub use node::{DataNode, NodeOptions};
+pub use node::{DataNode, ErrorReport, NodeOptions};
 pub use reader::{
     CONFIRMS_BEFORE_DURABLE, Mode, NODE_LIST_CACHED, NODES_WITHOUT_TASK, Reader, ReaderOptions,
     ReaderTask, Start,
@@ -58,7 +58,7 @@ pub const PROBES: &[Probe] = &[
 pub const READER_PROBES: &[Probe] = &[reader::QUEUE_FULL, reader::SURPLUS_TASK];
 
 /// The most bytes in one transaction, the rows that it replaces included.
-pub const TRANSACTION_SIZE_MAX: usize = 16 << 20;
+pub(crate) const TRANSACTION_SIZE_MAX: usize = 16 << 20;
 
 /// Why a call to the source failed.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -141,38 +141,38 @@ impl Default for SourceOptions {
 }
 
 /// A client of the source. Clones are cheap, and share their connections.
-pub struct Source<E: Env>(Arc<Shared<E>>);
+pub struct Source(Arc<Shared>);
 
-struct Shared<E: Env> {
-    env: E,
-    keys: keys::Keys<E>,
+struct Shared {
+    env: DynEnv,
+    keys: keys::Keys,
     /// The oracle as last seen. Holding it is this process's turn to take a timestamp.
     oracle: tokio::sync::Mutex<Option<oracle::Seen>>,
     catalog: Mutex<Catalog>,
-    links: link::Links<E>,
+    links: link::Links,
 }
 
-impl<E: Env> Clone for Source<E> {
+impl Clone for Source {
     fn clone(&self) -> Self {
         Self(self.0.clone())
     }
 }
 
-impl<E: Env> fmt::Debug for Source<E> {
+impl fmt::Debug for Source {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Source").field(&self.0.keys.key("")).finish()
     }
 }
 
-impl<E: Env> Source<E> {
+impl Source {
     /// A client of the source whose keys are in `store`. It connects when it first needs to.
-    pub fn new(env: E, store: Arc<dyn MetaStore>, options: &SourceOptions) -> Self {
+    pub fn new(env: DynEnv, store: Arc<dyn MetaStore>, options: &SourceOptions) -> Self {
         let keys = keys::Keys::new(env.clone(), store, options);
         let (oracle, catalog, links) = Default::default();
         Self(Arc::new(Shared { env, keys, oracle, catalog, links }))
     }
 
-    pub(crate) fn env(&self) -> &E {
+    pub(crate) fn env(&self) -> &DynEnv {
         &self.0.env
     }
 }

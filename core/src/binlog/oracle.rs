@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Source, SourceError};
 use crate::Ts;
+use crate::boxed;
 
 pub(super) const CONTENDED: Probe = Probe::new("oracle-contended");
 
@@ -25,7 +26,7 @@ pub(super) struct Stamp {
 
 pub(super) type Seen = (Stamp, Revision);
 
-impl<E: Env> Source<E> {
+impl Source {
     pub(super) async fn read_oracle(&self) -> Result<Seen, SourceError> {
         let (stamp, modified) = self.0.keys.get(KEY).await?;
         Ok((stamp.unwrap_or_default(), modified))
@@ -82,6 +83,7 @@ impl<E: Env> Source<E> {
     }
 
     /// A new timestamp, above that of everything committed before this call.
+    #[boxed]
     pub async fn timestamp(&self) -> Result<Ts, SourceError> {
         Ok(self.take_stamp().await?.ts)
     }

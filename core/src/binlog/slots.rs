@@ -6,11 +6,11 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use crashlab_env::Env;
 use crashlab_env::meta_store::{Compare, Revision, Txn, Write};
 use serde::{Deserialize, Serialize};
 
 use super::{Catalog, Source, SourceError};
+use crate::boxed;
 use crate::{NodeId, TableId, Ts};
 
 const FLOOR: &str = "floor";
@@ -81,8 +81,9 @@ impl Slot {
     }
 }
 
-impl<E: Env> Source<E> {
+impl Source {
     /// Registers a slot for what commits after `start`, or after now. Gives where it starts.
+    #[boxed]
     pub async fn register_slot(
         &self,
         name: &SlotName,
@@ -133,18 +134,20 @@ impl<E: Env> Source<E> {
     }
 
     /// A slot as it is stored.
+    #[boxed]
     pub async fn slot(&self, name: &SlotName) -> Result<Slot, SourceError> {
         self.0.keys.get(&name.key()).await?.0.ok_or_else(|| SourceError::NoSlot(name.clone()))
     }
 
     /// Removes a slot, if it exists.
+    #[boxed]
     pub async fn drop_slot(&self, name: &SlotName) -> Result<(), SourceError> {
         let writes = vec![Write::Delete(self.0.keys.key(&name.key()))];
         self.0.keys.commit(Txn { compares: Vec::new(), writes }).await.map(drop)
     }
 
     /// Raises a slot's checkpoint on every node: everything up to `ts` is durable downstream.
-    pub async fn commit_slot(&self, name: &SlotName, ts: Ts) -> Result<(), SourceError> {
+    pub(crate) async fn commit_slot(&self, name: &SlotName, ts: Ts) -> Result<(), SourceError> {
         self.edit_slot(name, |slot| slot.checkpoint = slot.checkpoint.max(ts)).await
     }
 

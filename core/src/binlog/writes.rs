@@ -8,6 +8,7 @@ use super::link::unexpected;
 use super::placement::homes;
 use super::wire::{Call, Reply};
 use super::{Catalog, Source, SourceError, TableState};
+use crate::boxed;
 use crate::change::{Row, TableName, key_of};
 use crate::{NodeId, TableId, Ts};
 
@@ -66,9 +67,10 @@ pub struct Committed {
     pub existed: Vec<bool>,
 }
 
-impl<E: Env> Source<E> {
+impl Source {
     /// Sorts edits by the data node that holds their key, or would take it. Each part is a
     /// transaction of its own.
+    #[boxed]
     pub async fn split(
         &self,
         name: &TableName,
@@ -102,6 +104,7 @@ impl<E: Env> Source<E> {
     }
 
     /// Commits one transaction. After an [outage](SourceError::is_outage) its outcome is unknown.
+    #[boxed]
     pub async fn commit(&self, placed: Placed) -> Result<Committed, SourceError> {
         let Placed { node, table, catalog, edits } = placed;
         match self.call((node, table), &catalog, Call::Commit(edits)).await? {
@@ -111,6 +114,7 @@ impl<E: Env> Source<E> {
     }
 
     /// The row with this key.
+    #[boxed]
     pub async fn get(&self, name: &TableName, key: Row) -> Result<Option<Row>, SourceError> {
         let catalog = self.catalog().await?;
         let table = catalog.named(name)?;

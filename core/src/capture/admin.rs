@@ -5,13 +5,14 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crashlab_env::Env;
 use crashlab_env::meta_store::{Compare, MetaError, MetaStore, Txn, Write};
+use crashlab_env::{DynEnv, Env};
 
 use super::keys::{Key, decode, encode, prefix};
 use super::mirror::Snapshot;
 use super::{CaptureError, CaptureOptions, FeedName};
 use crate::CaptureId;
+use crate::boxed;
 use crate::scheduler::{FeedInfo, FeedState, Phase};
 
 /// A cluster at one moment.
@@ -28,26 +29,27 @@ pub struct Status {
 
 /// Changes what is wanted of changefeeds; the owner then acts on it. After a timeout, or with the
 /// store unavailable, a change may still take effect.
-pub struct Admin<E> {
-    env: E,
+pub struct Admin {
+    env: DynEnv,
     store: Arc<dyn MetaStore>,
     prefix: String,
     deadline: Duration,
 }
 
-impl<E> fmt::Debug for Admin<E> {
+impl fmt::Debug for Admin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Admin").field(&self.prefix).finish()
     }
 }
 
-impl<E: Env> Admin<E> {
+impl Admin {
     /// An operator of the cluster whose captures have these options.
-    pub fn new(env: E, store: Arc<dyn MetaStore>, options: &CaptureOptions) -> Self {
+    pub fn new(env: DynEnv, store: Arc<dyn MetaStore>, options: &CaptureOptions) -> Self {
         Self { env, store, prefix: prefix(&options.cluster), deadline: options.lease_ttl }
     }
 
     /// Reads the cluster's captures and changefeeds.
+    #[boxed]
     pub async fn status(&self) -> Result<Status, CaptureError> {
         let listed = self.env.timeout(self.deadline, self.store.list(&self.prefix)).await;
         let (listed, mut snapshot) =
@@ -68,6 +70,7 @@ impl<E: Env> Admin<E> {
 
     /// Creates a changefeed for a driver of your own. Its name must be free. One for the real driver
     /// needs a slot too, and comes from [`create_feed`](crate::pipeline::create_feed).
+    #[boxed]
     pub async fn create(&self, name: &FeedName, info: FeedInfo) -> Result<(), CaptureError> {
         self.edit(name, |old| match old {
             _ if info.target_ts.is_some_and(|target| target < info.start_ts) => {
@@ -94,16 +97,19 @@ impl<E: Env> Admin<E> {
     }
 
     /// Stops a changefeed's tables, and keeps its checkpoint.
+    #[boxed]
     pub async fn pause(&self, name: &FeedName) -> Result<(), CaptureError> {
         self.enter(name, Phase::Paused).await
     }
 
     /// Lets a paused changefeed go on from its checkpoint.
+    #[boxed]
     pub async fn resume(&self, name: &FeedName) -> Result<(), CaptureError> {
         self.enter(name, Phase::Running).await
     }
 
     /// Stops a changefeed's tables, and then forgets it.
+    #[boxed]
     pub async fn remove(&self, name: &FeedName) -> Result<(), CaptureError> {
         self.enter(name, Phase::Removed).await
     }

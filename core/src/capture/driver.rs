@@ -20,7 +20,7 @@ pub trait Driver: Send + Sync + 'static {
         feed: &FeedName,
         info: &FeedInfo,
         checkpoint: Ts,
-    ) -> Result<Box<dyn Duties>, DriverError>;
+    ) -> Result<Box<dyn OwnerTasks>, DriverError>;
 
     /// Prepares to run a changefeed's tables. The result is dropped once none is left.
     fn process(
@@ -33,7 +33,7 @@ pub trait Driver: Send + Sync + 'static {
 
 /// The owner's work for one changefeed. Any of it may be repeated by a later owner, or by a former
 /// one. Dropping it abandons it.
-pub trait Duties: Send {
+pub trait OwnerTasks: Send {
     /// The catalog as of `ts`.
     fn catalog(&mut self, ts: Ts) -> Catalog;
 
@@ -43,8 +43,12 @@ pub trait Duties: Send {
 
     /// Is told of the published checkpoint, and of a resolved ts that every table has reached. Says
     /// how much of both has been recorded downstream.
-    fn secure(&mut self, _phase: Phase, reached: Watermarks) -> Result<Secured, DriverError> {
-        Ok(Secured::Through(reached))
+    fn persist_watermarks(
+        &mut self,
+        _phase: Phase,
+        reached: Watermarks,
+    ) -> Result<Persisted, DriverError> {
+        Ok(Persisted::UpTo(reached))
     }
 
     /// Lets go of what a removed changefeed holds, and says whether that is done. It is called until
@@ -59,12 +63,12 @@ pub trait Duties: Send {
     }
 }
 
-/// The answer of [`Duties::secure`].
+/// The answer of [`OwnerTasks::persist_watermarks`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Secured {
+pub enum Persisted {
     /// No higher resolved ts is published, and the changefeed finishes only at this checkpoint.
-    Through(Watermarks),
+    UpTo(Watermarks),
     /// The source no longer retains what the changefeed needs.
     Expired,
 }

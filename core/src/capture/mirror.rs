@@ -179,8 +179,8 @@ fn change<T: PartialEq + Serialize>(
 }
 
 /// Keeps `mirror` up to date, until a value cannot be read.
-pub(super) async fn follow<E: Env>(
-    context: &Context<E>,
+pub(super) async fn follow(
+    context: &Context,
     mirror: &watch::Sender<Arc<Snapshot>>,
 ) -> CaptureError {
     loop {
@@ -196,8 +196,8 @@ pub(super) async fn follow<E: Env>(
     }
 }
 
-async fn follow_once<E: Env>(
-    context: &Context<E>,
+async fn follow_once(
+    context: &Context,
     mirror: &watch::Sender<Arc<Snapshot>>,
 ) -> Result<std::convert::Infallible, CaptureError> {
     let prefix = prefix(&context.options.cluster);

@@ -16,16 +16,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crashlab_env::meta_store::{LEASE_TTL_MIN, MetaError, MetaStore};
-use crashlab_env::{Env, Limit, Probe, Task};
+use crashlab_env::{DynEnv, Env, Limit, Probe, Task};
 use tokio::sync::{mpsc, oneshot};
 
 pub use admin::{Admin, Status};
-pub use driver::{Catalog, Driver, DriverError, Duties, Secured, TablePipeline, Tables};
+pub use driver::{Catalog, Driver, DriverError, OwnerTasks, Persisted, TablePipeline, Tables};
 pub use keys::FeedName;
 pub use owner::SINK_AHEAD_OF_META;
 pub use processor::REMOVAL_CONFIRMED_BEFORE_DRAIN;
 pub use session::ZOMBIE_OWNER;
 
+use crate::boxed;
 use crate::scheduler::TwoHolders;
 use crate::{CaptureId, TableId};
 
@@ -124,8 +125,8 @@ pub struct Capture {
 
 impl Capture {
     /// Joins the cluster, and joins again whenever it loses its lease or meets an error.
-    pub fn start<E: Env>(
-        env: E,
+    pub fn start(
+        env: DynEnv,
         store: Arc<dyn MetaStore>,
         driver: Arc<dyn Driver>,
         mut options: CaptureOptions,
@@ -149,6 +150,7 @@ impl Capture {
     }
 
     /// Drops its tables and revokes its lease, so that the others take over at once.
+    #[boxed]
     pub async fn stop(self) {
         drop(self.stop);
         // It fails only if the task panicked.

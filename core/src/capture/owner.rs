@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use crashlab_env::{Bug, Env, Probe};
+use crashlab_env::{Bug, DynEnv, Env, Probe};
 
-use super::{CaptureError, Driver, Duties, FeedName, Request, Secured};
+use super::{CaptureError, Driver, FeedName, OwnerTasks, Persisted, Request};
 use crate::scheduler::{Demand, FeedState, Patch, Phase, Scheduler, Watermarks};
 use crate::{CaptureId, TableId, Ts};
 
@@ -27,7 +27,7 @@ pub(super) struct FeedOwner {
     applied: Option<Ts>,
     /// The tables that were being removed when this owner took over.
     inherited: Vec<TableId>,
-    duties: Option<Box<dyn Duties>>,
+    duties: Option<Box<dyn OwnerTasks>>,
     /// The driver's configuration when the duties were taken up. They start again if it changes.
     config: BTreeMap<String, String>,
     /// The checkpoint that has been recorded downstream.
@@ -41,7 +41,7 @@ impl FeedOwner {
 
     pub(super) fn tick(
         &mut self,
-        env: &impl Env,
+        env: &DynEnv,
         driver: &dyn Driver,
         (id, name): (CaptureId, &FeedName),
         state: &FeedState,
@@ -137,9 +137,11 @@ impl FeedOwner {
             Some(Patch::Publish(next)) => next,
             _ => job,
         };
-        match duties.secure(info.phase, Watermarks { resolved: next.resolved, ..job })? {
-            Secured::Expired => patches.push(Patch::Expire),
-            Secured::Through(secured) => {
+        match duties
+            .persist_watermarks(info.phase, Watermarks { resolved: next.resolved, ..job })?
+        {
+            Persisted::Expired => patches.push(Patch::Expire),
+            Persisted::UpTo(secured) => {
                 self.recorded = secured.checkpoint;
                 // What has been published was secured by this owner or by a former one.
                 let limit = match env.planted(SINK_AHEAD_OF_META) {

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use crashlab_env::{Bug, Env, Probe};
+use crashlab_env::{Bug, DynEnv, Env, Probe};
 
 use super::{CaptureError, Driver, FeedName, TablePipeline, Tables};
 use crate::scheduler::{FeedState, Operation, Patch, Stage, Watermarks};
@@ -34,7 +34,7 @@ impl Processor {
     /// position counts its table.
     pub(super) fn tick(
         &mut self,
-        env: &impl Env,
+        env: &DynEnv,
         driver: &dyn Driver,
         (id, name): (CaptureId, &FeedName),
         state: &FeedState,

@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use crashlab_env::meta_store::{Compare, LeaseId, MetaError, MetaStore, Revision, Txn, Write};
-use crashlab_env::{Bug, Env, Probe};
+use crashlab_env::{Bug, DynEnv, Env, Probe};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::keys::{Key, encode, prefix};
@@ -31,14 +31,14 @@ pub(super) const OUTCOME_UNKNOWN: Probe = Probe::new("capture-commit-unknown");
 /// A commit that has not settled within this many deadlines ends the incarnation.
 const COMMIT_DEADLINES: u32 = 3;
 
-pub(super) struct Context<E> {
-    pub(super) env: E,
+pub(super) struct Context {
+    pub(super) env: DynEnv,
     pub(super) store: Arc<dyn MetaStore>,
     pub(super) driver: Arc<dyn Driver>,
     pub(super) options: CaptureOptions,
 }
 
-impl<E: Env> Context<E> {
+impl Context {
     pub(super) async fn in_time<T>(
         &self,
         call: impl Future<Output = Result<T, MetaError>> + Send,
@@ -51,8 +51,8 @@ impl<E: Env> Context<E> {
     }
 }
 
-pub(super) async fn serve<E: Env>(
-    context: Context<E>,
+pub(super) async fn serve(
+    context: Context,
     mut inbox: mpsc::Receiver<Request>,
     mut stopping: oneshot::Receiver<()>,
 ) {
@@ -89,8 +89,8 @@ pub(super) async fn serve<E: Env>(
     }
 }
 
-async fn incarnation<E: Env>(
-    context: &Context<E>,
+async fn incarnation(
+    context: &Context,
     lease: LeaseId,
     inbox: &mut mpsc::Receiver<Request>,
 ) -> Result<Infallible, CaptureError> {
@@ -116,10 +116,7 @@ async fn incarnation<E: Env>(
 }
 
 /// Returns once the lease has ended, or has not been renewed for as long as it lasts.
-async fn keep_alive<E: Env>(
-    Context { env, store, options, .. }: &Context<E>,
-    lease: LeaseId,
-) -> CaptureError {
+async fn keep_alive(Context { env, store, options, .. }: &Context, lease: LeaseId) -> CaptureError {
     let (period, mut renewed) = (options.lease_ttl / 4, env.now());
     loop {
         env.sleep(period).await;
@@ -135,8 +132,8 @@ async fn keep_alive<E: Env>(
 /// A changefeed, and the revision that created it.
 type Feed = (FeedName, Revision);
 
-struct Session<'a, E> {
-    context: &'a Context<E>,
+struct Session<'a> {
+    context: &'a Context,
     id: CaptureId,
     prefix: String,
     mirror: watch::Receiver<Arc<Snapshot>>,
@@ -145,7 +142,7 @@ struct Session<'a, E> {
     processors: BTreeMap<Feed, Processor>,
 }
 
-impl<E: Env> Session<'_, E> {
+impl Session<'_> {
     async fn run(
         mut self,
         joined: Revision,

@@ -15,10 +15,11 @@ use async_trait::async_trait;
 use crashlab_env::meta_store::{
     Changes, LeaseId, MetaError, MetaState, MetaStore, Revision, Txn, Watch,
 };
-use crashlab_env::{Env, Instant, Limit, Task};
+use crashlab_env::{DynEnv, Env, Instant, Limit, Task};
 use futures_util::TryStreamExt;
 use tokio::sync::{Mutex as Turn, watch};
 
+use crate::boxed;
 use crate::task::uninterrupted;
 use crate::wal::local::{LocalLog, LocalOptions};
 use crate::wal::{Entry, LogStore, ScanFrom, WalError};
@@ -33,16 +34,16 @@ const HISTORY: Limit = Limit::new("meta-history", 1_000, 1);
 const SEGMENT_SIZE: Limit = Limit::new("meta-segment-size", 1 << 20, 2_048);
 const EXPIRY_INTERVAL: Duration = Duration::from_millis(100);
 
-struct Journaled<E> {
+struct Journaled {
     state: MetaState,
-    log: LocalLog<E>,
+    log: LocalLog,
     last: EntryId,
     whole_every: u64,
     /// The log has refused a change that `state` holds, so nothing more may be shown.
     failure: Option<WalError>,
 }
 
-impl<E: Env> Journaled<E> {
+impl Journaled {
     async fn append(&mut self, changed: Option<Vec<Changes>>) -> Result<(), WalError> {
         let (id, state) = (self.last.next(), &self.state);
         let changed = changed.filter(|_| !id.0.is_multiple_of(self.whole_every));
@@ -59,14 +60,14 @@ impl<E: Env> Journaled<E> {
     }
 }
 
-struct Shared<E> {
-    env: E,
-    journaled: Turn<Journaled<E>>,
+struct Shared {
+    env: DynEnv,
+    journaled: Turn<Journaled>,
     /// Changes with each revision, and says why once the log has failed.
     news: watch::Sender<Option<WalError>>,
 }
 
-impl<E: Env> Shared<E> {
+impl Shared {
     async fn read<T>(
         &self,
         read: impl FnOnce(&MetaState) -> Result<T, MetaError>,
@@ -105,21 +106,22 @@ fn unavailable(error: &WalError) -> MetaError {
 }
 
 /// A [`MetaStore`] in one directory, which it locks.
-pub struct LocalMeta<E> {
-    shared: Arc<Shared<E>>,
+pub struct LocalMeta {
+    shared: Arc<Shared>,
     _expiry: Task<()>,
 }
 
-impl<E> fmt::Debug for LocalMeta<E> {
+impl fmt::Debug for LocalMeta {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("LocalMeta").finish_non_exhaustive()
     }
 }
 
-impl<E: Env> LocalMeta<E> {
+impl LocalMeta {
     /// Opens or creates the store in `dir`, whose parent must exist.
-    pub async fn open(env: E, dir: impl Into<PathBuf>) -> Result<Self, WalError> {
-        let (dir, segment_size) = (dir.into(), env.limit(SEGMENT_SIZE) as u64);
+    #[boxed]
+    pub async fn open(env: DynEnv, dir: PathBuf) -> Result<Self, WalError> {
+        let segment_size = env.limit(SEGMENT_SIZE) as u64;
         let options = LocalOptions { segment_size, ..LocalOptions::default() };
         let log = LocalLog::open(env.clone(), dir.clone(), options).await?;
         let (mut keys, mut revision, mut leases_granted) = (BTreeMap::new(), Revision(1), 0);
@@ -156,6 +158,7 @@ impl<E: Env> LocalMeta<E> {
     }
 
     /// Completes once its log has failed, after which every call does. Open it again then.
+    #[boxed]
     pub async fn failed(&self) -> WalError {
         let mut news = self.shared.news.subscribe();
         let failure = news.wait_for(Option::is_some).await.ok().and_then(|failure| failure.clone());
@@ -164,7 +167,7 @@ impl<E: Env> LocalMeta<E> {
 }
 
 #[async_trait]
-impl<E: Env> MetaStore for LocalMeta<E> {
+impl MetaStore for LocalMeta {
     async fn list(&self, prefix: &str) -> Result<Changes, MetaError> {
         self.shared.read(|state| Ok(state.list(prefix))).await
     }
@@ -190,14 +193,14 @@ impl<E: Env> MetaStore for LocalMeta<E> {
     }
 }
 
-struct Watcher<E> {
-    shared: Arc<Shared<E>>,
+struct Watcher {
+    shared: Arc<Shared>,
     prefix: String,
     seen: Revision,
 }
 
 #[async_trait]
-impl<E: Env> Watch for Watcher<E> {
+impl Watch for Watcher {
     async fn next(&mut self) -> Result<Vec<Changes>, MetaError> {
         let mut news = self.shared.news.subscribe();
         loop {

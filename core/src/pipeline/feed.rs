@@ -5,6 +5,7 @@ use crashlab_env::Env;
 use super::PipelineError;
 use crate::Ts;
 use crate::binlog::{SlotName, Source, SourceError};
+use crate::boxed;
 use crate::capture::{Admin, CaptureError, FeedName};
 use crate::redo::Changefeed;
 use crate::scheduler::FeedInfo;
@@ -37,9 +38,10 @@ impl FeedSpec {
 ///
 /// It gets a random `id`, so that nothing of it can be taken for a later one of the same name. Its
 /// slot is `feed-{id}`, and its redo logs are in the namespace `{id}`.
-pub async fn create_feed<E: Env>(
-    source: &Source<E>,
-    admin: &Admin<E>,
+#[boxed]
+pub async fn create_feed(
+    source: &Source,
+    admin: &Admin,
     name: &FeedName,
     spec: &FeedSpec,
 ) -> Result<FeedInfo, SourceError> {
@@ -66,7 +68,8 @@ pub async fn create_feed<E: Env>(
 /// Lets a changefeed go on from its checkpoint, although its sink or its redo log is
 /// [not as it left them](PipelineError::Mismatch). What they have lost stays lost. A sink that
 /// another changefeed has written is never accepted.
-pub async fn accept_loss<E: Env>(admin: &Admin<E>, name: &FeedName) -> Result<(), CaptureError> {
+#[boxed]
+pub async fn accept_loss(admin: &Admin, name: &FeedName) -> Result<(), CaptureError> {
     let job = admin.status().await?.feeds.get(name).and_then(|feed| feed.job);
     let checkpoint = job.map_or(Ts(0), |job| job.checkpoint);
     admin.configure(name, (LOSS_ACCEPTED_AT, &checkpoint.to_string())).await

@@ -45,7 +45,7 @@ impl IdleTables {
         woken.await.unwrap_or(Ts::MAX)
     }
 
-    pub(super) async fn watch<E: Env>(self: Arc<Self>, job: Arc<Job<E>>) -> Infallible {
+    pub(super) async fn watch(self: Arc<Self>, job: Arc<Job>) -> Infallible {
         let mut tables = Vec::new();
         loop {
             tables.append(&mut self.arrivals.lock());
@@ -64,7 +64,7 @@ impl IdleTables {
 }
 
 /// Asks the data nodes once, and gives the tables that stay idle.
-async fn look<E: Env>(job: &Job<E>, catalog: &Catalog, tables: Vec<IdleTable>) -> Vec<IdleTable> {
+async fn look(job: &Job, catalog: &Catalog, tables: Vec<IdleTable>) -> Vec<IdleTable> {
     let through = catalog.resolved();
     let Some(after) = tables.iter().map(|table| table.position).min().filter(|ts| *ts < through)
     else {

@@ -20,12 +20,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use crashlab_env::{Env, ObjectStore, Probe, Task};
+use crashlab_env::{DynEnv, Env, ObjectStore, Probe, Task};
 
 pub use feed::{FeedSpec, accept_loss, create_feed};
 
 use crate::binlog::{Mode, ReaderOptions, Source, SourceError};
-use crate::capture::{Driver, DriverError, Duties, FeedName, Tables};
+use crate::capture::{Driver, DriverError, FeedName, OwnerTasks, Tables};
 use crate::redo::{LogKind, RedoError, RedoLog, RedoOptions, Storage};
 use crate::scheduler::FeedInfo;
 use crate::sink::{SinkError, SinkOptions};
@@ -144,23 +144,23 @@ impl Default for PipelineOptions {
 }
 
 /// Replicates a [`Source`] to the sinks of the changefeeds that [`create_feed`] makes.
-pub struct Pipeline<E: Env> {
-    source: Source<E>,
+pub struct Pipeline {
+    source: Source,
     host: Arc<dyn Host>,
     options: PipelineOptions,
     staging: Arc<Staging>,
     _tidying: Task<Infallible>,
 }
 
-impl<E: Env> fmt::Debug for Pipeline<E> {
+impl fmt::Debug for Pipeline {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Pipeline").field(&self.source).finish()
     }
 }
 
-impl<E: Env> Pipeline<E> {
+impl Pipeline {
     /// A driver to give to [`Capture::start`](crate::capture::Capture::start).
-    pub fn new(source: Source<E>, host: Arc<dyn Host>, mut options: PipelineOptions) -> Self {
+    pub fn new(source: Source, host: Arc<dyn Host>, mut options: PipelineOptions) -> Self {
         let (Mode::Coordinated(workers) | Mode::Parallel(workers)) = options.reader.mode;
         options.reader = ReaderOptions {
             mode: Mode::Coordinated(workers),
@@ -180,7 +180,7 @@ impl<E: Env> Pipeline<E> {
         capture: CaptureId,
         name: &FeedName,
         info: &FeedInfo,
-    ) -> Result<Arc<Job<E>>, DriverError> {
+    ) -> Result<Arc<Job>, DriverError> {
         let config = Config::of(name, info).inspect_err(|error| self.host.report(name, error))?;
         let (source, host, options) =
             (self.source.clone(), self.host.clone(), self.options.clone());
@@ -190,14 +190,14 @@ impl<E: Env> Pipeline<E> {
     }
 }
 
-impl<E: Env> Driver for Pipeline<E> {
+impl Driver for Pipeline {
     fn own(
         &self,
         capture: CaptureId,
         feed: &FeedName,
         info: &FeedInfo,
         checkpoint: Ts,
-    ) -> Result<Box<dyn Duties>, DriverError> {
+    ) -> Result<Box<dyn OwnerTasks>, DriverError> {
         Ok(Box::new(duties::Owner::start(self.job(capture, feed, info)?, info.phase, checkpoint)))
     }
 
@@ -212,8 +212,8 @@ impl<E: Env> Driver for Pipeline<E> {
 }
 
 /// One changefeed on one capture.
-struct Job<E: Env> {
-    source: Source<E>,
+struct Job {
+    source: Source,
     host: Arc<dyn Host>,
     options: PipelineOptions,
     capture: CaptureId,
@@ -232,15 +232,15 @@ struct Backoff {
 
 impl Backoff {
     /// The waits start short again if the work has `reached` a new ts since the last one.
-    async fn wait<E: Env>(&mut self, job: &Job<E>, reached: Ts) {
+    async fn wait(&mut self, job: &Job, reached: Ts) {
         let doublings = if reached == self.reached { self.doublings + 1 } else { 0 };
         *self = Self { reached, doublings: doublings.min(DOUBLINGS_MAX) };
         job.env().sleep(job.options.poll_interval.saturating_mul(1 << self.doublings)).await;
     }
 }
 
-impl<E: Env> Job<E> {
-    fn env(&self) -> &E {
+impl Job {
+    fn env(&self) -> &DynEnv {
         self.source.env()
     }
 

@@ -3,7 +3,6 @@
 use std::future::pending;
 use std::sync::Arc;
 
-use crashlab_env::Env;
 use tokio::sync::Mutex as Turn;
 
 use super::{Job, PipelineError};
@@ -11,12 +10,12 @@ use crate::redo::{LogKind, RedoLog};
 use crate::sink::Sink;
 
 /// If either fails, both are given up.
-pub(super) struct Outlets<E> {
-    pub(super) sink: Sink<E>,
+pub(super) struct Outlets {
+    pub(super) sink: Sink,
     pub(super) log: Option<RedoLog>,
 }
 
-impl<E: Env> Outlets<E> {
+impl Outlets {
     fn is_sound(&self) -> bool {
         self.sink.health().is_ok() && self.log.as_ref().is_none_or(|log| log.health().is_ok())
     }
@@ -37,17 +36,17 @@ impl<E: Env> Outlets<E> {
 }
 
 /// The first table to ask opens the outlets for all, and so does the first to ask after a failure.
-pub(super) struct Opener<E: Env> {
-    pub(super) job: Arc<Job<E>>,
-    current: Turn<Option<Arc<Outlets<E>>>>,
+pub(super) struct Opener {
+    pub(super) job: Arc<Job>,
+    current: Turn<Option<Arc<Outlets>>>,
 }
 
-impl<E: Env> Opener<E> {
-    pub(super) fn new(job: Arc<Job<E>>) -> Self {
+impl Opener {
+    pub(super) fn new(job: Arc<Job>) -> Self {
         Self { job, current: Turn::new(None) }
     }
 
-    pub(super) async fn open(&self) -> Result<Arc<Outlets<E>>, PipelineError> {
+    pub(super) async fn open(&self) -> Result<Arc<Outlets>, PipelineError> {
         let (job, mut current) = (&self.job, self.current.lock().await);
         if let Some(outlets) = current.take().filter(|outlets| outlets.is_sound()) {
             return Ok(current.insert(outlets).clone());
@@ -57,7 +56,7 @@ impl<E: Env> Opener<E> {
             Some(uri) => Some(job.start_log(job.host.redo(uri).await?, LogKind::Row).await?),
             None => None,
         };
-        let sink = Sink::start_for(Some(&job.name.0), job.env().clone(), store, options)?;
+        let sink = Sink::start(Some(&job.name.0), job.env().clone(), store, options)?;
         Ok(current.insert(Arc::new(Outlets { sink, log })).clone())
     }
 }

@@ -9,13 +9,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crashlab_env::{Env, Fs};
+use crashlab_env::{DynEnv, DynFs, Env, Fs};
 use parking_lot::Mutex;
 use tokio::sync::{Mutex as Turn, MutexGuard, Notify};
 
 use crate::FileError;
 use crate::binlog::SlotName;
-use crate::files::{Doing, ensure_dir, names_in, remove_if_present, unless};
+use crate::files::{IoContext, ensure_dir, ignore_kind, names_in, remove_if_present};
 use crate::redo::LogKind;
 
 /// How soon a folder that could not be removed is tried again.
@@ -41,7 +41,7 @@ impl Claim {
     /// The folder for a log, which must be started before the guard is dropped.
     pub(super) async fn prepare(
         &self,
-        fs: &impl Fs,
+        fs: &DynFs,
         kind: LogKind,
     ) -> Result<(PathBuf, MutexGuard<'_, ()>), FileError> {
         let Self(staging, slot) = self;
@@ -73,7 +73,7 @@ impl Staging {
     }
 
     /// Removes the folders that are not in use: at once, and whenever a claim ends.
-    pub(super) async fn keep_tidy(self: Arc<Self>, env: impl Env) -> Infallible {
+    pub(super) async fn keep_tidy(self: Arc<Self>, env: DynEnv) -> Infallible {
         loop {
             match self.sweep(env.fs()).await {
                 Ok(true) => self.released.notified().await,
@@ -86,8 +86,8 @@ impl Staging {
     }
 
     /// Says whether every folder that is not in use has gone. One that fails holds up no other.
-    async fn sweep(&self, fs: &impl Fs) -> Result<bool, FileError> {
-        let names = unless(ErrorKind::NotFound, names_in(fs, &self.dir).await)?;
+    async fn sweep(&self, fs: &DynFs) -> Result<bool, FileError> {
+        let names = ignore_kind(ErrorKind::NotFound, names_in(fs, &self.dir).await)?;
         let (mut all_gone, mut failure) = (true, None);
         for name in names.unwrap_or_default() {
             let _turn = self.turn.lock().await;
@@ -107,10 +107,10 @@ impl Staging {
 }
 
 /// Removes a folder and its files, unless a log still has its lock there.
-async fn remove_folder(fs: &impl Fs, folder: &Path) -> Result<bool, FileError> {
+async fn remove_folder(fs: &DynFs, folder: &Path) -> Result<bool, FileError> {
     let (names, mut locks) = (names_in(fs, folder).await?, Vec::new());
     for path in names.iter().filter(|name| name.ends_with(".lock")).map(|name| folder.join(name)) {
-        match unless(ErrorKind::WouldBlock, fs.lock(&path).await.doing("lock", &path))? {
+        match ignore_kind(ErrorKind::WouldBlock, fs.lock(&path).await.context("lock", &path))? {
             Some(lock) => locks.push(lock),
             None => return Ok(false),
         }
@@ -118,5 +118,5 @@ async fn remove_folder(fs: &impl Fs, folder: &Path) -> Result<bool, FileError> {
     for name in names {
         remove_if_present(fs, &folder.join(name)).await?;
     }
-    fs.remove_dir(folder).await.doing("remove", folder).map(|()| true)
+    fs.remove_dir(folder).await.context("remove", folder).map(|()| true)
 }

@@ -34,21 +34,21 @@ const WORKLOAD_UNIT: Limit = Limit::new("pipeline-workload-unit", 256 << 10, 64)
 const MEASURED_SECONDS: u64 = 2;
 
 /// What one changefeed's tables share on a capture.
-pub(super) struct FeedTables<E: Env> {
-    opener: Arc<Opener<E>>,
+pub(super) struct FeedTables {
+    opener: Arc<Opener>,
     idle: Arc<IdleTables>,
     _watching: Task<Infallible>,
 }
 
-impl<E: Env> FeedTables<E> {
-    pub(super) fn start(job: Arc<Job<E>>) -> Self {
+impl FeedTables {
+    pub(super) fn start(job: Arc<Job>) -> Self {
         let idle = Arc::<IdleTables>::default();
         let _watching = job.env().spawn(idle.clone().watch(job.clone()));
         Self { opener: Arc::new(Opener::new(job)), idle, _watching }
     }
 }
 
-impl<E: Env> Tables for FeedTables<E> {
+impl Tables for FeedTables {
     fn start_table(&mut self, table: TableId, start: Ts) -> Box<dyn TablePipeline> {
         let state = State {
             buffer: VecDeque::new(),
@@ -77,7 +77,7 @@ fn size(txn: &TableTxn) -> usize {
     size_of::<TableTxn>() + txn.rows.iter().flat_map(RowChange::rows).map(row_size).sum::<usize>()
 }
 
-struct State<E> {
+struct State {
     /// Transactions that are in the redo log's queue, and not yet the sink's.
     buffer: VecDeque<TableTxn>,
     buffered: usize,
@@ -92,7 +92,7 @@ struct State<E> {
     newest: Ts,
     limit: Ts,
     stopping: bool,
-    outlets: Option<(TableControl<E>, Option<RedoStream>)>,
+    outlets: Option<(TableControl, Option<RedoStream>)>,
     /// How far the table had come when it last had no outlets.
     reached: Watermarks,
     /// Why it gave them up.
@@ -100,7 +100,7 @@ struct State<E> {
     stopped: bool,
 }
 
-impl<E: Env> State<E> {
+impl State {
     fn watermarks(&self) -> Watermarks {
         let Some((sink, redo)) = &self.outlets else { return self.reached };
         let resolved = redo.as_ref().map_or(self.received, RedoStream::durable);
@@ -111,18 +111,18 @@ impl<E: Env> State<E> {
     }
 }
 
-struct Table<E: Env> {
-    job: Arc<Job<E>>,
+struct Table {
+    job: Arc<Job>,
     id: TableId,
-    state: watch::Sender<State<E>>,
+    state: watch::Sender<State>,
 }
 
-struct Running<E: Env> {
-    table: Arc<Table<E>>,
+struct Running {
+    table: Arc<Table>,
     _task: Task<()>,
 }
 
-impl<E: Env> TablePipeline for Running<E> {
+impl TablePipeline for Running {
     fn advance(&mut self, limit: Ts) -> Result<Watermarks, DriverError> {
         let state = &self.table.state;
         state.send_if_modified(|state| {
@@ -157,8 +157,8 @@ impl<E: Env> TablePipeline for Running<E> {
     }
 }
 
-impl<E: Env> Table<E> {
-    async fn until(&self, holds: impl FnMut(&State<E>) -> bool) {
+impl Table {
+    async fn until(&self, holds: impl FnMut(&State) -> bool) {
         // The sender is ours, so it cannot have gone.
         _ = self.state.subscribe().wait_for(holds).await;
     }
@@ -174,7 +174,7 @@ impl<E: Env> Table<E> {
 
     /// The table is idle until it has a commit. After a failure it starts again from its checkpoint,
     /// and disturbs no other changefeed.
-    async fn run(self: Arc<Self>, opener: Arc<Opener<E>>, idle: Arc<IdleTables>) {
+    async fn run(self: Arc<Self>, opener: Arc<Opener>, idle: Arc<IdleTables>) {
         let mut backoff = Backoff::default();
         while let Some(changed) = self.unless_stopping(self.clone().stay_idle(&idle)).await {
             let failure = self.attempt(&opener, changed).await.err();
@@ -237,7 +237,7 @@ impl<E: Env> Table<E> {
 
     /// Replicates until the table goes idle, fails, or is told to stop. In each case it returns only
     /// once the sink will issue no more of its writes.
-    async fn attempt(&self, opener: &Opener<E>, changed: Ts) -> Result<(), PipelineError> {
+    async fn attempt(&self, opener: &Opener, changed: Ts) -> Result<(), PipelineError> {
         let Some(opened) = self.unless_stopping(opener.open()).await else { return Ok(()) };
         let outlets = opened.map_err(|error| self.job.report(error))?;
         let start = self.state.borrow().reached.checkpoint;
@@ -302,7 +302,7 @@ impl<E: Env> Table<E> {
             Reader::start(source.clone(), self.id, start, options.reader.clone()).await?;
         loop {
             // It waits only once all that it holds has been resolved, so the limit can still rise.
-            let has_room = |state: &State<E>| state.buffered < options.buffer_size.max(1);
+            let has_room = |state: &State| state.buffered < options.buffer_size.max(1);
             if !has_room(&self.state.borrow()) {
                 self.job.env().probe(BUFFER_FULL);
                 self.until(has_room).await;
@@ -344,10 +344,10 @@ impl<E: Env> Table<E> {
 
     async fn deliver(
         &self,
-        mut sink: TableWriter<E>,
+        mut sink: TableWriter,
         mut delivered: Ts,
     ) -> Result<Infallible, PipelineError> {
-        let due = |state: &State<E>| state.limit.min(state.received);
+        let due = |state: &State| state.limit.min(state.received);
         loop {
             self.until(|state| due(state) > delivered).await;
             let mut next = None;

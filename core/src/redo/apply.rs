@@ -5,6 +5,7 @@ use crashlab_env::ObjectStore;
 
 use super::{Changefeed, Event, LogKind, Meta, Reader, RedoError, read_meta};
 use crate::Ts;
+use crate::boxed;
 use crate::change::{Ddl, Replica, TableTxn, net};
 
 /// What [`apply`] writes to. It may already hold any of the changes, so an insert must replace,
@@ -41,16 +42,10 @@ impl Downstream for Replica {
 
 /// Applies the rows in (checkpoint, resolved] and the DDLs in [checkpoint, resolved] of the merged
 /// meta, which it returns. The downstream then equals the source at the resolved ts.
+///
+/// Each of the two readers gets this [budget](Reader::with_budget) of memory, usually [`BUDGET`](super::BUDGET).
+#[boxed]
 pub async fn apply(
-    store: &dyn ObjectStore,
-    changefeed: &Changefeed,
-    downstream: &mut dyn Downstream,
-) -> Result<Meta, RedoError> {
-    apply_with_budget(store, changefeed, downstream, super::reader::BUDGET).await
-}
-
-/// As [`apply`], with this [budget](Reader::with_budget) of memory for each of its two readers.
-pub async fn apply_with_budget(
     store: &dyn ObjectStore,
     changefeed: &Changefeed,
     downstream: &mut dyn Downstream,

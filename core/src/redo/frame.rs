@@ -120,13 +120,6 @@ pub(super) fn for_each_event(
     if name.sealed { frames.check_whole(path().as_ref()) } else { Ok(()) }
 }
 
-/// A file's events, as they were appended. An open file ends quietly at its first bad frame; in a
-/// sealed one that is damage.
-pub fn decode_file(name: &FileName, file: &Bytes) -> Result<Vec<Event>, FileError> {
-    let mut events = Vec::new();
-    for_each_event(name, file, |event, _| events.push(event)).map(|()| events)
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -165,6 +158,11 @@ mod tests {
         ] {
             assert_eq!((length_word(len).to_le_bytes(), 8 + len + padding(len)), (word, size));
         }
+    }
+
+    fn decode_file(name: &FileName, file: &Bytes) -> Result<Vec<Event>, FileError> {
+        let mut events = Vec::new();
+        for_each_event(name, file, |event, _| events.push(event)).map(|()| events)
     }
 
     proptest! {

@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
-use crashlab_env::{Env, File, Fs, OpenMode, Probe};
+use crashlab_env::{DynEnv, Env, File, Fs, OpenMode, Probe};
 
 use super::frame::{Frames, for_each_event};
 use super::{Changefeed, FileName, LogKind};
 use crate::FileError;
-use crate::files::{Doing, names_in, read_whole, remove_if_present};
+use crate::files::{IoContext, names_in, read_whole, remove_if_present};
 
 pub(super) const SEALED: Probe = Probe::new("redo-leftover-sealed");
 pub(super) const TORN: Probe = Probe::new("redo-leftover-torn");
@@ -15,7 +15,7 @@ pub(super) const TORN: Probe = Probe::new("redo-leftover-torn");
 /// In local mode its open files are sealed, up to their last good frame. In external mode nothing
 /// that was only staged has been promised, so it goes.
 pub(super) async fn tidy(
-    env: &impl Env,
+    env: &DynEnv,
     dir: &Path,
     (changefeed, kind): (&Changefeed, LogKind),
     external: bool,
@@ -34,7 +34,7 @@ pub(super) async fn tidy(
     Ok(())
 }
 
-async fn seal(env: &impl Env, dir: &Path, name: FileName) -> Result<(), FileError> {
+async fn seal(env: &DynEnv, dir: &Path, name: FileName) -> Result<(), FileError> {
     let (fs, path) = (env.fs(), dir.join(name.to_string()));
     let bytes = read_whole(fs, &path).await?;
     let mut largest = None;
@@ -46,12 +46,12 @@ async fn seal(env: &impl Env, dir: &Path, name: FileName) -> Result<(), FileErro
         env.probe(TORN);
     }
 
-    let file = fs.open(&path, OpenMode::Write).await.doing("open", &path)?;
-    file.set_len(frames.offset).await.doing("truncate", &path)?;
+    let file = fs.open(&path, OpenMode::Write).await.context("open", &path)?;
+    file.set_len(frames.offset).await.context("truncate", &path)?;
     // After a failed sync only writing the bytes again makes them durable.
-    file.write_and_sync(0, bytes.slice(..frames.offset as usize)).await.doing("write", &path)?;
+    file.write_and_sync(0, bytes.slice(..frames.offset as usize)).await.context("write", &path)?;
     let sealed = dir.join(FileName { ts, sealed: true, ..name.clone() }.to_string());
-    fs.rename(&path, &sealed).await.doing("rename", &path)?;
+    fs.rename(&path, &sealed).await.context("rename", &path)?;
     env.probe(SEALED);
-    fs.sync_dir(dir).await.doing("sync", dir)
+    fs.sync_dir(dir).await.context("sync", dir)
 }

@@ -5,13 +5,14 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crashlab_env::{Bug, Env, Instant, Probe, StoreError};
+use crashlab_env::{Bug, DynEnv, Env, Instant, Probe, StoreError};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::writer::Writer;
 use super::{Changefeed, Event, LogKind, RedoError, RedoOptions, RedoRow, Storage};
 use crate::Ts;
+use crate::boxed;
 use crate::change::{Ddl, TableTxn};
 use crate::task::{Stopped, uninterrupted};
 
@@ -62,8 +63,9 @@ impl fmt::Debug for RedoLog {
 impl RedoLog {
     /// Deals with what a former incarnation left, and starts the log. A directory takes one log of
     /// each changefeed and kind at a time, and its parent must exist.
-    pub async fn start<E: Env>(
-        env: E,
+    #[boxed]
+    pub async fn start(
+        env: DynEnv,
         storage: Storage,
         capture: &str,
         changefeed: &Changefeed,
@@ -128,12 +130,14 @@ impl RedoLog {
     }
 
     /// Waits until the log has stopped, and gives the reason.
+    #[boxed]
     pub async fn stopped(&self) -> RedoError {
         self.shared.stopped.wait().await
     }
 
     /// Seals what is queued, and stops, within 15 s. After an earlier failure it seals nothing, and
     /// returns that.
+    #[boxed]
     pub async fn close(self) -> Result<(), RedoError> {
         let Self { closing, closed, .. } = self;
         closing.send_replace(true);
@@ -141,8 +145,8 @@ impl RedoLog {
     }
 }
 
-struct Pump<E> {
-    env: E,
+struct Pump {
+    env: DynEnv,
     shared: Arc<Shared>,
     commands: mpsc::Receiver<Command>,
     interval: Duration,
@@ -150,8 +154,8 @@ struct Pump<E> {
     closing: watch::Receiver<bool>,
 }
 
-impl<E: Env> Pump<E> {
-    async fn run(mut self, writer: &mut Writer<E>) -> Result<(), RedoError> {
+impl Pump {
+    async fn run(mut self, writer: &mut Writer) -> Result<(), RedoError> {
         let mut due: Option<Instant> = None;
         loop {
             // The clock comes first, so that a steady stream of rows cannot put the flush off.
@@ -196,7 +200,7 @@ impl<E: Env> Pump<E> {
         Ok(self.commands.recv().await)
     }
 
-    async fn flush(&self, writer: &mut Writer<E>) -> Result<(), RedoError> {
+    async fn flush(&self, writer: &mut Writer) -> Result<(), RedoError> {
         let (began, marks) = (self.env.now(), std::mem::take(&mut *self.shared.pending.lock()));
         match writer.flush().await {
             Err(RedoError::Object(error))
@@ -236,6 +240,7 @@ impl RedoStream {
     }
 
     /// Queues a transaction's rows, waiting while the queue is full.
+    #[boxed]
     pub async fn append(&self, txn: &TableTxn) -> Result<(), RedoError> {
         txn.validate()?;
         let TableTxn { table, schema, start_ts, commit_ts, rows } = txn;
@@ -254,11 +259,13 @@ impl RedoStream {
     }
 
     /// Queues a DDL.
+    #[boxed]
     pub async fn append_ddl(&self, ddl: &Ddl) -> Result<(), RedoError> {
         self.send(Command::Append(vec![Event::Ddl(ddl.clone())])).await
     }
 
     /// Says that everything up to `ts` has been appended. The mark is durable after the next flush.
+    #[boxed]
     pub async fn resolve(&self, ts: Ts) -> Result<(), RedoError> {
         if self.shared.marks_jump_the_queue {
             self.shared.pending.lock().push((self.durable.clone(), ts));
@@ -272,6 +279,7 @@ impl RedoStream {
     }
 
     /// Waits for a durable mark above `ts`, or for the log to stop.
+    #[boxed]
     pub async fn durable_past(&self, ts: Ts) -> Result<Ts, RedoError> {
         let mut durable = self.durable.subscribe();
         drop(self.shared.stopped.unless(durable.wait_for(|durable| *durable > ts)).await?);

@@ -6,14 +6,15 @@
 use std::sync::Arc;
 
 use bytes::{BufMut, Bytes};
-use crashlab_env::{Env, ObjectKey, ObjectStore, Probe};
+use crashlab_env::{DynEnv, Env, ObjectKey, ObjectStore, Probe};
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::names::{check_field, uuid};
 use super::{Changefeed, FileName, RedoError};
 use crate::Ts;
+use crate::boxed;
 use crate::codec::{Envelope, Malformed};
-use crate::store::{Objects, Patience, Patient};
+use crate::store::{Objects, RetryPolicy, RetryingStore};
 
 pub(super) const WRITTEN: Probe = Probe::new("redo-meta-written");
 pub(super) const MERGED: Probe = Probe::new("redo-metas-merged");
@@ -87,6 +88,7 @@ async fn read_all(
 }
 
 /// The merge of a changefeed's metas.
+#[boxed]
 pub async fn read_meta(
     store: &dyn ObjectStore,
     changefeed: &Changefeed,
@@ -101,6 +103,7 @@ pub async fn read_meta(
 /// if it is cut short. Metas go first, so that nobody trusts logs that are half gone.
 ///
 /// A new changefeed of the same name must start its [`MetaWriter`] before any of its logs.
+#[boxed]
 pub async fn purge(store: &dyn ObjectStore, changefeed: &Changefeed) -> Result<(), RedoError> {
     let store = Objects(store);
     store.put(&ObjectKey::new(&changefeed.deletion_marker())?, Bytes::from_static(b"D")).await?;
@@ -119,9 +122,9 @@ async fn delete_files(store: Objects<'_>, changefeed: &Changefeed) -> Result<(),
 
 /// The owner's side of the redo log.
 #[derive(Debug)]
-pub struct MetaWriter<E> {
-    env: E,
-    store: Patient<E>,
+pub struct MetaWriter {
+    env: DynEnv,
+    store: RetryingStore,
     capture: String,
     changefeed: Changefeed,
     written: Meta,
@@ -131,18 +134,19 @@ pub struct MetaWriter<E> {
     superseded: Vec<ObjectKey>,
 }
 
-impl<E: Env> MetaWriter<E> {
+impl MetaWriter {
     /// Merges every meta with the changefeed's `checkpoint`, and replaces them by the result.
+    #[boxed]
     pub async fn start(
-        env: E,
+        env: DynEnv,
         store: Arc<dyn ObjectStore>,
-        patience: Patience,
+        retry_policy: RetryPolicy,
         capture: &str,
         changefeed: &Changefeed,
         checkpoint: Ts,
     ) -> Result<Self, RedoError> {
         check_field("capture", capture)?;
-        let store = Patient::new(env.clone(), store, patience);
+        let store = RetryingStore::new(env.clone(), store, retry_policy);
         let marker = ObjectKey::new(&changefeed.deletion_marker())?;
         if Objects(&store).get(&marker).await?.is_some() {
             delete_files(Objects(&store), changefeed).await?;
@@ -166,6 +170,7 @@ impl<E: Env> MetaWriter<E> {
     }
 
     /// Stores `meta` if either timestamp is above the written one. It may be tried again.
+    #[boxed]
     pub async fn publish(&mut self, meta: Meta) -> Result<(), RedoError> {
         match self.offered.merge(meta) {
             meta if meta == self.written => Ok(()),
@@ -194,6 +199,7 @@ impl<E: Env> MetaWriter<E> {
     ///
     /// Call it now and then even if the checkpoint stands still: a log can be sealed, or its upload
     /// can land, after the checkpoint has passed it.
+    #[boxed]
     pub async fn collect(&mut self) -> Result<(), RedoError> {
         collect(&self.env, &self.store, &self.changefeed, self.written.checkpoint).await
     }
@@ -201,7 +207,7 @@ impl<E: Env> MetaWriter<E> {
 
 /// The same as [`MetaWriter::collect`], for a `checkpoint` that a stored meta has reached.
 pub(crate) async fn collect(
-    env: &impl Env,
+    env: &DynEnv,
     store: &dyn ObjectStore,
     changefeed: &Changefeed,
     checkpoint: Ts,

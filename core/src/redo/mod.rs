@@ -23,18 +23,17 @@ use std::time::Duration;
 
 use crashlab_env::{BadKey, ObjectStore, Probe};
 
-pub use apply::{Downstream, apply, apply_with_budget};
+pub use apply::{Downstream, apply};
 pub use event::{Event, RedoRow};
-pub use frame::decode_file;
 pub use log::{CANCELLED_FLUSH_SUCCEEDS, FLUSH_OVERTAKES_ROWS, RedoLog, RedoStream};
 pub(crate) use meta::collect;
 pub use meta::{Meta, MetaWriter, purge, read_meta};
 pub use names::{Changefeed, FileName, LogKind};
-pub use reader::Reader;
+pub use reader::{BUDGET, Reader};
 pub use writer::{DIR_SYNC_MISSING, ROTATE_ERROR_SWALLOWED, SEALED_NAME_TOO_LOW};
 
 use crate::change::BadRow;
-use crate::store::{ObjectError, Patience};
+use crate::store::{ObjectError, RetryPolicy};
 use crate::{FileError, Ts};
 
 /// The probes of the redo log.
@@ -90,7 +89,7 @@ pub struct RedoOptions {
     /// How many appends and marks may wait, from 1 to 1,048,576. 256 by default.
     pub queue_depth: usize,
     /// For uploads.
-    pub patience: Patience,
+    pub retry_policy: RetryPolicy,
 }
 
 impl Default for RedoOptions {
@@ -100,7 +99,7 @@ impl Default for RedoOptions {
             flush_interval: Duration::from_secs(2),
             buffer_size: 128 << 10,
             queue_depth: 256,
-            patience: Patience::default(),
+            retry_policy: RetryPolicy::default(),
         }
     }
 }

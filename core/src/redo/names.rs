@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crashlab_env::Env;
+use crashlab_env::{DynEnv, Env};
 
 use super::RedoError;
 use crate::Ts;
@@ -155,7 +155,7 @@ impl fmt::Display for FileName {
 }
 
 /// A random version 4 UUID.
-pub(super) fn uuid(env: &impl Env) -> String {
+pub(super) fn uuid(env: &DynEnv) -> String {
     let (high, low) = (env.random() & !0xf000 | 0x4000, env.random() >> 2 | 1 << 63);
     format!(
         "{:08x}-{:04x}-{:04x}-{:04x}-{:012x}",

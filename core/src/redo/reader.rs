@@ -14,9 +14,11 @@ use super::event::Identity;
 use super::frame::for_each_event;
 use super::{Changefeed, Event, FileName, LogKind, RedoError};
 use crate::Ts;
+use crate::boxed;
 use crate::store::Objects;
 
-pub(super) const BUDGET: usize = 32 << 20;
+/// The bytes that a [`Reader`] holds in memory, unless it is given another budget.
+pub const BUDGET: usize = 32 << 20;
 /// A decoded event takes about this many times its encoded size.
 const EXPANSION: usize = 4;
 
@@ -44,6 +46,7 @@ impl fmt::Debug for Reader<'_> {
 
 impl<'a> Reader<'a> {
     /// Lists the logs that may reach into `window`. Nothing may write or collect them meanwhile.
+    #[boxed]
     pub async fn open(
         store: &'a dyn ObjectStore,
         changefeed: &Changefeed,
@@ -72,6 +75,7 @@ impl<'a> Reader<'a> {
     }
 
     /// The next event, or `None` at the end of the window.
+    #[boxed]
     pub async fn next(&mut self) -> Result<Option<Event>, RedoError> {
         if self.ready.is_empty() {
             self.refill().await?;

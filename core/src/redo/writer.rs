@@ -3,15 +3,15 @@
 use std::io::ErrorKind;
 use std::path::PathBuf;
 
-use crashlab_env::{Bug, Env, File, Fs, ObjectKey, Probe, Task};
+use crashlab_env::{Bug, DynEnv, DynFile, DynLock, Env, File, Fs, ObjectKey, Probe, Task};
 
 use super::frame::{Frames, Unsalted};
 use super::meters::Meters;
 use super::names::{check_field, uuid};
 use super::pages::PageBuffer;
 use super::{Changefeed, Event, FileName, LogKind, RedoError, RedoOptions, Storage, leftovers};
-use crate::files::{Doing, create_fresh, ensure_dir, remove_if_present, unless};
-use crate::store::{Objects, Patient};
+use crate::files::{IoContext, create_fresh, ensure_dir, ignore_kind, remove_if_present};
+use crate::store::{Objects, RetryingStore};
 use crate::{FileError, Ts};
 
 /// Planted in the flush.
@@ -38,12 +38,10 @@ pub(super) const UPLOADED: Probe = Probe::new("redo-file-uploaded");
 /// A spare reserves twice the length of the last log, and at least this much.
 const RESERVED_MIN: u64 = 64 << 10;
 
-type FileOf<E> = <<E as Env>::Fs as Fs>::File;
-
-struct OpenFile<E: Env> {
+struct OpenFile {
     name: FileName,
     path: PathBuf,
-    file: FileOf<E>,
+    file: DynFile,
     pages: PageBuffer,
     largest: Ts,
     name_synced: bool,
@@ -51,35 +49,35 @@ struct OpenFile<E: Env> {
 }
 
 /// A file being reserved in the background, so that an append does not wait for that.
-struct Spare<E: Env> {
+struct Spare {
     slot: u8,
     path: PathBuf,
-    file: Task<Result<FileOf<E>, FileError>>,
+    file: Task<Result<DynFile, FileError>>,
 }
 
 /// After an error it must not be used again: the open file may hold anything, and sealing it would
 /// vouch for that.
-pub(super) struct Writer<E: Env> {
-    env: E,
+pub(super) struct Writer {
+    env: DynEnv,
     dir: PathBuf,
     capture: String,
     changefeed: Changefeed,
     kind: LogKind,
     options: RedoOptions,
     /// Present in external mode.
-    store: Option<Patient<E>>,
-    spare: Option<Spare<E>>,
-    open: Option<OpenFile<E>>,
+    store: Option<RetryingStore>,
+    spare: Option<Spare>,
+    open: Option<OpenFile>,
     /// The length of the last log that was sealed.
     sealed_len: u64,
     pub(super) meters: Meters,
     /// A successor must not seal a file that this writer can still write to.
-    _lock: <E::Fs as Fs>::Lock,
+    _lock: DynLock,
 }
 
-impl<E: Env> Writer<E> {
+impl Writer {
     pub(super) async fn start(
-        env: E,
+        env: DynEnv,
         storage: Storage,
         (capture, changefeed, kind): (&str, &Changefeed, LogKind),
         options: RedoOptions,
@@ -88,12 +86,13 @@ impl<E: Env> Writer<E> {
         let (dir, store) = match storage {
             Storage::Local(dir) => (dir, None),
             Storage::External { staging, store } => {
-                (staging, Some(Patient::new(env.clone(), store, options.patience)))
+                (staging, Some(RetryingStore::new(env.clone(), store, options.retry_policy)))
             }
         };
         ensure_dir(env.fs(), &dir).await?;
         let path = dir.join(changefeed.lock_name(kind));
-        let lock = unless(ErrorKind::WouldBlock, env.fs().lock(&path).await.doing("lock", &path))?;
+        let lock =
+            ignore_kind(ErrorKind::WouldBlock, env.fs().lock(&path).await.context("lock", &path))?;
         let _lock = lock.ok_or(RedoError::Locked(path))?;
         leftovers::tidy(&env, &dir, (changefeed, kind), store.is_some()).await?;
         let (capture, changefeed) = (capture.to_owned(), changefeed.clone());
@@ -121,18 +120,18 @@ impl<E: Env> Writer<E> {
         self.dir.join(format!("{}_{slot}.tmp", self.kind))
     }
 
-    fn reserve(&self, slot: u8) -> Spare<E> {
+    fn reserve(&self, slot: u8) -> Spare {
         let path = self.spare_path(slot);
         let size = RESERVED_MIN.max(2 * self.sealed_len).min(self.options.max_log_size);
         let (env, at) = (self.env.clone(), path.clone());
         let file = self.env.spawn(async move {
             let file = create_fresh(env.fs(), &at).await?;
-            file.allocate(size).await.doing("reserve space for", &at).map(|()| file)
+            file.allocate(size).await.context("reserve space for", &at).map(|()| file)
         });
         Spare { slot, path, file }
     }
 
-    async fn open_file(&mut self, ts: Ts) -> Result<OpenFile<E>, RedoError> {
+    async fn open_file(&mut self, ts: Ts) -> Result<OpenFile, RedoError> {
         let (capture, changefeed) = (self.capture.clone(), self.changefeed.clone());
         let name = FileName {
             capture,
@@ -174,7 +173,7 @@ impl<E: Env> Writer<E> {
         (open.largest, open.unsynced) = (open.largest.max(event.commit_ts()), true);
         for (offset, data) in open.pages.push(frame.salt(&open.name.uuid)) {
             self.env.probe(OVERFLOWED);
-            open.file.write_all_at(offset, data).await.doing("write", &open.path)?;
+            open.file.write_all_at(offset, data).await.context("write", &open.path)?;
         }
         assert!(open.pages.end() <= limit, "no log grows past its limit");
         self.open = Some(open);
@@ -191,7 +190,7 @@ impl<E: Env> Writer<E> {
         let Some(open) = &mut self.open else { return Ok(()) };
         sync(&self.env, &self.meters, open).await?;
         if !open.name_synced && !self.env.planted(DIR_SYNC_MISSING) {
-            self.env.fs().sync_dir(&self.dir).await.doing("sync", &self.dir)?;
+            self.env.fs().sync_dir(&self.dir).await.context("sync", &self.dir)?;
             open.name_synced = true;
         }
         Ok(())
@@ -203,17 +202,17 @@ impl<E: Env> Writer<E> {
         let (fs, len) = (self.env.fs(), self.sealed_len);
         sync(&self.env, &self.meters, &mut open).await?;
         if self.store.is_some() {
-            open.file.set_len(len).await.doing("truncate", &open.path)?;
+            open.file.set_len(len).await.context("truncate", &open.path)?;
         }
         let ts = if self.env.planted(SEALED_NAME_TOO_LOW) { open.name.ts } else { open.largest };
         let name = FileName { ts, sealed: true, ..open.name };
         let path = self.dir.join(name.to_string());
-        fs.rename(&open.path, &path).await.doing("rename", &open.path)?;
+        fs.rename(&open.path, &path).await.context("rename", &open.path)?;
         self.env.probe(RENAMED);
-        fs.sync_dir(&self.dir).await.doing("sync", &self.dir)?;
+        fs.sync_dir(&self.dir).await.context("sync", &self.dir)?;
 
         let Some(store) = &self.store else { return Ok(()) };
-        let bytes = open.file.read_at(0, len as usize).await.doing("read", &path)?;
+        let bytes = open.file.read_at(0, len as usize).await.context("read", &path)?;
         // Damage to the staged copy must fail this flush, and not be found when the log is needed.
         let mut frames = Frames::new(&bytes, &name.uuid);
         frames.by_ref().for_each(drop);
@@ -236,10 +235,10 @@ impl<E: Env> Writer<E> {
     }
 }
 
-async fn sync<E: Env>(env: &E, meters: &Meters, open: &mut OpenFile<E>) -> Result<(), FileError> {
+async fn sync(env: &DynEnv, meters: &Meters, open: &mut OpenFile) -> Result<(), FileError> {
     if std::mem::take(&mut open.unsynced) {
         let (began, (offset, data)) = (env.now(), open.pages.drain());
-        open.file.write_and_sync(offset, data).await.doing("write", &open.path)?;
+        open.file.write_and_sync(offset, data).await.context("write", &open.path)?;
         meters.fsync_seconds.record(env.now() - began);
     }
     Ok(())

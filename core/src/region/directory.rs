@@ -5,14 +5,14 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 use bytes::Bytes;
-use crashlab_env::{Bug, Env, File, Fs, OpenMode, Probe};
+use crashlab_env::{Bug, DynEnv, Env, File, Fs, OpenMode, Probe};
 
 use super::manifest::Manifest;
 use super::rows::Table;
 use crate::codec::Malformed;
 use crate::files::{
-    Doing, create_fresh, ensure_dir, names_in, number_of, numbered, read_whole, remove_if_present,
-    unless,
+    IoContext, create_fresh, ensure_dir, ignore_kind, names_in, number_of, numbered, read_whole,
+    remove_if_present,
 };
 use crate::{FileError, RegionId};
 
@@ -29,13 +29,13 @@ const MANIFEST: &str = "MANIFEST";
 const STAGING: &str = "MANIFEST.tmp";
 const DATA: &str = "data";
 
-pub(super) struct RegionDir<E> {
-    pub(super) env: E,
+pub(super) struct RegionDir {
+    pub(super) env: DynEnv,
     pub(super) region: RegionId,
     pub(super) path: PathBuf,
 }
 
-impl<E: Env> RegionDir<E> {
+impl RegionDir {
     pub(super) async fn create(&self) -> Result<(), FileError> {
         ensure_dir(self.env.fs(), &self.path).await
     }
@@ -43,14 +43,14 @@ impl<E: Env> RegionDir<E> {
     /// The durable manifest, if the region exists. Data files that it does not name are removed.
     pub(super) async fn load(&self) -> Result<Option<Manifest>, FileError> {
         let fs = self.env.fs();
-        let Some(names) = unless(ErrorKind::NotFound, names_in(fs, &self.path).await)? else {
+        let Some(names) = ignore_kind(ErrorKind::NotFound, names_in(fs, &self.path).await)? else {
             return Ok(None);
         };
         // A killed process may have left the manifest's name unsynced.
         self.sync().await?;
         let path = self.path.join(MANIFEST);
         let mut data_files = names.iter().filter_map(|name| number_of(name, DATA));
-        let Some(bytes) = unless(ErrorKind::NotFound, read_whole(fs, &path).await)? else {
+        let Some(bytes) = ignore_kind(ErrorKind::NotFound, read_whole(fs, &path).await)? else {
             return match data_files.next() {
                 Some(_) => {
                     Err(Malformed::Damaged("it is missing, and data files remain").at(&path, 0))
@@ -76,14 +76,14 @@ impl<E: Env> RegionDir<E> {
         let (fs, staging) = (self.env.fs(), self.path.join(STAGING));
         let sync_late = self.env.planted(MANIFEST_RENAMED_UNSYNCED);
         let file = create_fresh(fs, &staging).await?;
-        file.write_all_at(0, manifest.encode()).await.doing("write", &staging)?;
+        file.write_all_at(0, manifest.encode()).await.context("write", &staging)?;
         if !sync_late {
-            file.sync().await.doing("sync", &staging)?;
+            file.sync().await.context("sync", &staging)?;
         }
-        fs.rename(&staging, &self.path.join(MANIFEST)).await.doing("rename", &staging)?;
+        fs.rename(&staging, &self.path.join(MANIFEST)).await.context("rename", &staging)?;
         self.env.probe(MANIFEST_RENAMED);
         if sync_late {
-            file.sync().await.doing("sync", &staging)?;
+            file.sync().await.context("sync", &staging)?;
         }
         self.sync().await
     }
@@ -92,7 +92,7 @@ impl<E: Env> RegionDir<E> {
     pub(super) async fn write_data(&self, number: u64, table: &Table) -> Result<(), FileError> {
         let path = self.data_path(number);
         let file = create_fresh(self.env.fs(), &path).await?;
-        file.write_and_sync(0, table.encode(self.region, number)).await.doing("write", &path)?;
+        file.write_and_sync(0, table.encode(self.region, number)).await.context("write", &path)?;
         self.sync().await
     }
 
@@ -103,15 +103,15 @@ impl<E: Env> RegionDir<E> {
         range: Range<u64>,
     ) -> Result<(Bytes, PathBuf), FileError> {
         let path = self.data_path(number);
-        let file = self.env.fs().open(&path, OpenMode::Read).await.doing("open", &path)?;
+        let file = self.env.fs().open(&path, OpenMode::Read).await.context("open", &path)?;
         let len = usize::try_from(range.end - range.start).unwrap_or(usize::MAX);
-        Ok((file.read_at(range.start, len).await.doing("read", &path)?, path))
+        Ok((file.read_at(range.start, len).await.context("read", &path)?, path))
     }
 
     /// Removes everything, the manifest last: while it remains, an open knows to go on.
     pub(super) async fn erase(&self) -> Result<(), FileError> {
         let fs = self.env.fs();
-        let Some(names) = unless(ErrorKind::NotFound, names_in(fs, &self.path).await)? else {
+        let Some(names) = ignore_kind(ErrorKind::NotFound, names_in(fs, &self.path).await)? else {
             return Ok(());
         };
         for name in names.iter().filter(|name| *name == STAGING || number_of(name, DATA).is_some())
@@ -122,9 +122,9 @@ impl<E: Env> RegionDir<E> {
         remove_if_present(fs, &self.path.join(MANIFEST)).await?;
         self.sync().await?;
         // Files that are not ours stay.
-        unless(
+        ignore_kind(
             ErrorKind::DirectoryNotEmpty,
-            fs.remove_dir(&self.path).await.doing("remove", &self.path),
+            fs.remove_dir(&self.path).await.context("remove", &self.path),
         )
         .map(drop)
     }
@@ -134,6 +134,6 @@ impl<E: Env> RegionDir<E> {
     }
 
     async fn sync(&self) -> Result<(), FileError> {
-        self.env.fs().sync_dir(&self.path).await.doing("sync", &self.path)
+        self.env.fs().sync_dir(&self.path).await.context("sync", &self.path)
     }
 }

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use crashlab_env::{Env, Fs, ObjectKey, ObjectStore};
+use crashlab_env::{DynEnv, Env, Fs, ObjectKey, ObjectStore};
 
 use super::RegionError;
 use super::directory::RegionDir;
@@ -18,8 +18,8 @@ use super::objects::{self, RegionObjects};
 use super::rows::Table;
 use crate::RegionId;
 use crate::codec::Malformed;
-use crate::files::{Doing, ensure_dir, names_in, unless};
-use crate::store::{Patience, Patient};
+use crate::files::{IoContext, ensure_dir, ignore_kind, names_in};
+use crate::store::{RetryPolicy, RetryingStore};
 
 /// Where regions keep their manifests and data files. Any path converts to a directory.
 #[derive(Clone)]
@@ -28,7 +28,7 @@ pub enum Home {
     /// A directory, whose parent must exist. It is locked while it is open.
     Directory(PathBuf),
     /// A prefix in an object store. With a shared log, any node can then open a region.
-    Objects(Arc<dyn ObjectStore>, String, Patience),
+    Objects(Arc<dyn ObjectStore>, String, RetryPolicy),
 }
 
 impl<P: Into<PathBuf>> From<P> for Home {
@@ -53,13 +53,15 @@ pub(super) struct OpenHome {
 }
 
 impl OpenHome {
-    pub(super) async fn open(env: &impl Env, mut home: Home) -> Result<Self, RegionError> {
+    pub(super) async fn open(env: &DynEnv, mut home: Home) -> Result<Self, RegionError> {
         let _lock: Box<dyn Any + Send + Sync> = match &mut home {
             Home::Directory(dir) => {
                 ensure_dir(env.fs(), dir).await?;
                 let path = dir.join("LOCK");
-                let lock =
-                    unless(ErrorKind::WouldBlock, env.fs().lock(&path).await.doing("lock", &path))?;
+                let lock = ignore_kind(
+                    ErrorKind::WouldBlock,
+                    env.fs().lock(&path).await.context("lock", &path),
+                )?;
                 Box::new(lock.ok_or_else(|| RegionError::Locked(dir.clone()))?)
             }
             Home::Objects(_, prefix, _) => {
@@ -70,50 +72,57 @@ impl OpenHome {
         Ok(Self { home, _lock })
     }
 
-    pub(super) async fn list(&self, env: &impl Env) -> Result<Vec<RegionId>, RegionError> {
+    pub(super) async fn list(&self, env: &DynEnv) -> Result<Vec<RegionId>, RegionError> {
         match &self.home {
             Home::Directory(dir) => {
                 let names = names_in(env.fs(), dir).await?;
                 Ok(names.iter().filter_map(|name| name.parse().ok().map(RegionId)).collect())
             }
-            Home::Objects(store, prefix, patience) => {
-                objects::list(&Patient::new(env.clone(), store.clone(), *patience), prefix).await
+            Home::Objects(store, prefix, retry_policy) => {
+                objects::list(
+                    &RetryingStore::new(env.clone(), store.clone(), *retry_policy),
+                    prefix,
+                )
+                .await
             }
         }
     }
 
     pub(super) async fn with_objects(
         &self,
-        env: &impl Env,
+        env: &DynEnv,
     ) -> Result<BTreeSet<RegionId>, RegionError> {
-        let Home::Objects(store, prefix, patience) = &self.home else { return Ok(BTreeSet::new()) };
-        objects::with_data(&Patient::new(env.clone(), store.clone(), *patience), prefix).await
+        let Home::Objects(store, prefix, retry_policy) = &self.home else {
+            return Ok(BTreeSet::new());
+        };
+        objects::with_data(&RetryingStore::new(env.clone(), store.clone(), *retry_policy), prefix)
+            .await
     }
 }
 
-enum Place<E> {
-    Directory(RegionDir<E>),
-    Objects(RegionObjects<E>),
+enum Place {
+    Directory(RegionDir),
+    Objects(RegionObjects),
 }
 
 /// One region's manifest and data files. Load it before anything else.
-pub(super) struct Files<E> {
-    pub(super) env: E,
+pub(super) struct Files {
+    pub(super) env: DynEnv,
     pub(super) region: RegionId,
     pub(super) home: Arc<OpenHome>,
-    place: Place<E>,
+    place: Place,
 }
 
-impl<E: Env> Files<E> {
-    pub(super) fn new(env: &E, region: RegionId, home: Arc<OpenHome>) -> Self {
+impl Files {
+    pub(super) fn new(env: &DynEnv, region: RegionId, home: Arc<OpenHome>) -> Self {
         let place = match &home.home {
             Home::Directory(dir) => Place::Directory(RegionDir {
                 env: env.clone(),
                 region,
                 path: dir.join(region.to_string()),
             }),
-            Home::Objects(store, prefix, patience) => {
-                let store = Patient::new(env.clone(), store.clone(), *patience);
+            Home::Objects(store, prefix, retry_policy) => {
+                let store = RetryingStore::new(env.clone(), store.clone(), *retry_policy);
                 Place::Objects(RegionObjects::new(env.clone(), region, store, prefix))
             }
         };
@@ -121,7 +130,7 @@ impl<E: Env> Files<E> {
     }
 
     /// Its objects, if it is kept where other nodes can open it.
-    pub(super) fn in_objects(&self) -> Option<&RegionObjects<E>> {
+    pub(super) fn in_objects(&self) -> Option<&RegionObjects> {
         match &self.place {
             Place::Directory(_) => None,
             Place::Objects(objects) => Some(objects),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crashlab_env::{Bug, Env, Limit, Probe};
+use crashlab_env::{Bug, DynEnv, Env, Limit, Probe};
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use tokio::sync::OwnedMutexGuard;
@@ -25,12 +25,12 @@ pub(super) const DROP_RESUMED: Probe = Probe::new("region-drop-resumed");
 const LOADS_MAX: Limit = Limit::new("region-loads", 32, 1);
 
 /// The region, while it is open.
-pub(super) type Slot<E> = Option<Arc<Region<E>>>;
-pub(super) type Opened<E> = Result<Slot<E>, RegionError>;
+pub(super) type Slot = Option<Arc<Region>>;
+pub(super) type Opened = Result<Slot, RegionError>;
 
 /// What a node's regions have in common.
-pub(super) struct Shared<E> {
-    pub(super) env: E,
+pub(super) struct Shared {
+    pub(super) env: DynEnv,
     pub(super) home: Arc<OpenHome>,
     pub(super) wal: Wal,
     pub(super) options: RegionOptions,
@@ -38,25 +38,25 @@ pub(super) struct Shared<E> {
 }
 
 /// One region's turn to change.
-pub(super) struct Lifecycle<E> {
-    pub(super) shared: Arc<Shared<E>>,
+pub(super) struct Lifecycle {
+    pub(super) shared: Arc<Shared>,
     pub(super) id: RegionId,
-    pub(super) slot: OwnedMutexGuard<Slot<E>>,
+    pub(super) slot: OwnedMutexGuard<Slot>,
 }
 
 /// What an open finds before it turns to the log.
-enum Found<E> {
-    Open(Arc<Region<E>>),
-    Absent(Files<E>),
-    Closed(Files<E>, RegionLog, Manifest),
+enum Found {
+    Open(Arc<Region>),
+    Absent(Files),
+    Closed(Files, RegionLog, Manifest),
 }
 
-impl<E: Env> Lifecycle<E> {
-    fn files(&self) -> Files<E> {
+impl Lifecycle {
+    fn files(&self) -> Files {
         Files::new(&self.shared.env, self.id, self.shared.home.clone())
     }
 
-    async fn find(&mut self, provider: Provider) -> Result<Found<E>, RegionError> {
+    async fn find(&mut self, provider: Provider) -> Result<Found, RegionError> {
         let (id, shared) = (self.id, &self.shared);
         let agree = |wanted: Provider| match wanted == provider {
             true => Ok(()),
@@ -80,7 +80,7 @@ impl<E: Env> Lifecycle<E> {
     /// The log must have been claimed.
     async fn check_history(
         &self,
-        files: &Files<E>,
+        files: &Files,
         log: &RegionLog,
         manifest: &mut Manifest,
     ) -> Result<(), RegionError> {
@@ -101,16 +101,16 @@ impl<E: Env> Lifecycle<E> {
 
     async fn replay(
         &mut self,
-        files: Files<E>,
+        files: Files,
         log: RegionLog,
         manifest: Manifest,
         entries: Entries,
-    ) -> Result<Arc<Region<E>>, RegionError> {
+    ) -> Result<Arc<Region>, RegionError> {
         Ok(self.slot.insert(Arc::new(Region::replay(files, log, manifest, entries).await?)).clone())
     }
 
     /// Opens regions of one node, with one claim and one pass over the log for all.
-    pub(super) async fn open_all(mut lives: Vec<Self>, provider: Provider) -> Vec<Opened<E>> {
+    pub(super) async fn open_all(mut lives: Vec<Self>, provider: Provider) -> Vec<Opened> {
         let loads = lives.first().map_or(1, |life| life.shared.env.limit(LOADS_MAX));
         let finds: Vec<_> = lives.iter_mut().map(|life| life.find(provider)).collect();
         let found = stream::iter(finds).buffered(loads).collect().await;
@@ -119,10 +119,10 @@ impl<E: Env> Lifecycle<E> {
 
     async fn finish_opening(
         lives: &mut [Self],
-        mut found: Vec<Result<Found<E>, RegionError>>,
+        mut found: Vec<Result<Found, RegionError>>,
         provider: Provider,
-    ) -> Vec<Opened<E>> {
-        let closed = |found: &Result<Found<E>, RegionError>| match found {
+    ) -> Vec<Opened> {
+        let closed = |found: &Result<Found, RegionError>| match found {
             Ok(Found::Closed(files, _, manifest)) => {
                 Some((files.region, ScanFrom::Id(manifest.history.watermark.next())))
             }
@@ -165,7 +165,7 @@ impl<E: Env> Lifecycle<E> {
     pub(super) async fn open_or_create(
         mut self,
         provider: Provider,
-    ) -> Result<Arc<Region<E>>, RegionError> {
+    ) -> Result<Arc<Region>, RegionError> {
         let region = self.id;
         let files = match self.find(provider).await? {
             Found::Absent(files) => files,
@@ -201,7 +201,7 @@ impl<E: Env> Lifecycle<E> {
     /// The log goes before the tombstone does, or a region that reuses the id could replay it.
     async fn finish_drop(
         &self,
-        files: &Files<E>,
+        files: &Files,
         tombstone: Option<Manifest>,
     ) -> Result<(), RegionError> {
         let wal = &self.shared.wal;
@@ -226,7 +226,7 @@ async fn adopt_store(log: &RegionLog, old: History) -> Result<History, WalError>
     log.start_history().await
 }
 
-pub(super) async fn close<E: Env>(slot: &mut Slot<E>) {
+pub(super) async fn close(slot: &mut Slot) {
     if let Some(region) = slot {
         region.close().await;
     }

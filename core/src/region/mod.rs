@@ -33,7 +33,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crashlab_env::{Env, Probe};
+use crashlab_env::{DynEnv, Env, Probe};
+use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::{Mutex as Turn, OwnedMutexGuard};
 
@@ -44,6 +45,7 @@ pub use lifecycle::HISTORY_CHECK_SKIPPED;
 pub use open_region::{BARRIER_SKIPPED, MARK_COVERS_UNAPPLIED_WRITE, Region, Snapshot};
 pub use rows::{Mutation, Transaction};
 
+use crate::boxed;
 use crate::task::uninterrupted;
 use crate::wal::{Provider, Wal};
 use crate::{EntryId, RegionId};
@@ -90,32 +92,43 @@ impl Default for RegionOptions {
 /// been dropped.
 ///
 /// An open or a drop, once started, finishes even if its future is dropped.
-pub struct Regions<E> {
-    shared: Arc<Shared<E>>,
-    slots: Mutex<BTreeMap<RegionId, Arc<Turn<Slot<E>>>>>,
+pub struct Regions {
+    shared: Arc<Shared>,
+    slots: Mutex<BTreeMap<RegionId, Arc<Turn<Slot>>>>,
 }
 
-impl<E> fmt::Debug for Regions<E> {
+impl fmt::Debug for Regions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Regions").field("home", &self.shared.home.home).finish_non_exhaustive()
     }
 }
 
-impl<E: Env> Regions<E> {
+impl Regions {
     /// Takes over `home`. No region is open yet; open each of
     /// [`list`](Self::list), since one left unopened can keep the log from being purged.
-    pub async fn open(
-        env: E,
+    pub fn open(
+        env: impl Into<DynEnv>,
         home: impl Into<Home>,
         wal: Wal,
         options: RegionOptions,
+    ) -> BoxFuture<'static, Result<Self, RegionError>> {
+        Self::start(env.into(), home.into(), wal, options)
+    }
+
+    #[boxed]
+    async fn start(
+        env: DynEnv,
+        home: Home,
+        wal: Wal,
+        options: RegionOptions,
     ) -> Result<Self, RegionError> {
-        let home = Arc::new(OpenHome::open(&env, home.into()).await?);
+        let home = Arc::new(OpenHome::open(&env, home).await?);
         let shared = Shared { env, home, wal, options, histories_missed: AtomicU64::new(0) };
         Ok(Self { shared: Arc::new(shared), slots: Mutex::default() })
     }
 
     /// Every region. It may include those half created or dropped, which an open finds absent.
+    #[boxed]
     pub async fn list(&self) -> Result<Vec<RegionId>, RegionError> {
         let mut ids = self.shared.home.list(&self.shared.env).await?;
         ids.sort_unstable();
@@ -124,26 +137,29 @@ impl<E: Env> Regions<E> {
 
     /// The regions with data files in an object store. A put that lands late can leave one there
     /// after its region was dropped, and dropping the region again removes it.
+    #[boxed]
     pub async fn with_objects(&self) -> Result<Vec<RegionId>, RegionError> {
         Ok(self.shared.home.with_objects(&self.shared.env).await?.into_iter().collect())
     }
 
     /// The region, if it exists. One that is open and usable is returned as it is; otherwise it is
     /// replayed, and every entry that it then shows is durable.
+    #[boxed]
     pub async fn open_region(
         &self,
         id: RegionId,
         provider: Provider,
-    ) -> Result<Option<Arc<Region<E>>>, RegionError> {
+    ) -> Result<Option<Arc<Region>>, RegionError> {
         self.open_regions(&[id].into(), provider).await.remove(&id).unwrap_or(Ok(None))
     }
 
     /// As [`open_region`](Self::open_region) for each, in one pass over a broker's topic.
+    #[boxed]
     pub async fn open_regions(
         &self,
         ids: &BTreeSet<RegionId>,
         provider: Provider,
-    ) -> BTreeMap<RegionId, Result<Option<Arc<Region<E>>>, RegionError>> {
+    ) -> BTreeMap<RegionId, Result<Option<Arc<Region>>, RegionError>> {
         let mut lives = Vec::new();
         for id in ids {
             lives.push(Lifecycle {
@@ -160,21 +176,24 @@ impl<E: Env> Regions<E> {
     }
 
     /// As [`open_region`](Self::open_region), creating an empty region if there is none.
+    #[boxed]
     pub async fn open_or_create(
         &self,
         id: RegionId,
         provider: Provider,
-    ) -> Result<Arc<Region<E>>, RegionError> {
+    ) -> Result<Arc<Region>, RegionError> {
         self.in_turn(id, |life| life.open_or_create(provider)).await
     }
 
     /// Closes a region without flushing it. Its handles refuse everything from then on.
+    #[boxed]
     pub async fn close_region(&self, id: RegionId) {
         close(&mut *self.slot(id).await).await;
     }
 
     /// Deletes a region and its log, if it exists. After an error it is whole or gone, which the
     /// next open shows.
+    #[boxed]
     pub async fn drop_region(&self, id: RegionId) -> Result<(), RegionError> {
         self.in_turn(id, Lifecycle::drop_region).await
     }
@@ -183,9 +202,10 @@ impl<E: Env> Regions<E> {
     ///
     /// After a [`RegionError::Wal`] the outcome is unknown, and the region takes no write or flush
     /// until it has been opened again.
+    #[boxed]
     pub async fn write(
         &self,
-        region: &Region<E>,
+        region: &Region,
         mutations: Vec<Mutation>,
     ) -> Result<EntryId, RegionError> {
         let ids = self.write_batch(vec![(region, mutations)]).await?;
@@ -193,9 +213,10 @@ impl<E: Env> Regions<E> {
     }
 
     /// As [`write`](Self::write), for one transaction in each of several regions, in one append.
+    #[boxed]
     pub async fn write_batch(
         &self,
-        mut writes: Vec<(&Region<E>, Vec<Mutation>)>,
+        mut writes: Vec<(&Region, Vec<Mutation>)>,
     ) -> Result<BTreeMap<RegionId, EntryId>, RegionError> {
         writes.sort_by_key(|(region, _)| region.id());
         let repeated =
@@ -211,7 +232,7 @@ impl<E: Env> Regions<E> {
 
     /// The open regions whose memtable is full, or that keep the log above its size limit. Flush
     /// them from time to time.
-    pub fn due_for_flush(&self) -> Vec<Arc<Region<E>>> {
+    pub fn due_for_flush(&self) -> Vec<Arc<Region>> {
         let pinning = self.shared.wal.regions_to_flush();
         let slots = self.slots.lock();
         let open = slots.values().filter_map(|slot| slot.try_lock().ok()?.clone());
@@ -226,7 +247,7 @@ impl<E: Env> Regions<E> {
         self.shared.histories_missed.load(Ordering::Relaxed)
     }
 
-    async fn slot(&self, id: RegionId) -> OwnedMutexGuard<Slot<E>> {
+    async fn slot(&self, id: RegionId) -> OwnedMutexGuard<Slot> {
         let slot = self.slots.lock().entry(id).or_default().clone();
         slot.lock_owned().await
     }
@@ -235,7 +256,7 @@ impl<E: Env> Regions<E> {
     async fn in_turn<T, F>(
         &self,
         id: RegionId,
-        step: impl FnOnce(Lifecycle<E>) -> F,
+        step: impl FnOnce(Lifecycle) -> F,
     ) -> Result<T, RegionError>
     where
         T: Send + 'static,

@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::{BufMut, Bytes};
-use crashlab_env::{Condition, Env, ObjectKey, Probe};
+use crashlab_env::{Condition, DynEnv, Env, ObjectKey, Probe};
 use parking_lot::Mutex;
 
 use super::RegionError;
@@ -19,7 +19,7 @@ use super::manifest::Manifest;
 use super::rows::Table;
 use crate::RegionId;
 use crate::codec::Envelope;
-use crate::store::{Objects, Patient};
+use crate::store::{Objects, RetryingStore};
 
 pub(super) const REPLACED: Probe = Probe::new("region-manifest-swap-lost");
 
@@ -27,8 +27,8 @@ const SWAPPED: Envelope = Envelope { magic: *b"CLMS", version: 1 };
 const FILE_BITS: u32 = 28;
 
 /// The regions that have, or have had, a manifest under `prefix`.
-pub(super) async fn list<E: Env>(
-    store: &Patient<E>,
+pub(super) async fn list(
+    store: &RetryingStore,
     prefix: &str,
 ) -> Result<Vec<RegionId>, RegionError> {
     let id = |key: &ObjectKey| {
@@ -38,8 +38,8 @@ pub(super) async fn list<E: Env>(
 }
 
 /// The regions that have a data file under `prefix`.
-pub(super) async fn with_data<E: Env>(
-    store: &Patient<E>,
+pub(super) async fn with_data(
+    store: &RetryingStore,
     prefix: &str,
 ) -> Result<BTreeSet<RegionId>, RegionError> {
     let id = |key: &ObjectKey| {
@@ -48,10 +48,10 @@ pub(super) async fn with_data<E: Env>(
     Ok(Objects(store).list(prefix).await?.iter().filter_map(id).map(RegionId).collect())
 }
 
-pub(super) struct RegionObjects<E> {
-    env: E,
+pub(super) struct RegionObjects {
+    env: DynEnv,
     region: RegionId,
-    store: Patient<E>,
+    store: RetryingStore,
     prefix: String,
     /// The generation in its upper bits.
     last_file: AtomicU64,
@@ -59,8 +59,8 @@ pub(super) struct RegionObjects<E> {
     unchanged: Mutex<Condition>,
 }
 
-impl<E: Env> RegionObjects<E> {
-    pub(super) fn new(env: E, region: RegionId, store: Patient<E>, root: &str) -> Self {
+impl RegionObjects {
+    pub(super) fn new(env: DynEnv, region: RegionId, store: RetryingStore, root: &str) -> Self {
         let (prefix, unchanged) = (format!("{root}{region}/"), Mutex::new(Condition::Absent));
         Self { env, region, store, prefix, last_file: AtomicU64::new(0), unchanged }
     }

@@ -8,6 +8,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use crashlab_env::{Bug, Env, Probe};
+use futures_util::future::BoxFuture;
+use futures_util::stream::BoxStream;
 use futures_util::{Stream, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use tokio::sync::{Mutex as Turn, MutexGuard};
@@ -17,6 +19,7 @@ use super::home::Files;
 use super::manifest::Manifest;
 use super::rows::{Mutation, Table, Transaction};
 use super::summary::{BLOCK_SIZE, Summary};
+use crate::boxed;
 use crate::codec::Malformed;
 use crate::task::uninterrupted;
 use crate::wal::{Durable, ENTRY_SIZE_MAX, Entries, Entry, RegionLog, ScanFrom, Wal, WalError};
@@ -65,8 +68,8 @@ struct State {
 }
 
 /// One shard: a memtable over data files, with its log. Get one from [`Regions`](super::Regions).
-pub struct Region<E> {
-    pub(super) files: Files<E>,
+pub struct Region {
+    pub(super) files: Files,
     pub(super) log: RegionLog,
     state: Mutex<State>,
     /// Held from an entry's id to its application, which makes the region a single writer.
@@ -76,22 +79,22 @@ pub struct Region<E> {
     summaries: Mutex<BTreeMap<u64, Arc<Summary>>>,
 }
 
-impl<E> fmt::Debug for Region<E> {
+impl fmt::Debug for Region {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Region").field(&self.files.region).finish()
     }
 }
 
 /// Held across a step whose failure, or cancellation, leaves the outcome unknown.
-struct Doubt<'a, E: Env>(Option<&'a Region<E>>);
+struct Doubt<'a>(Option<&'a Region>);
 
-impl<E: Env> Doubt<'_, E> {
+impl Doubt<'_> {
     fn resolve(mut self) {
         self.0 = None;
     }
 }
 
-impl<E: Env> Drop for Doubt<'_, E> {
+impl Drop for Doubt<'_> {
     fn drop(&mut self) {
         if let Some(region) = self.0 {
             region.state.lock().refusal.get_or_insert(RegionError::NeedsReopen(region.id()));
@@ -111,10 +114,10 @@ fn decode(entry: Entry) -> Result<(EntryId, Transaction), RegionError> {
     })
 }
 
-impl<E: Env> Region<E> {
+impl Region {
     /// Rebuilds the memtable from `entries`, the log above the manifest's watermark.
     pub(super) async fn replay(
-        files: Files<E>,
+        files: Files,
         log: RegionLog,
         manifest: Manifest,
         mut entries: Entries,
@@ -206,7 +209,7 @@ impl<E: Env> Region<E> {
         }
 
         // Declared after the turns, so that doubt is recorded before another writer gets one.
-        let doubts: Vec<Doubt<'_, E>> =
+        let doubts: Vec<Doubt<'_>> =
             pending.iter().map(|(region, ..)| Doubt(Some(region))).collect();
         let ids = batch.submit().await?;
         if let Some((region, ..)) = pending.first()
@@ -229,6 +232,7 @@ impl<E: Env> Region<E> {
 
     /// The durability barrier: succeeds once every entry up to `id` would survive a crash. With
     /// the Noop provider only a flush promises that.
+    #[boxed]
     pub async fn wait_durable(&self, id: EntryId) -> Result<(), RegionError> {
         self.log.wait_durable(id).await?;
         Ok(())
@@ -236,10 +240,10 @@ impl<E: Env> Region<E> {
 
     /// Moves the memtable into a data file, and lets the log go. Returns the new watermark.
     /// Writes go on meanwhile. Once started, it finishes even if this future is dropped.
-    pub async fn flush(self: &Arc<Self>) -> Result<EntryId, RegionError> {
+    pub fn flush(self: &Arc<Self>) -> BoxFuture<'_, Result<EntryId, RegionError>> {
         let region = self.clone();
         let flushed = uninterrupted(&self.files.env, async move { region.flush_now().await });
-        flushed.await.unwrap_or(Err(RegionError::NeedsReopen(self.id())))
+        Box::pin(async { flushed.await.unwrap_or(Err(RegionError::NeedsReopen(self.id()))) })
     }
 
     async fn flush_now(&self) -> Result<EntryId, RegionError> {
@@ -284,6 +288,7 @@ impl<E: Env> Region<E> {
     }
 
     /// One row's value. The first call after an open reads the data files whole, and later ones a block.
+    #[boxed]
     pub async fn get(&self, key: &[u8]) -> Result<Option<Bytes>, RegionError> {
         let manifest = {
             let state = self.readable()?;
@@ -307,6 +312,7 @@ impl<E: Env> Region<E> {
     }
 
     /// Every row, as of one entry.
+    #[boxed]
     pub async fn snapshot(&self) -> Result<Snapshot, RegionError> {
         let State { manifest, frozen, memtable: mut table, applied, .. } = self.readable()?.clone();
         frozen.iter().for_each(|memtable| table.merge(memtable));
@@ -322,15 +328,13 @@ impl<E: Env> Region<E> {
     }
 
     /// The transactions that the log still holds, from `from` to its present tail.
+    #[boxed]
     pub async fn transactions(
         &self,
         from: ScanFrom,
-    ) -> Result<
-        impl Stream<Item = Result<(EntryId, Transaction), RegionError>> + Send + Unpin + use<E>,
-        RegionError,
-    > {
+    ) -> Result<BoxStream<'static, Result<(EntryId, Transaction), RegionError>>, RegionError> {
         drop(self.readable()?);
-        Ok(self.log.scan(from).await?.map(|entry| decode(entry?)))
+        Ok(self.log.scan(from).await?.map(|entry| decode(entry?)).boxed())
     }
 
     fn readable(&self) -> Result<parking_lot::MutexGuard<'_, State>, RegionError> {

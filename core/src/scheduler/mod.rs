@@ -63,13 +63,13 @@ pub struct Scheduler {
 
 impl Scheduler {
     /// Asks for a move. It is dropped if by then the table or the capture is unknown or busy.
-    pub fn request_move(&mut self, table: TableId, to: CaptureId) {
+    pub(crate) fn request_move(&mut self, table: TableId, to: CaptureId) {
         self.moves.retain(|(queued, _)| *queued != table);
         self.moves.push((table, to));
     }
 
     /// Asks for the captures' numbers of tables to be brought within one of each other.
-    pub fn request_rebalance(&mut self) {
+    pub(crate) fn request_rebalance(&mut self) {
         self.rebalance = true;
     }
 

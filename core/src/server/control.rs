@@ -11,10 +11,11 @@ use bytes::Bytes;
 use crashlab_env::meta_store::{
     Changes, Compare, LeaseId, MetaError, MetaStore, Revision, Stored, Txn, Watch, Write,
 };
-use crashlab_env::{Env, Net};
+use crashlab_env::{DynEnv, DynListener, Env, Net};
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
+use crate::boxed;
 use crate::capture::{Capture, FeedName, Request};
 use crate::rpc::{self, Peer};
 use crate::{CaptureId, TableId};
@@ -49,9 +50,10 @@ fn frame(message: &impl Serialize) -> Bytes {
 }
 
 /// Serves a capture's control port for ever. `meta` is given only if it has no server of its own.
-pub async fn serve_control<E: Env>(
-    env: &E,
-    mut listener: <E::Net as Net>::Listener,
+#[boxed]
+pub async fn serve_control(
+    env: &DynEnv,
+    mut listener: DynListener,
     capture: &Capture,
     meta: Option<Arc<dyn MetaStore>>,
 ) -> Infallible {
@@ -129,24 +131,25 @@ async fn answer(
 
 /// A client of a capture's control port. With [`Local`](super::Local) it is also a meta store, which
 /// can neither lease nor watch.
-pub struct Remote<E: Env> {
-    peer: Peer<E>,
+pub struct Remote {
+    peer: Peer,
     address: String,
 }
 
-impl<E: Env> fmt::Debug for Remote<E> {
+impl fmt::Debug for Remote {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Remote").field(&self.address).finish()
     }
 }
 
-impl<E: Env> Remote<E> {
+impl Remote {
     /// It connects when it first needs to.
-    pub fn new(env: E, address: String) -> Self {
+    pub fn new(env: DynEnv, address: String) -> Self {
         Self { peer: Peer::new(env, DEADLINE), address }
     }
 
     /// Hands a request to the capture, which acts on it only if it is the owner.
+    #[boxed]
     pub async fn request(&self, request: Request) -> Result<(), MetaError> {
         let call = match request {
             Request::Move(feed, table, to) => Call::Move(feed.to_string(), table, to),
@@ -182,7 +185,7 @@ fn unsupported() -> MetaError {
 }
 
 #[async_trait]
-impl<E: Env> MetaStore for Remote<E> {
+impl MetaStore for Remote {
     async fn list(&self, prefix: &str) -> Result<Changes, MetaError> {
         self.call(&Call::List(prefix.to_owned())).await
     }

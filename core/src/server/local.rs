@@ -6,15 +6,17 @@ use std::path::Path;
 use std::sync::Arc;
 
 use crashlab_env::meta_store::{MetaStore, Txn, Write};
-use crashlab_env::{Env, Listener, Net};
+use crashlab_env::{DynEnv, DynListener, Env, Listener, Net};
 
 use super::{open_node, serve_control, start_capture};
-use crate::binlog::{DataNode, IDENTITY, NodeOptions, Source, SourceError, SourceOptions};
+use crate::binlog::{
+    DataNode, ErrorReport, IDENTITY, NodeOptions, Source, SourceError, SourceOptions,
+};
+use crate::boxed;
 use crate::capture::{Admin, Capture, CaptureOptions, FeedName};
-use crate::files::{ensure_dir, names_in, unless};
+use crate::files::{ensure_dir, ignore_kind, names_in};
 use crate::pipeline::{FeedSpec, Host, create_feed};
 use crate::region::RegionError;
-use crate::rpc::ListenerOf;
 use crate::wal::LogStore;
 use crate::{FileError, NodeId};
 
@@ -27,31 +29,33 @@ const FEED: &str = "default";
 const STARTED: &str = "local/v1/started";
 
 /// What `crashlab-cdc local` runs. It keeps its files in `node/`, `staging/` and `out/`.
-pub struct Local<E: Env> {
-    env: E,
+pub struct Local {
+    env: DynEnv,
     meta: Arc<dyn MetaStore>,
-    node: DataNode<E>,
+    node: DataNode,
     log: Arc<dyn LogStore>,
-    listener: ListenerOf<E>,
+    listener: DynListener,
     capture: Capture,
 }
 
-impl<E: Env> fmt::Debug for Local<E> {
+impl fmt::Debug for Local {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Local").field(&self.address()).finish()
     }
 }
 
-impl<E: Env> Local<E> {
+impl Local {
     /// Starts in `dir`, with its control port at `address` and a data node with these options. Its first start creates the changefeed
     /// `default`. `report` hears of each error that the data node gets over.
+    #[boxed]
     pub async fn start(
-        env: E,
+        env: DynEnv,
         dir: &Path,
-        (address, of_node): (&str, NodeOptions),
+        address: &str,
+        node_options: NodeOptions,
         meta: Arc<dyn MetaStore>,
         host: Arc<dyn Host>,
-        report: impl Fn(&SourceError) + Send + Sync + 'static,
+        report: ErrorReport,
     ) -> Result<Self, SourceError> {
         let source = Source::new(env.clone(), meta.clone(), &SourceOptions::default());
         let is_new = meta.list(STARTED).await?.keys.is_empty();
@@ -65,7 +69,7 @@ impl<E: Env> Local<E> {
             ensure_dir(env.fs(), &dir.join(folder)).await.map_err(RegionError::File)?;
         }
         let (node, log) =
-            open_node(source.clone(), NodeId(1), &dir.join("node"), of_node, report).await?;
+            open_node(source.clone(), NodeId(1), &dir.join("node"), node_options, report).await?;
         if is_new {
             create_first_feed(&source, &meta).await?;
         }
@@ -85,7 +89,11 @@ impl<E: Env> Local<E> {
     }
 
     /// Serves until `stop` completes, and then stops cleanly. It fails if its data node's log does.
-    pub async fn serve(self, stop: impl Future<Output = ()>) -> Result<(), SourceError> {
+    #[boxed]
+    pub async fn serve(
+        self,
+        stop: &mut (dyn Future<Output = ()> + Send + Unpin),
+    ) -> Result<(), SourceError> {
         let Self { env, meta, node, log, listener, capture } = self;
         let mut serving = env.spawn(node.serve());
         tokio::select! {
@@ -104,20 +112,17 @@ impl<E: Env> Local<E> {
 }
 
 /// Tables and output mean nothing without the meta store that they were written under.
-async fn has_data(env: &impl Env, dir: &Path) -> Result<bool, FileError> {
+async fn has_data(env: &DynEnv, dir: &Path) -> Result<bool, FileError> {
     let names = async |folder| {
         let listed = names_in(env.fs(), &dir.join(folder)).await;
-        unless(ErrorKind::NotFound, listed).map(Option::unwrap_or_default)
+        ignore_kind(ErrorKind::NotFound, listed).map(Option::unwrap_or_default)
     };
     let is_table = |name: &String| name.parse::<u64>().is_ok_and(|id| id < IDENTITY);
     Ok(names("node/regions").await?.iter().any(is_table)
         || names("out/sink").await?.iter().any(|name| name == "metadata"))
 }
 
-async fn create_first_feed<E: Env>(
-    source: &Source<E>,
-    meta: &Arc<dyn MetaStore>,
-) -> Result<(), SourceError> {
+async fn create_first_feed(source: &Source, meta: &Arc<dyn MetaStore>) -> Result<(), SourceError> {
     let admin = Admin::new(source.env().clone(), meta.clone(), &CaptureOptions::default());
     let spec = FeedSpec { redo: Some(LOCAL_REDO.to_owned()), ..FeedSpec::new(LOCAL_SINK) };
     match create_feed(source, &admin, &FeedName(FEED.to_owned()), &spec).await {

@@ -8,14 +8,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crashlab_env::Env;
 use crashlab_env::meta_store::MetaStore;
 
 pub use control::{Remote, serve_control};
 pub use local::{LOCAL_REDO, LOCAL_SINK, Local};
 
 use crate::NodeId;
-use crate::binlog::{DataNode, NodeOptions, Source, SourceError};
+use crate::binlog::{DataNode, ErrorReport, NodeOptions, Source, SourceError};
+use crate::boxed;
 use crate::capture::{Capture, CaptureOptions};
 use crate::pipeline::{Host, Pipeline, PipelineOptions};
 use crate::redo::RedoOptions;
@@ -42,24 +42,25 @@ pub fn redo_options() -> RedoOptions {
 }
 
 /// A data node in `dir`, and its log. It sets the memtable's size and the upkeep interval itself.
-pub async fn open_node<E: Env>(
-    source: Source<E>,
+#[boxed]
+pub async fn open_node(
+    source: Source,
     id: NodeId,
     dir: &Path,
     mut options: NodeOptions,
-    report: impl Fn(&SourceError) + Send + Sync + 'static,
-) -> Result<(DataNode<E>, Arc<dyn LogStore>), SourceError> {
+    report: ErrorReport,
+) -> Result<(DataNode, Arc<dyn LogStore>), SourceError> {
     let of_log = LocalOptions { segment_size: 16 << 20, ..LocalOptions::default() };
     (options.memtable_size, options.upkeep_interval) = (8 << 20, Duration::from_millis(200));
     let log = LocalLog::open(source.env().clone(), dir.join("wal"), of_log).await;
     let log: Arc<dyn LogStore> = Arc::new(log.map_err(RegionError::Wal)?);
-    let node = DataNode::open(source, id, log.clone(), dir.join("regions"), options, report);
+    let node = DataNode::open(source, id, log.clone(), dir.join("regions").into(), options, report);
     Ok((node.await?, log))
 }
 
 /// A capture that runs the real pipeline. It joins again at most once in a lease's time.
-pub fn start_capture<E: Env>(
-    source: Source<E>,
+pub fn start_capture(
+    source: Source,
     meta: Arc<dyn MetaStore>,
     host: Arc<dyn Host>,
     staging: PathBuf,

@@ -12,6 +12,7 @@ use super::index::Index;
 use super::layout::{Directory, Stored, classify, file_name, file_number, schema_prefix};
 use super::owner::read_metadata;
 use super::{Protocol, SinkError, SinkOptions, format, schema_file};
+use crate::boxed;
 use crate::change::{DdlKind, Replica, TableName, TableSchema};
 use crate::store::Objects;
 use crate::{TableId, Ts};
@@ -53,6 +54,7 @@ impl Consumer {
 
     /// Brings the tables up to the sink's checkpoint, and returns that; `None` if it has none yet.
     /// After an error, the next call goes on where this one stopped.
+    #[boxed]
     pub async fn catch_up(&mut self, store: &dyn ObjectStore) -> Result<Option<Ts>, SinkError> {
         let store = Objects(store);
         let (Some(metadata), _) = read_metadata(store).await? else { return Ok(None) };

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::SinkError;
-use crate::store::Patience;
+use crate::store::RetryPolicy;
 
 /// The format of data files.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -114,7 +114,7 @@ pub struct SinkOptions {
     /// The least time between two writes of the checkpoint. 2 s by default.
     pub checkpoint_interval: Duration,
     /// A storage call that outlasts this kills the sink.
-    pub patience: Patience,
+    pub retry_policy: RetryPolicy,
 }
 
 impl SinkOptions {
@@ -143,7 +143,7 @@ impl SinkOptions {
             flush_queue: 64,
             memory_limit: 512 << 20,
             checkpoint_interval: Duration::from_secs(2),
-            patience: Patience::default(),
+            retry_policy: RetryPolicy::default(),
         }
     }
 

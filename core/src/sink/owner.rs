@@ -3,14 +3,15 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use crashlab_env::{Condition, Env, Instant, ObjectKey, ObjectStore, Probe};
+use crashlab_env::{Condition, DynEnv, Env, Instant, ObjectKey, ObjectStore, Probe};
 use serde::{Deserialize, Serialize};
 
 use super::layout::{METADATA, Stored, classify, date};
 use super::{DateSeparator, SinkError, SinkOptions, schema_file};
 use crate::Ts;
+use crate::boxed;
 use crate::change::Ddl;
-use crate::store::{Objects, Patient};
+use crate::store::{Objects, RetryingStore};
 
 pub(super) const LOST_RACE: Probe = Probe::new("sink-checkpoint-race-lost");
 
@@ -40,9 +41,9 @@ pub(super) async fn read_metadata(
 
 /// The owner's side of the sink. Every call may be repeated, by this owner or by a former one.
 #[derive(Debug)]
-pub struct SinkOwner<E> {
-    env: E,
-    store: Patient<E>,
+pub struct SinkOwner {
+    env: DynEnv,
+    store: RetryingStore,
     options: SinkOptions,
     /// The last checkpoint known to be stored, and when that was learnt.
     written: Option<(Ts, Instant)>,
@@ -51,16 +52,16 @@ pub struct SinkOwner<E> {
     changefeed_id: Option<String>,
 }
 
-impl<E: Env> SinkOwner<E> {
+impl SinkOwner {
     /// An owner for the sink with these settings.
     pub fn new(
-        env: E,
+        env: DynEnv,
         store: Arc<dyn ObjectStore>,
         options: SinkOptions,
     ) -> Result<Self, SinkError> {
         options.validate()?;
         Ok(Self {
-            store: Patient::new(env.clone(), store, options.patience),
+            store: RetryingStore::new(env.clone(), store, options.retry_policy),
             env,
             options,
             written: None,
@@ -80,6 +81,7 @@ impl<E: Env> SinkOwner<E> {
 
     /// Stores a DDL's schema file. Call it once every row before the DDL is stored, and before any
     /// row after it is written.
+    #[boxed]
     pub async fn write_ddl(&self, ddl: &Ddl) -> Result<(), SinkError> {
         let (key, content) = schema_file::encode(&ddl.schema, ddl.kind, &ddl.query)?;
         Objects(&self.store).create(&key, &content).await?;
@@ -88,6 +90,7 @@ impl<E: Env> SinkOwner<E> {
 
     /// Raises the stored checkpoint to `ts`, first waiting out the rest of the checkpoint interval.
     /// It never lowers it, and fails if somebody else has. Once a day, from 02:00 UTC, it also purges the expired days.
+    #[boxed]
     pub async fn write_checkpoint(&mut self, ts: Ts) -> Result<(), SinkError> {
         match self.written {
             Some((written, _)) if written >= ts => return Ok(()),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use crashlab_env::{Env, Limit, ObjectStore, Probe, Task};
+use crashlab_env::{DynEnv, Env, Limit, ObjectStore, Probe, Task};
 use futures_util::future::select_all;
 use parking_lot::Mutex;
 use tokio::sync::{Mutex as Turn, OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
@@ -15,8 +15,9 @@ use super::layout::Directory;
 use super::meters::Meters;
 use super::table::{Receipt, TableControl, TableWriter};
 use super::{SinkError, SinkOptions, format, worker};
+use crate::boxed;
 use crate::change::{TableSchema, TableTxn, row_size};
-use crate::store::Patient;
+use crate::store::RetryingStore;
 use crate::task::Stopped;
 use crate::{TableId, Ts};
 
@@ -51,8 +52,8 @@ pub(super) struct Encoded {
 }
 
 /// What tables need of their sink.
-pub(super) struct Admission<E> {
-    pub(super) env: E,
+pub(super) struct Admission {
+    pub(super) env: DynEnv,
     pub(super) options: Arc<SinkOptions>,
     pub(super) dead: Stopped<SinkError>,
     memory: Arc<Semaphore>,
@@ -60,7 +61,7 @@ pub(super) struct Admission<E> {
     last_number: Mutex<u64>,
 }
 
-impl<E: Env> Admission<E> {
+impl Admission {
     fn units(options: &SinkOptions) -> usize {
         (options.memory_limit / UNIT).clamp(1, u32::MAX as usize)
     }
@@ -85,13 +86,13 @@ impl<E: Env> Admission<E> {
 
 /// One capture's sink. After a failure that outlasts its retries it is dead: queued work is
 /// discarded without callbacks, and every write fails. Dropping it cancels its tasks.
-pub struct Sink<E> {
-    admission: Arc<Admission<E>>,
+pub struct Sink {
+    admission: Arc<Admission>,
     supervisor: Task<()>,
     close: oneshot::Sender<()>,
 }
 
-impl<E> fmt::Debug for Sink<E> {
+impl fmt::Debug for Sink {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Sink").field("dead", &self.admission.dead.check().err()).finish()
     }
@@ -99,27 +100,18 @@ impl<E> fmt::Debug for Sink<E> {
 
 type Job = Task<Result<(), SinkError>>;
 
-impl<E: Env> Sink<E> {
-    /// Starts the sink's tasks.
+impl Sink {
+    /// Starts the sink's tasks. Its metrics carry the name of the `changefeed`, if there is one.
     pub fn start(
-        env: E,
-        store: Arc<dyn ObjectStore>,
-        options: SinkOptions,
-    ) -> Result<Self, SinkError> {
-        Self::start_for(None, env, store, options)
-    }
-
-    /// The same, with metrics that carry the name of a changefeed.
-    pub fn start_for(
         changefeed: Option<&str>,
-        env: E,
+        env: DynEnv,
         store: Arc<dyn ObjectStore>,
         options: SinkOptions,
     ) -> Result<Self, SinkError> {
         options.validate()?;
         let meters = Arc::new(Meters::new(changefeed));
         let (store, options) =
-            (Patient::new(env.clone(), store, options.patience), Arc::new(options));
+            (RetryingStore::new(env.clone(), store, options.retry_policy), Arc::new(options));
         let depth = env.limit(QUEUE_DEPTH);
         let (queue, admitted) = mpsc::channel(depth);
         let (encoded, fragments) = mpsc::channel(depth);
@@ -173,14 +165,14 @@ impl<E: Env> Sink<E> {
                 drop(running);
             }
         });
-        let memory = Arc::new(Semaphore::new(Admission::<E>::units(&options)));
+        let memory = Arc::new(Semaphore::new(Admission::units(&options)));
         let admission =
             Arc::new(Admission { env, options, dead, memory, queue, last_number: Mutex::new(0) });
         Ok(Self { admission, supervisor, close })
     }
 
     /// Takes on a physical table whose rows up to `checkpoint` are already stored.
-    pub fn add_table(&self, table: TableId, checkpoint: Ts) -> (TableWriter<E>, TableControl<E>) {
+    pub fn add_table(&self, table: TableId, checkpoint: Ts) -> (TableWriter, TableControl) {
         TableWriter::new(self.admission.clone(), table, checkpoint)
     }
 
@@ -190,11 +182,13 @@ impl<E: Env> Sink<E> {
     }
 
     /// Waits until the sink is dead, and gives the first error.
+    #[boxed]
     pub async fn died(&self) -> SinkError {
         self.admission.dead.wait().await
     }
 
     /// Cancels the tasks and waits for them. Nothing is flushed: stop the tables first for that.
+    #[boxed]
     pub async fn close(self) {
         drop(self.close);
         // It fails only if it panicked, and then its tasks have been aborted.
@@ -214,8 +208,8 @@ async fn first_error(jobs: &mut Vec<Job>) -> SinkError {
     SinkError::Closed
 }
 
-async fn encode<E: Env>(
-    env: E,
+async fn encode(
+    env: DynEnv,
     options: Arc<SinkOptions>,
     meters: Arc<Meters>,
     input: Arc<Turn<mpsc::Receiver<Admitted>>>,
@@ -246,8 +240,8 @@ async fn encode<E: Env>(
     }
 }
 
-async fn dispatch<E: Env>(
-    env: E,
+async fn dispatch(
+    env: DynEnv,
     mut fragments: mpsc::Receiver<(u64, Encoded)>,
     workers: Vec<mpsc::Sender<Encoded>>,
 ) -> Result<(), SinkError> {

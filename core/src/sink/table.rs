@@ -14,6 +14,7 @@ use super::index::Index;
 use super::layout::Directory;
 use super::pipeline::Admission;
 use super::{Atomicity, SinkError, SinkOptions};
+use crate::boxed;
 use crate::change::{RowChange, TableSchema, TableTxn, Value, net};
 use crate::{TableId, Ts};
 
@@ -85,24 +86,25 @@ impl Receipt {
 
 /// Watches and stops a table. Clones refer to the same one.
 #[derive(Clone)]
-pub struct TableControl<E> {
-    sink: Arc<Admission<E>>,
+pub struct TableControl {
+    sink: Arc<Admission>,
     assignment: Arc<Assignment>,
 }
 
-impl<E> fmt::Debug for TableControl<E> {
+impl fmt::Debug for TableControl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.assignment.progress.borrow().fmt(f)
     }
 }
 
-impl<E: Env> TableControl<E> {
+impl TableControl {
     /// Every row up to here is stored.
     pub fn checkpoint(&self) -> Ts {
         self.assignment.progress.borrow().checkpoint
     }
 
     /// Waits for a checkpoint above `ts`, or for the sink to die.
+    #[boxed]
     pub async fn checkpoint_past(&self, ts: Ts) -> Result<Ts, SinkError> {
         self.sink.dead.unless(self.until(|progress| progress.checkpoint > ts)).await?;
         Ok(self.checkpoint())
@@ -110,6 +112,7 @@ impl<E: Env> TableControl<E> {
 
     /// Stops the table, and gives its final checkpoint. What was admitted is still written; what
     /// comes later is dropped. It returns once nothing is in flight, or the sink is dead.
+    #[boxed]
     pub async fn stop(&self) -> Ts {
         self.begin_stopping();
         let drained = self.until(|progress| progress.pieces.is_empty());
@@ -138,8 +141,8 @@ impl<E: Env> TableControl<E> {
 
 /// Gives a table its transactions, in commit order.
 #[derive(Debug)]
-pub struct TableWriter<E> {
-    control: TableControl<E>,
+pub struct TableWriter {
+    control: TableControl,
     table: TableId,
     /// The latest commit ts or mark.
     after: Ts,
@@ -165,12 +168,12 @@ impl Drop for Unfinished {
     }
 }
 
-impl<E: Env> TableWriter<E> {
+impl TableWriter {
     pub(super) fn new(
-        sink: Arc<Admission<E>>,
+        sink: Arc<Admission>,
         table: TableId,
         checkpoint: Ts,
-    ) -> (Self, TableControl<E>) {
+    ) -> (Self, TableControl) {
         let progress = watch::Sender::new(Progress { checkpoint, ..Progress::default() });
         let control = TableControl {
             sink,

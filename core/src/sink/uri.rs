@@ -34,7 +34,7 @@ impl SinkOptions {
 
     /// Overrides these settings with a URI's, and gives its location. After an error they are as
     /// they were.
-    pub fn apply_uri(&mut self, uri: &str) -> Result<String, SinkError> {
+    pub(crate) fn apply_uri(&mut self, uri: &str) -> Result<String, SinkError> {
         let mut options = self.clone();
         let (location, _) = options.read_uri(uri)?;
         *self = options;
@@ -42,7 +42,7 @@ impl SinkOptions {
     }
 
     fn read_uri(&mut self, uri: &str) -> Result<(String, Vec<String>), SinkError> {
-        let uri = uri.trim_start_matches('\u{feff}').trim();
+        let uri = uri.trim();
         let (location, query) = uri.split_once('?').unwrap_or((uri, ""));
         if uri.len() > URI_SIZE_MAX {
             return Err(SinkError::setting(

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use crashlab_env::{Bug, Env, Instant, Probe};
+use crashlab_env::{Bug, DynEnv, Env, Instant, Probe};
 use tokio::sync::mpsc;
 
 use super::index::Index;
@@ -16,7 +16,7 @@ use super::pipeline::Encoded;
 use super::{SinkError, SinkOptions, schema_file};
 use crate::TableId;
 use crate::change::DdlKind;
-use crate::store::{Created, Objects, Patient};
+use crate::store::{Created, Objects, RetryingStore};
 
 /// Planted in the upload.
 pub const UPLOAD_HAS_NO_DEADLINE: Bug = Bug::new(
@@ -40,8 +40,8 @@ pub(super) struct Batch {
     size: usize,
 }
 
-pub(super) async fn batch<E: Env>(
-    env: E,
+pub(super) async fn batch(
+    env: DynEnv,
     options: Arc<SinkOptions>,
     mut input: mpsc::Receiver<Encoded>,
     flushes: mpsc::Sender<Vec<Batch>>,
@@ -91,10 +91,10 @@ pub(super) async fn batch<E: Env>(
     }
 }
 
-pub(super) async fn upload<E: Env>(
-    env: E,
+pub(super) async fn upload(
+    env: DynEnv,
     options: Arc<SinkOptions>,
-    store: Patient<E>,
+    store: RetryingStore,
     meters: Arc<Meters>,
     mut flushes: mpsc::Receiver<Vec<Batch>>,
 ) -> Result<(), SinkError> {
@@ -110,7 +110,7 @@ pub(super) async fn upload<E: Env>(
 
 /// The schema file if it is missing, then the data file, then the index, and only then the receipts.
 async fn write_file(
-    env: &impl Env,
+    env: &DynEnv,
     options: &SinkOptions,
     store: Objects<'_>,
     meters: &Meters,

@@ -14,12 +14,16 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 use crashlab_env::{
-    Condition, ETag, Env, File, Fs, Limit, Object, ObjectKey, ObjectStore, Page, StoreError,
+    Condition, DynEnv, DynLock, ETag, Env, File, Fs, Limit, Object, ObjectKey, ObjectStore, Page,
+    StoreError,
 };
 use tokio::sync::Mutex as Turn;
 
 use crate::FileError;
-use crate::files::{Doing, create_fresh, ensure_dir, read_whole, remove_if_present, unless};
+use crate::boxed;
+use crate::files::{
+    IoContext, create_fresh, ensure_dir, ignore_kind, read_whole, remove_if_present,
+};
 use crate::task::uninterrupted;
 
 /// No key starts with a dot, so these cannot collide with one.
@@ -31,14 +35,14 @@ const KNOWN_DIRS_MAX: Limit = Limit::new("store-known-directories", 4096, 1);
 /// An [`ObjectStore`] whose objects are the files below one directory. A key cannot also be the
 /// prefix of others, as `a` is of `a/b`.
 #[derive(Clone)]
-pub struct DirStore<E> {
-    env: E,
+pub struct DirStore {
+    env: DynEnv,
     root: Arc<Path>,
     /// The directories known to be durable. Holding it is this process's turn to write.
     known_dirs: Arc<Turn<BTreeSet<PathBuf>>>,
 }
 
-impl<E> fmt::Debug for DirStore<E> {
+impl fmt::Debug for DirStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("DirStore").field(&self.root).finish()
     }
@@ -73,17 +77,17 @@ fn etag(data: &[u8]) -> ETag {
     ETag(format!("{:032x}", xxhash_rust::xxh3::xxh3_128(data)))
 }
 
-impl<E: Env> DirStore<E> {
+impl DirStore {
     /// Opens or creates the store in `root`, whose parent must exist.
-    pub async fn open(env: E, root: impl Into<PathBuf>) -> Result<Self, FileError> {
-        let root: PathBuf = root.into();
+    #[boxed]
+    pub async fn open(env: DynEnv, root: PathBuf) -> Result<Self, FileError> {
         ensure_dir(env.fs(), &root).await?;
         Ok(Self { env, root: root.into(), known_dirs: Arc::default() })
     }
 
     async fn sync_parent(&self, path: &Path) -> Result<(), FileError> {
         let dir = path.parent().unwrap_or(&self.root);
-        if_there(self.env.fs().sync_dir(dir).await.doing("sync", dir)).map(drop)
+        if_there(self.env.fs().sync_dir(dir).await.context("sync", dir)).map(drop)
     }
 
     async fn read(&self, path: &Path) -> Result<Option<Bytes>, FileError> {
@@ -122,12 +126,12 @@ impl<E: Env> DirStore<E> {
         uninterrupted(&self.env, work).await.unwrap_or_else(cut_short)
     }
 
-    async fn lock(&self) -> Result<<E::Fs as Fs>::Lock, FileError> {
+    async fn lock(&self) -> Result<DynLock, FileError> {
         let path = self.root.join(LOCK);
         loop {
-            match unless(
+            match ignore_kind(
                 ErrorKind::WouldBlock,
-                self.env.fs().lock(&path).await.doing("lock", &path),
+                self.env.fs().lock(&path).await.context("lock", &path),
             )? {
                 Some(lock) => return Ok(lock),
                 None => self.env.sleep(LOCK_POLL).await,
@@ -155,14 +159,21 @@ impl<E: Env> DirStore<E> {
             known_dirs.insert(dir.to_owned());
         }
         let staging = self.root.join(STAGING);
-        create_fresh(fs, &staging).await?.write_and_sync(0, data).await.doing("write", &staging)?;
+        create_fresh(fs, &staging)
+            .await?
+            .write_and_sync(0, data)
+            .await
+            .context("write", &staging)?;
         // Someone may have removed a directory, so after a failure none is taken on trust.
-        fs.rename(&staging, path).await.doing("rename to", path).inspect_err(|_| known_dirs.clear())
+        fs.rename(&staging, path)
+            .await
+            .context("rename to", path)
+            .inspect_err(|_| known_dirs.clear())
     }
 }
 
 #[async_trait]
-impl<E: Env> ObjectStore for DirStore<E> {
+impl ObjectStore for DirStore {
     async fn put(
         &self,
         key: &ObjectKey,
@@ -187,8 +198,8 @@ impl<E: Env> ObjectStore for DirStore<E> {
         let mut dirs = vec![String::new()];
         while let Some(dir) = dirs.pop() {
             let path = self.root.join(&dir);
-            let entries = if_there(fs.list(&path).await.doing("list", &path))?;
-            if_there(fs.sync_dir(&path).await.doing("sync", &path))?;
+            let entries = if_there(fs.list(&path).await.context("list", &path))?;
+            if_there(fs.sync_dir(&path).await.context("sync", &path))?;
             for entry in entries.unwrap_or_default() {
                 let Some(key) = entry
                     .name

@@ -1,16 +1,16 @@
 //! Object stores: one in a directory, and the deadlines and retries that every use goes through.
 
 mod directory;
-mod patient;
+mod retry;
 
 use bytes::Bytes;
 use crashlab_env::{Condition, Object, ObjectKey, ObjectStore, Probe, StoreError};
 
 pub use directory::DirStore;
-pub use patient::{Patience, Patient};
+pub use retry::{RetryPolicy, RetryingStore};
 
-/// The probes of [`Patient`].
-pub const PROBES: &[Probe] = &[patient::RETRIED, patient::TIMED_OUT];
+/// The probes of [`RetryingStore`].
+pub const PROBES: &[Probe] = &[retry::RETRIED, retry::TIMED_OUT];
 
 /// How often a conditional put is tried, if it is turned down although its condition holds.
 const CONFLICTS_MAX: usize = 4;

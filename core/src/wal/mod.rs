@@ -19,6 +19,7 @@ pub use error::WalError;
 pub use noop::NoopLog;
 pub use store::{Entries, Entry, History, LogStore, Provider, ScanFrom};
 
+use crate::boxed;
 use crate::{EntryId, RegionId};
 
 /// Planted in both shared providers, where an append is confirmed.
@@ -169,21 +170,25 @@ impl RegionLog {
     }
 
     /// The entries from `from` to the present tail.
+    #[boxed]
     pub async fn scan(&self, from: ScanFrom) -> Result<Entries, WalError> {
         self.store.scan(self.region, from).await
     }
 
     /// The newest id, or 0.
+    #[boxed]
     pub async fn last_id(&self) -> Result<EntryId, WalError> {
         self.store.last_id(self.region).await
     }
 
     /// The durability barrier.
+    #[boxed]
     pub async fn wait_durable(&self, id: EntryId) -> Result<Durable, WalError> {
         self.store.wait_durable(self.region, id).await.map(|()| Durable(id))
     }
 
     /// Permits the deletion of ids up to `id`.
+    #[boxed]
     pub async fn obsolete(&self, id: EntryId) -> Result<(), WalError> {
         let let_go =
             |holds: &Arc<Holds>| holds.lock().get(&self.region).copied().unwrap_or_default();
@@ -192,32 +197,35 @@ impl RegionLog {
 
     /// Restores the mark that a crash may have forgotten. `floor` is where replay began, never
     /// where it ended: the replayed entries are still in no data file.
-    pub async fn on_region_opened(&self, floor: EntryId) -> Result<(), WalError> {
+    pub(crate) async fn on_region_opened(&self, floor: EntryId) -> Result<(), WalError> {
         self.obsolete(floor).await
     }
 
     /// Lets go of a dropped region's entries.
+    #[boxed]
     pub async fn release(&self) -> Result<(), WalError> {
         self.store.release_region(self.region).await
     }
 
     /// Forgets a closed region altogether.
+    #[boxed]
     pub async fn obsolete_all(&self) -> Result<(), WalError> {
         self.store.obsolete_all(self.region).await
     }
 
     /// Unregisters the region, and frees none of its entries.
+    #[boxed]
     pub async fn delete_namespace(&self) -> Result<(), WalError> {
         self.store.delete_namespace(self.region).await
     }
 
     /// Records that the region begins on this store.
-    pub async fn start_history(&self) -> Result<History, WalError> {
+    pub(crate) async fn start_history(&self) -> Result<History, WalError> {
         self.store.start_region_history(self.region).await
     }
 
     /// Fails if this store cannot be the one that produced `history`.
-    pub async fn check_history(&self, history: History) -> Result<(), WalError> {
+    pub(crate) async fn check_history(&self, history: History) -> Result<(), WalError> {
         self.store.check_region_history(self.region, history).await
     }
 }

@@ -158,7 +158,8 @@ pub fn observe_recovery(
     redo_covers_watermark::check_applied(model.at(resolved), difference)?;
     // The program applies the log to the core's own replica, which must come to the same.
     let (mut own, logs) = (consumer.replica().clone(), part(redo));
-    recoverable::at_once(apply(&logs, &changefeed, &mut own))?.map_err(recoverable::failed)?;
+    recoverable::at_once(apply(&logs, &changefeed, &mut own, crashlab_core::redo::BUDGET))?
+        .map_err(recoverable::failed)?;
     let difference = model.difference(output.start, resolved, &own);
     redo_covers_watermark::check_applied(model.at(resolved), difference)
 }

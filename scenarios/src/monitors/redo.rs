@@ -1,7 +1,7 @@
 //! Recovers a snapshot of a redo log with the core's reader and `apply`, for the checkers.
 
 use crashlab_core::change::Replica;
-use crashlab_core::redo::{Changefeed, Event, LogKind, Reader, apply_with_budget, read_meta};
+use crashlab_core::redo::{Changefeed, Event, LogKind, Reader, apply, read_meta};
 
 use crate::checkers::*;
 use crate::excuses::{DAMAGED_FILE, ROTTEN_TAIL, explain_redo_file_error, rot_took_commit};
@@ -127,7 +127,7 @@ pub fn apply_strictly(
 ) -> Verdict<Result<Replica, RedoError>> {
     let budget = if frugal { frugal_budget(objects) } else { AMPLE_BUDGET };
     let mut downstream = StrictDownstream::new(replica);
-    match recoverable::at_once(apply_with_budget(objects, changefeed, &mut downstream, budget))? {
+    match recoverable::at_once(apply(objects, changefeed, &mut downstream, budget))? {
         Ok(used) => redo_covers_watermark::check_meta_used(stored, used, downstream.flushed)?,
         Err(error) => return Ok(Err(error)),
     }

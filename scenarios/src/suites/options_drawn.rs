@@ -98,7 +98,7 @@ fn declared(dir: &Path) -> Vec<String> {
             let body = item.lines().take_while(|line| *line != "}");
             let names =
                 body.filter_map(|line| Some(line.strip_prefix("    pub ")?.split_once(':')?.0));
-            if name.ends_with("Options") || name == "Patience" {
+            if name.ends_with("Options") || name == "RetryPolicy" {
                 fields.extend(names.map(|field| format!("{name}.{field}")));
             }
         }

@@ -77,7 +77,7 @@ fn two_runs_that_do_not_settle_are_told_apart_by_their_stuck_tasks() {
     let upload = explained("sink", "sink-upload-has-no-deadline");
     let cause = text(&upload["cause"]);
     assert!(
-        cause.contains("for the answer to its request") && cause.contains("Patient::"),
+        cause.contains("for the answer to its request") && cause.contains("RetryingStore::"),
         "{cause}"
     );
     let close = explained("sink", "sink-close-waits-on-dead-backend");

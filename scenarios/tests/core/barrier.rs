@@ -61,7 +61,7 @@ impl EarlyLog {
     /// One life of a process, which starts with only what was durable.
     fn serve<T, F, W>(&self, env: SimEnv, work: W) -> impl Future<Output = T> + use<T, F, W>
     where
-        W: FnOnce(Regions<SimEnv>, Arc<Region<SimEnv>>) -> F,
+        W: FnOnce(Regions, Arc<Region>) -> F,
         F: Future<Output = T>,
     {
         let (wal, (entries, durable)) = (Wal::new(Arc::new(self.clone())), &mut *self.0.lock());

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crashlab_core::capture::{
-    Admin, Capture, CaptureOptions, Catalog, Driver, DriverError, Duties, FeedName, TablePipeline,
-    Tables,
+    Admin, Capture, CaptureOptions, Catalog, Driver, DriverError, FeedName, OwnerTasks,
+    TablePipeline, Tables,
 };
 use crashlab_core::scheduler::{FeedInfo, Watermarks};
 use crashlab_core::{CaptureId, TableId, Ts};
@@ -27,7 +27,7 @@ impl Driver for Idle {
         _: &FeedName,
         _: &FeedInfo,
         _: Ts,
-    ) -> Result<Box<dyn Duties>, DriverError> {
+    ) -> Result<Box<dyn OwnerTasks>, DriverError> {
         Ok(Box::new(self.clone()))
     }
 
@@ -41,7 +41,7 @@ impl Driver for Idle {
     }
 }
 
-impl Duties for Idle {
+impl OwnerTasks for Idle {
     fn catalog(&mut self, _: Ts) -> Catalog {
         Catalog { tables: [1, 2].map(TableId).into(), next_ddl: None, resolved: Ts(100) }
     }
@@ -85,7 +85,8 @@ fn a_capture_takes_over_from_keys_of_version_1() {
         });
         store.commit(Txn { compares: vec![], writes: writes.collect() }).await.unwrap();
 
-        let capture = Capture::start(env.clone(), store, driver.clone(), CaptureOptions::default());
+        let capture =
+            Capture::start(env.clone().into(), store, driver.clone(), CaptureOptions::default());
         env.sleep(Duration::from_secs(4)).await;
         assert_eq!(*driver.0.lock(), [], "the former capture's lease still holds");
         env.sleep(Duration::from_secs(4)).await;
@@ -107,7 +108,7 @@ fn a_capture_takes_over_from_keys_of_version_1() {
 fn an_operators_mistakes_are_named() {
     simulated(|env| async move {
         let admin = Admin::new(
-            env.clone(),
+            env.clone().into(),
             SimMeta::new(env.world(), "meta").client(&env),
             &CaptureOptions::default(),
         );

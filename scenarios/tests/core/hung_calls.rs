@@ -92,7 +92,7 @@ impl SharedLog for Slow<dyn SharedLog> {
 /// The client of a data node that has one table, with one commit after `before`.
 struct Client {
     env: SimEnv,
-    source: Source<SimEnv>,
+    source: Source,
     before: Ts,
 }
 
@@ -106,24 +106,32 @@ impl Client {
         let (world, node) = (env.world().clone(), NodeId(1));
         let (meta, store) = (SimMeta::new(&world, "meta"), SimStore::new(&world, "store"));
         let (topic, in_force) = (SimLog::new(&world, "topic"), Arc::<Mutex<Delays>>::default());
-        let source = Source::new(env.clone(), meta.client(&env), &SourceOptions::default());
+        let source = Source::new(env.clone().into(), meta.client(&env), &SourceOptions::default());
         let shared = in_force.clone();
         world.node("data").host(move |env: SimEnv| {
-            let source = Source::new(env.clone(), meta.client(&env), &SourceOptions::default());
+            let source =
+                Source::new(env.clone().into(), meta.client(&env), &SourceOptions::default());
             let (store, topic, delays) = (store.client(&env), topic.client(&env), shared.clone());
             async move {
                 let log: Arc<dyn LogStore> = if provider == Provider::Object {
                     let store = Arc::new(Slow { env: env.clone(), delays, service: store });
-                    let log = ObjectLog::open(env, store, "wal", ObjectOptions::default());
+                    let log = ObjectLog::open(env.into(), store, "wal", ObjectOptions::default());
                     Arc::new(log.await.unwrap())
                 } else {
                     let topic = Arc::new(Slow { env: env.clone(), delays, service: topic });
-                    let log = BrokerLog::open(env, topic, store, "wal", BrokerOptions::default());
+                    let log =
+                        BrokerLog::open(env.into(), topic, store, "wal", BrokerOptions::default());
                     Arc::new(log.await.unwrap())
                 };
                 let report = |error: &SourceError| panic!("{error}");
-                let node =
-                    DataNode::open(source, node, log, "data", NodeOptions::default(), report);
+                let node = DataNode::open(
+                    source,
+                    node,
+                    log,
+                    "data".into(),
+                    NodeOptions::default(),
+                    Box::new(report),
+                );
                 let error = node.await.unwrap().serve().await;
                 Err::<(), Violation>(crashlab_sim::Invariant::CONVERGES.broken(error.to_string()))
             }

@@ -13,7 +13,7 @@ use futures_util::future::try_join_all;
 
 use crate::{ONE, TWO, entry, scanned, simulated, small_segments};
 
-async fn open(env: &SimEnv, options: LocalOptions) -> Result<LocalLog<SimEnv>, WalError> {
+async fn open(env: &SimEnv, options: LocalOptions) -> Result<LocalLog, WalError> {
     LocalLog::open(env.clone(), "wal", options).await
 }
 

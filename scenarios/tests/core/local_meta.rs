@@ -12,14 +12,22 @@ use crate::simulated;
 #[test]
 fn it_keeps_the_contract_on_the_simulated_disk() {
     simulated(|env| async move {
-        contract::meta_store(&env, &LocalMeta::open(env.clone(), "meta").await.unwrap()).await;
+        contract::meta_store(
+            &env,
+            &LocalMeta::open(env.clone().into(), "meta".into()).await.unwrap(),
+        )
+        .await;
     });
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn it_keeps_the_contract_on_the_real_disk() {
     let (dir, env) = (tempfile::tempdir().unwrap(), RealEnv::new().unwrap());
-    contract::meta_store(&env, &LocalMeta::open(env.clone(), dir.path()).await.unwrap()).await;
+    contract::meta_store(
+        &env,
+        &LocalMeta::open(env.clone().into(), dir.path().into()).await.unwrap(),
+    )
+    .await;
 }
 
 #[test]
@@ -28,7 +36,7 @@ fn keys_revisions_and_lease_numbers_outlive_power_losses_and_failed_syncs() {
         let (node, mut before) = (world.node("node-1"), None);
         for (life, commits) in [3, 1_200, 0, 40, 1].into_iter().enumerate() {
             let live = |env: crashlab_sim::SimEnv| async move {
-                let meta = LocalMeta::open(env.clone(), "meta").await.unwrap();
+                let meta = LocalMeta::open(env.clone().into(), "meta".into()).await.unwrap();
                 let (found, lease) =
                     (meta.list("").await.unwrap(), meta.grant(LEASE_TTL_MIN).await.unwrap());
                 let commit = |writes| meta.commit(Txn { compares: Vec::new(), writes });

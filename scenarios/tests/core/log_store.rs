@@ -93,7 +93,7 @@ fn the_object_log_keeps_the_contract_in_both_modes() {
             let (store, mut options) =
                 (SimStore::new(env.world(), "store").client(&env), ObjectOptions::default());
             options.acknowledge_enqueued = enqueued;
-            contract(&ObjectLog::open(env, store, "wal", options).await.unwrap()).await;
+            contract(&ObjectLog::open(env.into(), store, "wal", options).await.unwrap()).await;
         });
     }
 }
@@ -103,8 +103,8 @@ async fn the_object_log_keeps_the_contract_in_a_real_directory() {
     let (dir, env, mut options) =
         (tempfile::tempdir().unwrap(), RealEnv::new().unwrap(), ObjectOptions::default());
     options.batch_interval = std::time::Duration::ZERO;
-    let store = Arc::new(DirStore::open(env.clone(), dir.path()).await.unwrap());
-    contract(&ObjectLog::open(env, store, "wal", options).await.unwrap()).await;
+    let store = Arc::new(DirStore::open(env.clone().into(), dir.path().into()).await.unwrap());
+    contract(&ObjectLog::open(env.into(), store, "wal", options).await.unwrap()).await;
 }
 
 #[test]
@@ -115,7 +115,7 @@ fn the_broker_log_keeps_the_contract() {
         let mut options = BrokerOptions::default();
         options.prune_records = 1;
         let log = BrokerLog::open(
-            env.clone(),
+            env.clone().into(),
             topic.client(&env),
             store.client(&env),
             "snapshot",

@@ -60,7 +60,7 @@ async fn open_node<E: Env>(
     env: &E,
     dir: &Path,
     options: RegionOptions,
-) -> (Arc<LocalLog<E>>, Regions<E>) {
+) -> (Arc<LocalLog>, Regions) {
     let log =
         Arc::new(LocalLog::open(env.clone(), dir.join("wal"), small_segments()).await.unwrap());
     let regions = Regions::open(env.clone(), dir.join("regions"), Wal::new(log.clone()), options);

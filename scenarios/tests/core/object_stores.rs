@@ -21,14 +21,16 @@ use crate::simulated;
 #[tokio::test(flavor = "multi_thread")]
 async fn it_keeps_the_contract_on_the_real_disk() {
     let dir = tempfile::tempdir().unwrap();
-    contract::object_store(&DirStore::open(RealEnv::new().unwrap(), dir.path()).await.unwrap())
-        .await;
+    contract::object_store(
+        &DirStore::open(RealEnv::new().unwrap().into(), dir.path().into()).await.unwrap(),
+    )
+    .await;
 }
 
 #[test]
 fn it_keeps_the_contract_on_the_simulated_disk() {
     simulated(|env| async {
-        contract::object_store(&DirStore::open(env, "store").await.unwrap()).await
+        contract::object_store(&DirStore::open(env.into(), "store".into()).await.unwrap()).await
     });
 }
 
@@ -36,8 +38,8 @@ fn it_keeps_the_contract_on_the_simulated_disk() {
 fn two_stores_on_one_directory_cannot_both_create_a_key() {
     simulated(|env| async move {
         let (a, b) = (
-            DirStore::open(env.clone(), "s").await.unwrap(),
-            DirStore::open(env, "s").await.unwrap(),
+            DirStore::open(env.clone().into(), "s".into()).await.unwrap(),
+            DirStore::open(env.into(), "s".into()).await.unwrap(),
         );
         let key = ObjectKey::new("d/k").unwrap();
         let (a, b) = tokio::join!(
@@ -84,8 +86,8 @@ type Model = BTreeMap<ObjectKey, Vec<Option<Bytes>>>;
 async fn settle(
     env: &SimEnv,
     model: &mut Model,
-) -> Result<Result<DirStore<SimEnv>, Violation>, StoreError> {
-    let store = DirStore::open(env.clone(), "store").await?;
+) -> Result<Result<DirStore, Violation>, StoreError> {
+    let store = DirStore::open(env.clone().into(), "store".into()).await?;
     let listed = store.list_all("").await?;
     for (key, allowed) in model {
         let found = match store.get(key).await {

@@ -9,7 +9,7 @@ use crashlab_core::redo::{
     Changefeed, LogKind, Meta, MetaWriter, RedoError, RedoLog, RedoOptions, Storage, apply, purge,
     read_meta,
 };
-use crashlab_core::store::{DirStore, Patience};
+use crashlab_core::store::{DirStore, RetryPolicy};
 use crashlab_env::{Condition, Env, ObjectKey, ObjectStore};
 use crashlab_real::RealEnv;
 
@@ -25,14 +25,14 @@ async fn start(env: &impl Env, dir: &Path, feed: &Changefeed, kind: LogKind) -> 
     let mut options = RedoOptions::default();
     options.max_log_size = 400;
     options.set_flush_interval_ms(50).unwrap();
-    RedoLog::start(env.clone(), Storage::Local(dir.into()), "c7", feed, kind, options)
+    RedoLog::start(env.clone().into(), Storage::Local(dir.into()), "c7", feed, kind, options)
         .await
         .unwrap()
 }
 
 /// Rows at 10, 20, 30, 40 and 50, and a truncate at 25. The row log is left open.
 /// `fixtures/redo-v1` was made by this.
-async fn write_redo<E: Env>(env: &E, dir: &Path, feed: &Changefeed) -> Arc<DirStore<E>> {
+async fn write_redo<E: Env>(env: &E, dir: &Path, feed: &Changefeed) -> Arc<DirStore> {
     let (rows, ddls) =
         (start(env, dir, feed, LogKind::Row).await, start(env, dir, feed, LogKind::Ddl).await);
     let stream = rows.stream(Ts(0));
@@ -54,17 +54,26 @@ async fn write_redo<E: Env>(env: &E, dir: &Path, feed: &Changefeed) -> Arc<DirSt
     };
     ddls.stream(Ts(0)).append_ddl(&ddl).await.unwrap();
     ddls.close().await.unwrap();
-    let store = Arc::new(DirStore::open(env.clone(), dir).await.unwrap());
-    let meta =
-        MetaWriter::start(env.clone(), store.clone(), Patience::default(), "c7", feed, Ts(10))
-            .await;
+    let store = Arc::new(DirStore::open(env.clone().into(), dir.into()).await.unwrap());
+    let meta = MetaWriter::start(
+        env.clone().into(),
+        store.clone(),
+        RetryPolicy::default(),
+        "c7",
+        feed,
+        Ts(10),
+    )
+    .await;
     meta.unwrap().publish(WINDOW).await.unwrap();
     store
 }
 
 async fn check_redo(store: &dyn ObjectStore, feed: &Changefeed) {
     let mut replica = Replica::default();
-    assert_eq!(apply(store, feed, &mut replica).await.unwrap(), WINDOW);
+    assert_eq!(
+        apply(store, feed, &mut replica, crashlab_core::redo::BUDGET).await.unwrap(),
+        WINDOW
+    );
     let rows = replica.tables()[&TableName::new("depot", "bins")].rows.values();
     assert_eq!(
         Vec::from_iter(rows.cloned()),
@@ -77,7 +86,8 @@ async fn logs_written_now_and_those_of_version_1_apply_alike() {
     let (env, dir) = (RealEnv::new().unwrap(), tempfile::tempdir().unwrap());
     check_redo(&*write_redo(&env, dir.path(), &feed("default")).await, &feed("default")).await;
     let dir = fixture("redo-v1");
-    check_redo(&DirStore::open(env, dir.path()).await.unwrap(), &feed("default")).await;
+    check_redo(&DirStore::open(env.into(), dir.path().into()).await.unwrap(), &feed("default"))
+        .await;
 }
 
 #[test]
@@ -100,9 +110,16 @@ fn removing_a_changefeed_leaves_the_others_and_a_new_owner_finishes_it() {
             .put(&ObjectKey::new("c7_feed_row_99_u.log").unwrap(), "late".into(), Condition::Always)
             .await
             .unwrap();
-        MetaWriter::start(env.clone(), store.clone(), Patience::default(), "c8", &gone, Ts(5))
-            .await
-            .unwrap();
+        MetaWriter::start(
+            env.clone().into(),
+            store.clone(),
+            RetryPolicy::default(),
+            "c8",
+            &gone,
+            Ts(5),
+        )
+        .await
+        .unwrap();
         assert_eq!(store.list_all("").await.unwrap().len(), before.len() / 2 + 1);
         check_redo(&*store, &kept).await;
     });
@@ -131,7 +148,7 @@ fn bad_settings_are_refused_at_the_start() {
         assert!(RedoOptions::default().set_flush_interval_ms(49).is_err());
         let storage = Storage::Local("redo".into());
         let log = RedoLog::start(
-            env,
+            env.into(),
             storage,
             "c_7",
             &feed("default"),
@@ -149,7 +166,7 @@ fn a_second_log_is_refused_until_the_first_has_closed() {
         let first = start(&env, Path::new("redo"), &feed("default"), LogKind::Row).await;
         let storage = Storage::Local("redo".into());
         let second = RedoLog::start(
-            env.clone(),
+            env.clone().into(),
             storage,
             "c8",
             &feed("default"),

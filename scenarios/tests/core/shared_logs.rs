@@ -9,7 +9,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 use crashlab_core::region::{Home, Mutation, RegionError, RegionOptions, Regions};
-use crashlab_core::store::Patience;
+use crashlab_core::store::RetryPolicy;
 use crashlab_core::wal::broker::{BrokerLog, BrokerOptions};
 use crashlab_core::wal::object::{ObjectLog, ObjectOptions};
 use crashlab_core::wal::{LogStore, Provider, Wal, WalError};
@@ -35,15 +35,15 @@ impl Services {
         let (env, store, topic) = (env.clone(), store.client(env), topic.client(env));
         Ok(match provider {
             Provider::Object => {
-                Arc::new(ObjectLog::open(env, store, "wal", ObjectOptions::default()).await?)
+                Arc::new(ObjectLog::open(env.into(), store, "wal", ObjectOptions::default()).await?)
             }
-            _ => Arc::new(BrokerLog::open(env, topic, store, "snapshot", options).await?),
+            _ => Arc::new(BrokerLog::open(env.into(), topic, store, "snapshot", options).await?),
         })
     }
 
-    async fn regions(&self, provider: Provider) -> Regions<SimEnv> {
+    async fn regions(&self, provider: Provider) -> Regions {
         let prefix = if provider == Provider::Object { "on-objects" } else { "on-broker" };
-        let home = Home::Objects(self.1.client(&self.0), prefix.to_owned(), Patience::default());
+        let home = Home::Objects(self.1.client(&self.0), prefix.to_owned(), RetryPolicy::default());
         let wal = Wal::new(self.log(provider).await.unwrap());
         Regions::open(self.0.clone(), home, wal, RegionOptions::default()).await.unwrap()
     }
@@ -132,7 +132,8 @@ fn the_snapshot_of_a_wiped_topic_is_replaced_even_if_nobody_reads_the_new_first_
         services.prepare(Provider::Broker).await;
         services.2.wipe();
         let (topic, store) = (Arc::new(Expiring(services.2.client(&env))), services.1.client(&env));
-        let opened = BrokerLog::open(env, topic, store, "snapshot", BrokerOptions::default()).await;
+        let opened =
+            BrokerLog::open(env.into(), topic, store, "snapshot", BrokerOptions::default()).await;
         let refusal = opened.err().unwrap();
         assert!(refusal.to_string().contains("snapshot does not reach there"), "{refusal}");
     });
@@ -210,9 +211,14 @@ fn a_stalled_create_or_drop_leaves_its_successor_whole() {
             let store = services.1.client(&env);
             let topic = Stalling(env.clone(), services.2.client(&env), produces_before.into());
             let options = BrokerOptions::default();
-            let log =
-                BrokerLog::open(env.clone(), Arc::new(topic), store.clone(), "snapshot", options);
-            let home = Home::Objects(store, "on-broker".to_owned(), Patience::default());
+            let log = BrokerLog::open(
+                env.clone().into(),
+                Arc::new(topic),
+                store.clone(),
+                "snapshot",
+                options,
+            );
+            let home = Home::Objects(store, "on-broker".to_owned(), RetryPolicy::default());
             let wal = Wal::new(Arc::new(log.await.unwrap()));
             let slow =
                 Regions::open(env.clone(), home, wal, RegionOptions::default()).await.unwrap();

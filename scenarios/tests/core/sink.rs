@@ -30,7 +30,7 @@ async fn store_all(
     options: &SinkOptions,
     txns: Vec<TableTxn>,
 ) -> Result<(), SinkError> {
-    let sink = Sink::start(env.clone(), store.clone(), options.clone())?;
+    let sink = Sink::start(None, env.clone().into(), store.clone(), options.clone())?;
     let (mut writer, control) = sink.add_table(TableId(1), Ts(0));
     let last = txns.last().unwrap().commit_ts;
     for txn in txns {
@@ -39,13 +39,16 @@ async fn store_all(
     writer.resolve(last);
     control.checkpoint_past(last.previous()).await?;
     sink.close().await;
-    SinkOwner::new(env.clone(), store, options.clone())?.write_checkpoint(last).await
+    SinkOwner::new(env.clone().into(), store, options.clone())?.write_checkpoint(last).await
 }
 
 async fn check_sink(env: &RealEnv, dir: &Path, protocol: Protocol) {
     let mut consumer = Consumer::new(options(protocol)).unwrap();
     assert_eq!(
-        consumer.catch_up(&DirStore::open(env.clone(), dir).await.unwrap()).await.unwrap(),
+        consumer
+            .catch_up(&DirStore::open(env.clone().into(), dir.into()).await.unwrap())
+            .await
+            .unwrap(),
         Some(Ts(7))
     );
     let rows = consumer.replica().tables()[&TableName::new("depot", "../x")].rows.values();
@@ -57,7 +60,8 @@ async fn a_table_named_dot_dot_stays_in_the_root_and_reads_like_the_fixture() {
     for (protocol, ending) in [(Protocol::Csv, "csv"), (Protocol::CanalJson, "json")] {
         let (env, outer) = (RealEnv::new().unwrap(), tempfile::tempdir().unwrap());
         let root = outer.path().join("root");
-        let store = Arc::new(DirStore::open(env.clone(), &root).await.unwrap());
+        let store =
+            Arc::new(DirStore::open(env.clone().into(), root.clone()).await.unwrap());
         store_all(&env, store, &options(protocol), vec![insert("../x", Ts(7), 31, "6\" bolt")])
             .await
             .unwrap();
@@ -79,7 +83,8 @@ async fn a_table_named_dot_dot_stays_in_the_root_and_reads_like_the_fixture() {
 fn a_bad_transaction_stops_its_table_and_not_the_sink() {
     simulated(|env| async move {
         let sink = Sink::start(
-            env.clone(),
+            None,
+            env.clone().into(),
             SimStore::new(env.world(), "store").client(&env),
             options(Protocol::Csv),
         )
@@ -132,7 +137,8 @@ fn expired_days_are_purged_at_two() {
         let days = || store.objects().0.keys().filter(|key| key.as_str().ends_with(".csv")).count();
 
         // The run begins at midnight, and may last an hour, so this clock runs ahead.
-        let mut owner = SinkOwner::new(Ahead(env.clone()), store.client(&env), options).unwrap();
+        let mut owner =
+            SinkOwner::new(Ahead(env.clone()).into(), store.client(&env), options).unwrap();
         owner.write_checkpoint(Ts::from_millis(4 * DAY + 1)).await.unwrap();
         assert_eq!(days(), 4);
         env.sleep(Duration::from_secs(120)).await;

@@ -32,30 +32,33 @@ fn columns() -> Vec<Column> {
     vec![Column::key("id", ColumnType::Int), Column::new("tag", ColumnType::Varchar(40))]
 }
 
-async fn serve(env: &SimEnv, meta: &SimMeta) -> (Source<SimEnv>, Task<SourceError>) {
-    let source = Source::new(env.clone(), meta.client(env), &SourceOptions::default());
+async fn serve(env: &SimEnv, meta: &SimMeta) -> (Source, Task<SourceError>) {
+    let source = Source::new(env.clone().into(), meta.client(env), &SourceOptions::default());
     let log = Arc::new(LocalLog::open(env.clone(), "wal", small_segments()).await.unwrap());
     let report = |error: &SourceError| panic!("{error}");
-    let node = DataNode::open(source.clone(), NODE, log, "regions", NodeOptions::default(), report);
+    let node = DataNode::open(
+        source.clone(),
+        NODE,
+        log,
+        "regions".into(),
+        NodeOptions::default(),
+        Box::new(report),
+    );
     (source, env.spawn(node.await.unwrap().serve()))
 }
 
-async fn with_table(env: &SimEnv) -> (Source<SimEnv>, Task<SourceError>) {
+async fn with_table(env: &SimEnv) -> (Source, Task<SourceError>) {
     let (source, node) = serve(env, &SimMeta::new(env.world(), "meta")).await;
     source.alter(&Statement::CreateTable(name(), columns(), vec![NODE])).await.unwrap();
     (source, node)
 }
 
-async fn commit(source: &Source<SimEnv>, edits: Vec<Edit>) -> Result<Ts, SourceError> {
+async fn commit(source: &Source, edits: Vec<Edit>) -> Result<Ts, SourceError> {
     let placed = source.split(&name(), edits).await?.remove(0);
     Ok(source.commit(placed).await?.ts)
 }
 
-async fn records(
-    source: &Source<SimEnv>,
-    start: Start,
-    options: ReaderOptions,
-) -> Vec<(RecordKind, Row)> {
+async fn records(source: &Source, start: Start, options: ReaderOptions) -> Vec<(RecordKind, Row)> {
     let mut reader = Reader::start(source.clone(), TableId(1), start, options).await.unwrap();
     reader.next().await.unwrap().records.into_iter().map(|r| (r.kind, r.values)).collect()
 }
@@ -176,7 +179,15 @@ fn a_node_that_has_run_before_refuses_an_empty_directory() {
         let (source, _node) = with_table(&env).await;
         let log =
             Arc::new(LocalLog::open(env.clone(), "other-wal", small_segments()).await.unwrap());
-        let node = DataNode::open(source, NODE, log, "other", NodeOptions::default(), |_| ()).await;
+        let node = DataNode::open(
+            source,
+            NODE,
+            log,
+            "other".into(),
+            NodeOptions::default(),
+            Box::new(|_| ()),
+        )
+        .await;
         assert_eq!(
             node.unwrap_err().to_string(),
             "data node 7 has run before, and its regions are not here"

@@ -6,7 +6,6 @@
 
 use std::collections::BTreeSet;
 
-use crashlab_env::Env;
 use crashlab_env::meta_store::{Revision, Txn, Write};
 use serde::{Deserialize, Serialize};
 
@@ -23,7 +22,7 @@ struct Mark {
     begun: Ts,
 }
 
-impl<E: Env> Node<E> {
+impl Node {
     fn marks(&self) -> String {
         format!("mark/{}/", self.id)
     }

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use crashlab_env::meta_store::Txn;
-use crashlab_env::{Env, FRAME_SIZE_MAX, Listener, Net, Probe};
+use crashlab_env::{DynListener, Env, FRAME_SIZE_MAX, Listener, Net, Probe};
 use futures_util::TryFutureExt;
 use parking_lot::Mutex;
 use tokio::sync::{Mutex as Turn, watch};
@@ -21,6 +21,7 @@ use super::link::Registration;
 use super::oracle::Stamp;
 use super::wire::{Call, Reply, Request, reason};
 use super::{Source, SourceError};
+use crate::boxed;
 use crate::region::{Home, RegionOptions, Regions};
 use crate::wal::{Holds, LogStore, Wal};
 use crate::{NodeId, RegionId, TableId, Ts, rpc};
@@ -73,48 +74,52 @@ impl Default for NodeOptions {
     }
 }
 
-struct Node<E: Env> {
+/// Hears of each error that a data node gets over.
+pub type ErrorReport = Box<dyn Fn(&SourceError) + Send + Sync>;
+
+struct Node {
     id: NodeId,
-    source: Source<E>,
+    source: Source,
     options: NodeOptions,
     wal: Wal,
-    regions: Regions<E>,
+    regions: Regions,
     holds: Arc<Holds>,
     /// Holding one is the turn of its region's writer.
-    shards: Mutex<BTreeMap<TableId, Arc<Turn<Shard<E>>>>>,
+    shards: Mutex<BTreeMap<TableId, Arc<Turn<Shard>>>>,
     /// For each table, a ts that none of its commits is above, whether settled or not.
     commit_bounds: Mutex<BTreeMap<TableId, Ts>>,
     /// Commits up to here need no commit mark.
     marked_since: Ts,
     /// Records up to here may be gone. It has been read from the meta store, where it never falls.
     floor: Mutex<Ts>,
-    report: Box<dyn Fn(&SourceError) + Send + Sync>,
+    report: ErrorReport,
     /// Why the log takes nothing more.
     down: watch::Sender<Option<SourceError>>,
 }
 
 /// A data node that is ready to [`serve`](Self::serve).
-pub struct DataNode<E: Env> {
-    node: Arc<Node<E>>,
-    listener: rpc::ListenerOf<E>,
+pub struct DataNode {
+    node: Arc<Node>,
+    listener: DynListener,
 }
 
-impl<E: Env> fmt::Debug for DataNode<E> {
+impl fmt::Debug for DataNode {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("DataNode").field(&self.node.id).field(&self.listener.address()).finish()
     }
 }
 
-impl<E: Env> DataNode<E> {
+impl DataNode {
     /// Takes over the regions in `home`, compares them with what the meta store records, listens, and
     /// publishes its address. `report` hears of each error that the node gets over.
+    #[boxed]
     pub async fn open(
-        source: Source<E>,
+        source: Source,
         id: NodeId,
         log: Arc<dyn LogStore>,
-        home: impl Into<Home>,
+        home: Home,
         options: NodeOptions,
-        report: impl Fn(&SourceError) + Send + Sync + 'static,
+        report: ErrorReport,
     ) -> Result<Self, SourceError> {
         let (env, keys, holds) = (source.env(), &source.0.keys, Arc::<Holds>::default());
         if options.upkeep_interval.is_zero() {
@@ -151,7 +156,7 @@ impl<E: Env> DataNode<E> {
             commit_bounds: Mutex::default(),
             marked_since,
             floor: Mutex::new(source.floor().await?.0),
-            report: Box::new(report),
+            report,
             down: watch::Sender::new(None),
         };
         node.check_tables().await?;
@@ -187,6 +192,7 @@ impl<E: Env> DataNode<E> {
     }
 
     /// Serves until its log has stopped, and gives the reason. Reopen both then.
+    #[boxed]
     pub async fn serve(mut self) -> SourceError {
         let (node, source) = (self.node.clone(), &self.node.source);
         let _upkeep = source.env().spawn(node.clone().keep_up());
@@ -200,7 +206,7 @@ impl<E: Env> DataNode<E> {
     }
 }
 
-impl<E: Env> Node<E> {
+impl Node {
     async fn reply(self: Arc<Self>, request: Bytes) -> Bytes {
         match self.answer(request).await.unwrap_or_else(|error| self.failure(error)).encode() {
             reply if reply.len() <= FRAME_SIZE_MAX => reply,

@@ -26,10 +26,10 @@ const FETCH_SIZE: Limit = Limit::new("node-fetch-size", 4 << 20, 64);
 /// Nor does it once it has taken this part of the deadline.
 const FETCH_TIME_DIVISOR: u32 = 4;
 
-pub(super) struct Shard<E> {
+pub(super) struct Shard {
     /// `None` until it has been opened, and while the outcome of a commit is unknown.
-    pub(super) region: Option<Arc<Region<E>>>,
-    /// It is known that there is none yet.
+    pub(super) region: Option<Arc<Region>>,
+    /// The region has not been created.
     absent: bool,
     /// The commits that its log retains, in order.
     pub(super) commits: VecDeque<(Ts, EntryId)>,
@@ -39,7 +39,7 @@ pub(super) struct Shard<E> {
     long_read: Arc<Mutex<()>>,
 }
 
-impl<E> Default for Shard<E> {
+impl Default for Shard {
     fn default() -> Self {
         let (commits, long_read) = Default::default();
         Self { region: None, absent: false, commits, newest: Ts(0), long_read }
@@ -80,15 +80,15 @@ fn check_row(table: &TableState, row: &Row) -> Result<(), SourceError> {
     }))
 }
 
-impl<E: Env> Node<E> {
-    pub(super) async fn turn(&self, table: TableId) -> OwnedMutexGuard<Shard<E>> {
+impl Node {
+    pub(super) async fn turn(&self, table: TableId) -> OwnedMutexGuard<Shard> {
         let shard = self.shards.lock().entry(table).or_default().clone();
         shard.lock_owned().await
     }
 
     /// The turn, unless the client gives up first. Otherwise each of its tries would leave a task and a
     /// connection behind a call that hangs.
-    async fn turn_in_time(&self, table: TableId) -> Option<OwnedMutexGuard<Shard<E>>> {
+    async fn turn_in_time(&self, table: TableId) -> Option<OwnedMutexGuard<Shard>> {
         self.source.env().timeout(self.source.0.keys.deadline, self.turn(table)).await.ok()
     }
 
@@ -96,9 +96,9 @@ impl<E: Env> Node<E> {
     pub(super) async fn region(
         &self,
         table: TableId,
-        shard: &mut Shard<E>,
+        shard: &mut Shard,
         create: bool,
-    ) -> Result<Option<Arc<Region<E>>>, SourceError> {
+    ) -> Result<Option<Arc<Region>>, SourceError> {
         if let Some(region) = shard.region.clone().filter(|region| region.is_usable()) {
             return Ok(Some(region));
         } else if shard.absent && !create {
@@ -132,15 +132,12 @@ impl<E: Env> Node<E> {
     }
 
     /// The ts of a region's newest commit, or 0.
-    pub(super) async fn newest_commit(
-        region: &Region<E>,
-        table: TableId,
-    ) -> Result<Ts, SourceError> {
+    pub(super) async fn newest_commit(region: &Region, table: TableId) -> Result<Ts, SourceError> {
         let head = region.get(b"").await?.map(journal::decode_head).transpose();
         Ok(head.map_err(unreadable(table))?.map_or(Ts(0), |(ts, _)| ts))
     }
 
-    async fn row(region: &Region<E>, table: &TableState, key: &Row) -> Result<Row, SourceError> {
+    async fn row(region: &Region, table: &TableState, key: &Row) -> Result<Row, SourceError> {
         let row = region.get(&stored_key(key)).await?.map(journal::decode_row).transpose();
         let row = row.map_err(unreadable(table.id))?;
         Ok(row.map(|row| table.fitted(row)).unwrap_or_default())

@@ -18,7 +18,7 @@ type Idle = BTreeMap<SlotName, (Revision, Instant)>;
 /// The object store is searched for leftovers in one round of this many.
 const SWEEP_ROUNDS: Limit = Limit::new("node-sweep-rounds", 32, 1);
 
-impl<E: Env> Node<E> {
+impl Node {
     pub(super) async fn keep_up(self: Arc<Self>) {
         let mut idle = Idle::new();
         for round in 1_u64.. {

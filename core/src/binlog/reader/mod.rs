@@ -11,6 +11,7 @@ use crashlab_env::{Bug, Env, Probe, Task};
 use tokio::sync::mpsc;
 
 use super::{Batch, SlotName, Source, SourceError};
+use crate::boxed;
 use crate::{NodeId, TableId, Ts};
 use task::Plan;
 
@@ -112,24 +113,25 @@ impl ReaderTask {
 
 /// A bounded queue of a table's records, and the tasks that fill it. Dropping it stops them.
 /// Delivery is at least once.
-pub struct Reader<E: Env> {
-    plan: Arc<Plan<E>>,
+pub struct Reader {
+    plan: Arc<Plan>,
     queue: mpsc::Receiver<Result<Batch, SourceError>>,
     delivered: BTreeMap<NodeId, Ts>,
     failure: Option<SourceError>,
     _tasks: Vec<Task<()>>,
 }
 
-impl<E: Env> fmt::Debug for Reader<E> {
+impl fmt::Debug for Reader {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Reader").field(&self.plan.table).field(&self.delivered).finish()
     }
 }
 
-impl<E: Env> Reader<E> {
+impl Reader {
     /// Fixes the node list, and starts reading.
+    #[boxed]
     pub async fn start(
-        source: Source<E>,
+        source: Source,
         table: TableId,
         start: Start,
         options: ReaderOptions,
@@ -143,8 +145,9 @@ impl<E: Env> Reader<E> {
     ///
     /// `options.mode` is not used, and `options.redistribution` must be on. After
     /// [`Redistributed`](SourceError::Redistributed) start every task again, the surplus ones too.
+    #[boxed]
     pub async fn start_task(
-        source: Source<E>,
+        source: Source,
         table: TableId,
         task: ReaderTask,
         start: Start,
@@ -168,7 +171,7 @@ impl<E: Env> Reader<E> {
 
     /// Starts the task with the id in `only`, or else every task.
     async fn start_share(
-        source: Source<E>,
+        source: Source,
         table: TableId,
         start: Start,
         options: ReaderOptions,
@@ -231,6 +234,7 @@ impl<E: Env> Reader<E> {
 
     /// The next batch. After an error it gives only that: start another reader. Nothing is lost if
     /// this is cancelled.
+    #[boxed]
     pub async fn next(&mut self) -> Result<Batch, SourceError> {
         self.failure.clone().map_or(Ok(()), Err)?;
         // The plan holds a sender, so the queue never closes.
@@ -262,6 +266,7 @@ impl<E: Env> Reader<E> {
 
     /// Tells the slot, if there is one, that the records up to these earlier
     /// [`positions`](Self::positions) are durable downstream.
+    #[boxed]
     pub async fn confirm(&self, positions: &BTreeMap<NodeId, Ts>) -> Result<(), SourceError> {
         let Plan { source, slot: Some(slot), .. } = &*self.plan else { return Ok(()) };
         match positions.iter().find(|(node, ts)| self.delivered.get(node) < Some(ts)) {

@@ -21,8 +21,8 @@ use crate::{NodeId, TableId, Ts};
 const IDLE_SLEEPS_MAX: u32 = 20;
 
 /// What a reader's tasks share.
-pub(super) struct Plan<E: Env> {
-    pub(super) source: Source<E>,
+pub(super) struct Plan {
+    pub(super) source: Source,
     pub(super) table: TableId,
     pub(super) slot: Option<SlotName>,
     /// Fixed once for all tasks.
@@ -32,7 +32,7 @@ pub(super) struct Plan<E: Env> {
     pub(super) output: mpsc::Sender<Result<Batch, SourceError>>,
 }
 
-impl<E: Env> Plan<E> {
+impl Plan {
     pub(super) async fn run(self: Arc<Self>, cursors: BTreeMap<NodeId, Ts>) {
         let Err(error) = self.rounds(cursors).await;
         self.enqueue(Err(error)).await;

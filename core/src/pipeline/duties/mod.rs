@@ -21,7 +21,7 @@ use tokio::sync::watch;
 use super::{Backoff, Job, Mismatch, PipelineError};
 use crate::Ts;
 use crate::binlog::{self, SourceError};
-use crate::capture::{Catalog, DriverError, Duties, Secured};
+use crate::capture::{Catalog, DriverError, OwnerTasks, Persisted};
 use crate::redo::RedoError;
 use crate::scheduler::{Phase, Watermarks};
 
@@ -75,22 +75,22 @@ struct State {
     failures: BTreeMap<&'static str, (PipelineError, Progress, Ts)>,
 }
 
-struct Work<E: Env> {
-    job: Arc<Job<E>>,
+struct Work {
+    job: Arc<Job>,
     /// The published checkpoint when this owner started.
     inherited: Ts,
     state: watch::Sender<State>,
 }
 
-pub(super) struct Owner<E: Env> {
-    work: Arc<Work<E>>,
+pub(super) struct Owner {
+    work: Arc<Work>,
     /// The tables that were created up to here have been handed to the scheduler.
     admitted: Ts,
     _task: Task<()>,
 }
 
-impl<E: Env> Owner<E> {
-    pub(super) fn start(job: Arc<Job<E>>, phase: Phase, checkpoint: Ts) -> Self {
+impl Owner {
+    pub(super) fn start(job: Arc<Job>, phase: Phase, checkpoint: Ts) -> Self {
         let is_accepted = job.config.loss_accepted_at == Some(checkpoint);
         let check = if is_accepted { Check::Passed } else { Check::Pending };
         let state = watch::Sender::new(State {
@@ -120,7 +120,7 @@ impl<E: Env> Owner<E> {
     }
 }
 
-impl<E: Env> Duties for Owner<E> {
+impl OwnerTasks for Owner {
     fn catalog(&mut self, ts: Ts) -> Catalog {
         let State { catalog, wanted, .. } = &*self.work.state.borrow();
         // Adding tables holds the watermarks, so the next ones wait until they have passed the last.
@@ -138,13 +138,17 @@ impl<E: Env> Duties for Owner<E> {
         self.want(|wanted| wanted.ddl = ts).executed >= ts
     }
 
-    fn secure(&mut self, phase: Phase, reached: Watermarks) -> Result<Secured, DriverError> {
+    fn persist_watermarks(
+        &mut self,
+        phase: Phase,
+        reached: Watermarks,
+    ) -> Result<Persisted, DriverError> {
         let state = self.want(|wanted| {
             let resolved = wanted.reached.resolved.max(reached.resolved);
             (wanted.phase, wanted.reached) = (phase, Watermarks { resolved, ..reached });
         });
         if state.expired {
-            return Ok(Secured::Expired);
+            return Ok(Persisted::Expired);
         }
         let logged =
             if self.work.job.config.redo.is_some() { state.secured.resolved } else { Ts::MAX };
@@ -154,7 +158,7 @@ impl<E: Env> Duties for Owner<E> {
             Check::Pending | Check::Failed => Ts(0),
             Check::Postponed | Check::Passed => logged.min(created),
         };
-        Ok(Secured::Through(Watermarks { resolved, ..state.secured }))
+        Ok(Persisted::UpTo(Watermarks { resolved, ..state.secured }))
     }
 
     fn erase(&mut self) -> bool {
@@ -175,7 +179,7 @@ fn mismatch(uri: &str, reason: Mismatch) -> PipelineError {
     PipelineError::Mismatch { uri: uri.to_owned(), reason }
 }
 
-impl<E: Env> Work<E> {
+impl Work {
     /// Waits until `look` finds something.
     async fn until<T>(&self, look: impl Fn(&State) -> Option<T>) -> T {
         let mut changes = self.state.subscribe();

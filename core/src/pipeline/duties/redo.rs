@@ -12,14 +12,14 @@ use crate::binlog::Catalog;
 use crate::pipeline::{Job, Mismatch, PipelineError};
 use crate::redo::{self, LogKind, Meta, MetaWriter, RedoError, RedoOptions};
 use crate::scheduler::Watermarks;
-use crate::store::Patient;
+use crate::store::RetryingStore;
 
 /// Logs that have landed after the checkpoint passed them are looked for every so many poll intervals.
 const POLLS_PER_COLLECTION: u32 = 50;
 /// A listing can miss a meta that a former owner is replacing, so one look proves no loss.
 const LOOKS_FOR_META: usize = 3;
 
-impl<E: Env> Work<E> {
+impl Work {
     pub(super) async fn write_redo(&self) -> Result<Infallible, PipelineError> {
         let Some(uri) = &self.job.config.redo else {
             loop {
@@ -28,20 +28,21 @@ impl<E: Env> Work<E> {
             }
         };
         let (store, options) = self.job.host.redo(uri).await?;
-        let patient = Patient::new(self.job.env().clone(), store.clone(), options.patience);
+        let retrying =
+            RetryingStore::new(self.job.env().clone(), store.clone(), options.retry_policy);
         if self.state.borrow().redo_check != Check::Passed {
-            self.check_redo(uri, &patient).await?;
+            self.check_redo(uri, &retrying).await?;
             self.state.send_modify(|state| state.redo_check = Check::Passed);
         }
         tokio::select! {
             biased;
             failed = self.publish_metas(store, options) => failed,
-            never = self.collect_logs(&patient) => match never {},
+            never = self.collect_logs(&retrying) => match never {},
         }
     }
 
     /// No checkpoint is published before a meta's resolved ts has reached it.
-    async fn check_redo(&self, uri: &str, store: &Patient<E>) -> Result<(), PipelineError> {
+    async fn check_redo(&self, uri: &str, store: &RetryingStore) -> Result<(), PipelineError> {
         if self.inherited <= self.job.start_ts {
             return Ok(());
         }
@@ -77,7 +78,7 @@ impl<E: Env> Work<E> {
         let job @ Job { capture, config, start_ts, .. } = &*self.job;
         let (env, capture, name) = (job.env().clone(), capture.to_string(), &config.redo_name);
         let mut metas =
-            MetaWriter::start(env, store.clone(), options.patience, &capture, name, *start_ts)
+            MetaWriter::start(env, store.clone(), options.retry_policy, &capture, name, *start_ts)
                 .await?;
         // Each batch of DDLs ends with one mark, and the next meta waits for it.
         let options = RedoOptions { flush_interval: Duration::ZERO, ..options };
@@ -109,7 +110,7 @@ impl<E: Env> Work<E> {
     }
 
     /// Logs that are left for now cost only space, so this runs beside the metas and holds up none.
-    async fn collect_logs(&self, store: &Patient<E>) -> Infallible {
+    async fn collect_logs(&self, store: &RetryingStore) -> Infallible {
         let (job, env) = (&self.job, self.job.env());
         let mut collected = self.state.borrow().secured.checkpoint;
         loop {
@@ -126,7 +127,7 @@ impl<E: Env> Work<E> {
         let Job { host, config, .. } = &*self.job;
         let Some(uri) = &config.redo else { return Ok(()) };
         let (store, options) = host.redo(uri).await?;
-        let store = Patient::new(self.job.env().clone(), store, options.patience);
+        let store = RetryingStore::new(self.job.env().clone(), store, options.retry_policy);
         Ok(redo::purge(&store, &config.redo_name).await?)
     }
 }

@@ -52,7 +52,7 @@ fn creation_of_database(name: &str) -> Ddl {
     Ddl { kind: DdlKind::CreateDatabase, query, start_ts: Ts(0), schema }
 }
 
-impl<E: Env> Work<E> {
+impl Work {
     pub(super) async fn write_sink(&self) -> Result<Infallible, PipelineError> {
         let opened = self.open_sink().await;
         self.state.send_modify(|state| match &opened {
@@ -90,7 +90,7 @@ impl<E: Env> Work<E> {
     }
 
     /// The sink, once it has been checked, and the interval between its checkpoints.
-    async fn open_sink(&self) -> Result<(SinkOwner<E>, Duration), PipelineError> {
+    async fn open_sink(&self) -> Result<(SinkOwner, Duration), PipelineError> {
         let (job, config) = (&self.job, &self.job.config);
         let (store, mut options) = job.host.sink(job.capture, &config.sink).await?;
         let interval = std::mem::take(&mut options.checkpoint_interval);
@@ -124,8 +124,8 @@ impl<E: Env> Work<E> {
 }
 
 /// `databases` are those that the sink is known to have.
-async fn create_tables<E: Env>(
-    sink: &SinkOwner<E>,
+async fn create_tables(
+    sink: &SinkOwner,
     databases: &mut BTreeSet<String>,
     ddls: Vec<Ddl>,
 ) -> Result<(), SinkError> {

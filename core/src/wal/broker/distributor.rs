@@ -55,8 +55,8 @@ impl Route {
     }
 }
 
-pub(super) fn distribute<E: Env>(
-    topic: &Arc<Topic<E>>,
+pub(super) fn distribute(
+    topic: &Arc<Topic>,
     starts: &[(RegionId, ScanFrom)],
 ) -> Vec<Result<Entries, WalError>> {
     let mut routes = BTreeMap::new();
@@ -94,7 +94,7 @@ pub(super) fn distribute<E: Env>(
     receivers
 }
 
-impl<E: Env> Topic<E> {
+impl Topic {
     /// A mark that the pass has met may have removed entries before they could be routed.
     fn still_whole(&self, region: RegionId, route: &Route) -> Result<(), WalError> {
         route.check(region, &self.ledger.lock())

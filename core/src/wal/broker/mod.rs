@@ -15,14 +15,15 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use crashlab_env::shared_log::{PRODUCE_SIZE_MAX, SharedLog};
-use crashlab_env::{Env, ObjectKey, ObjectStore, Probe};
+use crashlab_env::{DynEnv, Env, ObjectKey, ObjectStore, Probe};
 
 pub use topic::PRUNE_BY_UNSAVED_MARK;
 
 use super::{
     Entries, Entry, History, LogStore, OLD_WRITER_NOT_FENCED, Provider, ScanFrom, WalError,
 };
-use crate::store::{Patience, Patient};
+use crate::boxed;
+use crate::store::{RetryPolicy, RetryingStore};
 use crate::{EntryId, RegionId};
 use format::{PART_OVERHEAD, Part, Record};
 use ledger::Stream;
@@ -60,7 +61,7 @@ pub struct BrokerOptions {
     /// default.
     pub records_limit: u64,
     /// For each call to the broker or the object store.
-    pub patience: Patience,
+    pub retry_policy: RetryPolicy,
 }
 
 impl Default for BrokerOptions {
@@ -70,26 +71,27 @@ impl Default for BrokerOptions {
             fetch_size: 1 << 20,
             prune_records: 10_000,
             records_limit: 1_000_000,
-            patience: Patience::default(),
+            retry_policy: RetryPolicy::default(),
         }
     }
 }
 
 /// A log in a topic whose retention is unlimited. An append is durable when it returns, and is not
 /// atomic across regions. A region takes appends once it has been started or claimed here.
-pub struct BrokerLog<E>(Arc<Topic<E>>);
+pub struct BrokerLog(Arc<Topic>);
 
-impl<E> fmt::Debug for BrokerLog<E> {
+impl fmt::Debug for BrokerLog {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("BrokerLog").field(&self.0.snapshot).finish()
     }
 }
 
-impl<E: Env> BrokerLog<E> {
+impl BrokerLog {
     /// Opens or creates the log in a topic. How far that has been pruned is kept in `store` under
     /// the key `snapshot`, which every node of the topic must be given.
+    #[boxed]
     pub async fn open(
-        env: E,
+        env: DynEnv,
         log: Arc<dyn SharedLog>,
         store: Arc<dyn ObjectStore>,
         snapshot: &str,
@@ -102,8 +104,10 @@ impl<E: Env> BrokerLog<E> {
             0 => return Err(WalError::Options("the topic's limit on a produce leaves no room")),
             room => room.min(options.part_size),
         };
-        let (store, snapshot) =
-            (Patient::new(env.clone(), store, options.patience), ObjectKey::new(snapshot)?);
+        let (store, snapshot) = (
+            RetryingStore::new(env.clone(), store, options.retry_policy),
+            ObjectKey::new(snapshot)?,
+        );
         let (ledger, claims, reading, pruned) = Default::default();
         let topic = Topic { env, options, log, store, snapshot, ledger, claims, reading, pruned };
         topic.start().await?;
@@ -130,7 +134,7 @@ impl<E: Env> BrokerLog<E> {
 }
 
 #[async_trait]
-impl<E: Env> LogStore for BrokerLog<E> {
+impl LogStore for BrokerLog {
     fn provider(&self) -> Provider {
         Provider::Broker
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use crashlab_env::shared_log::{LogError, Offset, SharedLog};
-use crashlab_env::{Bug, Condition, Env, ObjectKey, Probe};
+use crashlab_env::{Bug, Condition, DynEnv, Env, ObjectKey, Probe};
 use parking_lot::Mutex;
 use tokio::sync::Mutex as Turn;
 
@@ -15,7 +15,7 @@ use super::BrokerOptions;
 use super::format::Record;
 use super::ledger::Ledger;
 use crate::codec::Malformed;
-use crate::store::{Objects, Patient};
+use crate::store::{Objects, RetryingStore};
 use crate::wal::WalError;
 use crate::{RegionId, StoreId};
 
@@ -37,11 +37,11 @@ pub(super) struct Claim {
     pub(super) sequence: u64,
 }
 
-pub(super) struct Topic<E> {
-    pub(super) env: E,
+pub(super) struct Topic {
+    pub(super) env: DynEnv,
     pub(super) options: BrokerOptions,
     pub(super) log: Arc<dyn SharedLog>,
-    pub(super) store: Patient<E>,
+    pub(super) store: RetryingStore,
     pub(super) snapshot: ObjectKey,
     pub(super) ledger: Mutex<Ledger>,
     pub(super) claims: Mutex<BTreeMap<RegionId, Claim>>,
@@ -55,13 +55,13 @@ fn damaged(offset: u64) -> impl Fn(Malformed) -> WalError {
     move |bad| bad.at("the topic".as_ref(), offset).into()
 }
 
-impl<E: Env> Topic<E> {
+impl Topic {
     async fn call<T: Send, F>(&self, attempt: impl Fn() -> F + Send + Sync) -> Result<T, LogError>
     where
         F: Future<Output = Result<T, LogError>> + Send,
     {
         let passes = |error: &LogError| matches!(error, LogError::Unavailable(_));
-        let result = self.options.patience.retry(&self.env, passes, attempt).await;
+        let result = self.options.retry_policy.retry(&self.env, passes, attempt).await;
         result.unwrap_or_else(|| Err(LogError::Unavailable("it did not answer in time".to_owned())))
     }
 

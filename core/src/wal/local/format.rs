@@ -23,9 +23,9 @@ pub(super) struct SegmentId {
     pub(super) salt: u32,
 }
 
-/// A region's standing when a segment began, so that older segments can be deleted.
+/// A region's state when a segment began, so that older segments can be deleted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Standing {
+pub(super) struct RegionState {
     pub(super) region: RegionId,
     pub(super) obsolete: EntryId,
     pub(super) last: EntryId,
@@ -38,7 +38,7 @@ pub(super) struct Header {
     pub(super) segment: SegmentId,
     /// The final length of the segment before, which shows if that one is ever cut.
     pub(super) previous_len: u64,
-    pub(super) regions: Vec<Standing>,
+    pub(super) regions: Vec<RegionState>,
 }
 
 impl Header {
@@ -48,11 +48,11 @@ impl Header {
             out.put_u64_le(self.segment.number);
             out.put_u32_le(self.segment.salt);
             out.put_u64_le(self.previous_len);
-            for standing in &self.regions {
-                out.put_u64_le(standing.region.0);
-                out.put_u64_le(standing.obsolete.0);
-                out.put_u64_le(standing.last.0);
-                out.put_u8(standing.registered.into());
+            for state in &self.regions {
+                out.put_u64_le(state.region.0);
+                out.put_u64_le(state.obsolete.0);
+                out.put_u64_le(state.last.0);
+                out.put_u8(state.registered.into());
             }
         })
     }
@@ -66,7 +66,7 @@ impl Header {
         let regions = body.rest(|body| {
             let (region, obsolete, last) =
                 (RegionId(body.u64()?), EntryId(body.u64()?), EntryId(body.u64()?));
-            Ok(Standing { region, obsolete, last, registered: body.u8()? != 0 })
+            Ok(RegionState { region, obsolete, last, registered: body.u8()? != 0 })
         })?;
         Ok((Self { store, segment, previous_len, regions }, len as u64))
     }

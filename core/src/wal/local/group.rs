@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::task::Poll;
 
-use crashlab_env::{Bug, Env, Limit, Probe};
+use crashlab_env::{Bug, DynEnv, Env, Limit, Probe};
 use tokio::sync::{mpsc, oneshot};
 
 use super::Acknowledge;
@@ -52,7 +52,7 @@ pub(super) struct Group {
 }
 
 impl Group {
-    pub(super) fn frames(&self, env: &impl Env) -> Vec<&[Record]> {
+    pub(super) fn frames(&self, env: &DynEnv) -> Vec<&[Record]> {
         let frames = self.members.iter().map(|(records, _)| records.as_slice());
         let frames: Vec<_> = frames.filter(|records| !records.is_empty()).collect();
         if frames.len() > 1 {
@@ -72,7 +72,7 @@ impl Group {
     }
 }
 
-impl<E: Env> Writer<E> {
+impl Writer {
     /// Fills `group` from the queue. Returns the first request that cannot join it.
     pub(super) async fn gather(
         &self,

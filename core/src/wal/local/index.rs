@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::format::{Record, SegmentId, Standing};
+use super::format::{Record, RegionState, SegmentId};
 use crate::wal::WalError;
 use crate::{EntryId, RegionId};
 
@@ -94,27 +94,23 @@ impl Index {
         true
     }
 
-    pub(super) fn standings(&self) -> Vec<Standing> {
-        let standing = |(region, stream): (&RegionId, &Stream)| Standing {
+    pub(super) fn region_states(&self) -> Vec<RegionState> {
+        let state = |(region, stream): (&RegionId, &Stream)| RegionState {
             region: *region,
             obsolete: stream.floor(),
             last: stream.last,
             registered: stream.registered,
         };
-        self.streams.iter().map(standing).collect()
+        self.streams.iter().map(state).collect()
     }
 
     /// Takes in what a segment's header says of the log before it.
-    pub(super) fn restore(&mut self, standings: &[Standing]) {
-        for standing in standings {
-            let stream = self.streams.entry(standing.region).or_default();
+    pub(super) fn restore(&mut self, region_states: &[RegionState]) {
+        for state in region_states {
+            let stream = self.streams.entry(state.region).or_default();
             // Entries that the header counts and the index lacks were in purged segments.
-            stream.trim(if stream.last < standing.last {
-                standing.last
-            } else {
-                standing.obsolete
-            });
-            stream.registered = standing.registered;
+            stream.trim(if stream.last < state.last { state.last } else { state.obsolete });
+            stream.registered = state.registered;
         }
     }
 

@@ -16,7 +16,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use crashlab_env::{Env, Fs, Probe};
+use crashlab_env::{DynEnv, Env, Fs, Probe};
+use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
@@ -27,7 +28,8 @@ pub use segments::DIR_SYNC_MISSING;
 pub use writer::RETRY_AFTER_FAILED_SYNC;
 
 use super::{Entries, Entry, History, LogStore, Provider, ScanFrom, WalError};
-use crate::files::{Doing, ensure_dir, unless};
+use crate::boxed;
+use crate::files::{IoContext, ensure_dir, ignore_kind};
 use crate::{EntryId, RegionId, StoreId};
 use format::Record;
 use group::{Command, Request};
@@ -62,7 +64,7 @@ pub const PROBES: &[Probe] = &[
 ];
 
 /// The most bytes in one append.
-pub const BATCH_SIZE_MAX: usize = 256 << 20;
+pub(crate) const BATCH_SIZE_MAX: usize = 256 << 20;
 
 /// When an append returns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -127,8 +129,8 @@ impl Default for LocalOptions {
 
 /// A log in one directory, which it locks. Ids are the regions' own, without gaps, and a batch is
 /// atomic.
-pub struct LocalLog<E> {
-    env: E,
+pub struct LocalLog {
+    env: DynEnv,
     dir: PathBuf,
     store: StoreId,
     size_limit: u64,
@@ -136,23 +138,27 @@ pub struct LocalLog<E> {
     requests: mpsc::Sender<Request>,
 }
 
-impl<E> fmt::Debug for LocalLog<E> {
+impl fmt::Debug for LocalLog {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("LocalLog").field("dir", &self.dir).finish_non_exhaustive()
     }
 }
 
-impl<E: Env> LocalLog<E> {
+impl LocalLog {
     /// Opens or creates the log in `dir`, whose parent must exist. Everything that it then holds
     /// is durable.
     ///
     /// Let this finish: a call that it has begun could otherwise land after the lock is released.
-    pub async fn open(
-        env: E,
+    pub fn open(
+        env: impl Into<DynEnv>,
         dir: impl Into<PathBuf>,
-        mut options: LocalOptions,
-    ) -> Result<Self, WalError> {
-        let dir = dir.into();
+        options: LocalOptions,
+    ) -> BoxFuture<'static, Result<Self, WalError>> {
+        Self::start(env.into(), dir.into(), options)
+    }
+
+    #[boxed]
+    async fn start(env: DynEnv, dir: PathBuf, mut options: LocalOptions) -> Result<Self, WalError> {
         if !(1..=1 << 20).contains(&options.queue_depth) {
             return Err(WalError::Options("queue_depth must be from 1 to 1048576"));
         }
@@ -161,9 +167,9 @@ impl<E: Env> LocalLog<E> {
         }
         ensure_dir(env.fs(), &dir).await?;
         let lock_path = dir.join("LOCK");
-        let lock = unless(
+        let lock = ignore_kind(
             ErrorKind::WouldBlock,
-            env.fs().lock(&lock_path).await.doing("lock", &lock_path),
+            env.fs().lock(&lock_path).await.context("lock", &lock_path),
         )?;
         let lock = lock.ok_or_else(|| WalError::Locked(dir.clone()))?;
 
@@ -205,7 +211,7 @@ impl<E: Env> LocalLog<E> {
 }
 
 #[async_trait]
-impl<E: Env> LogStore for LocalLog<E> {
+impl LogStore for LocalLog {
     fn provider(&self) -> Provider {
         Provider::Local
     }

@@ -3,14 +3,14 @@
 use std::path::Path;
 
 use bytes::Bytes;
-use crashlab_env::{Bug, Env, File, Fs, OpenMode, Probe};
+use crashlab_env::{Bug, DynEnv, Env, File, Fs, OpenMode, Probe};
 
 use super::Recovery;
 use super::format::{Header, NO_CHECKSUM, SegmentId};
 use super::index::{Index, Position};
 use super::segments::{Active, LIVE, SPARE, STAGING, Segments};
 use crate::codec::Malformed;
-use crate::files::{Doing, names_in, number_of, read_whole, remove_if_present};
+use crate::files::{IoContext, names_in, number_of, read_whole, remove_if_present};
 use crate::wal::WalError;
 use crate::{FileError, StoreId};
 
@@ -22,10 +22,10 @@ pub(super) const TAIL_CUT: Probe = Probe::new("wal-tail-cut");
 pub(super) const FRAME_BEHIND_TEAR: Probe = Probe::new("wal-frame-behind-tear");
 pub(super) const TAIL_REWRITTEN: Probe = Probe::new("wal-tail-rewritten");
 
-pub(super) struct Recovered<E: Env> {
+pub(super) struct Recovered {
     pub(super) store: StoreId,
     pub(super) index: Index,
-    pub(super) active: Active<E>,
+    pub(super) active: Active,
 }
 
 /// One segment, read as far as its frames are intact.
@@ -42,10 +42,10 @@ fn damaged(path: &Path, offset: u64, reason: &'static str) -> WalError {
     Malformed::Damaged(reason).at(path, offset).into()
 }
 
-pub(super) async fn recover<E: Env>(
-    segments: &mut Segments<E>,
+pub(super) async fn recover(
+    segments: &mut Segments,
     mode: Recovery,
-) -> Result<Recovered<E>, WalError> {
+) -> Result<Recovered, WalError> {
     let numbers = tidy(segments).await?;
     let env = &segments.env;
     let mut index = Index::default();
@@ -98,7 +98,7 @@ pub(super) async fn recover<E: Env>(
 }
 
 /// Removes what a former process left half done, and gives the segments' numbers in order.
-async fn tidy<E: Env>(segments: &Segments<E>) -> Result<Vec<u64>, WalError> {
+async fn tidy(segments: &Segments) -> Result<Vec<u64>, WalError> {
     let fs = segments.env.fs();
     let names = names_in(fs, &segments.dir).await?;
     // A spare cannot be trusted: after a crash it can be a second name of a live segment.
@@ -133,17 +133,13 @@ impl Scanned {
         Ok(())
     }
 
-    fn resume_at(&self, env: &impl Env) -> u64 {
+    fn resume_at(&self, env: &DynEnv) -> u64 {
         if env.planted(APPEND_AFTER_TORN_TAIL) { self.bytes.len() as u64 } else { self.end }
     }
 }
 
 /// Readies the newest segment for appends.
-async fn resume<E: Env>(
-    segments: &Segments<E>,
-    newest: &Scanned,
-    mode: Recovery,
-) -> Result<Active<E>, WalError> {
+async fn resume(segments: &Segments, newest: &Scanned, mode: Recovery) -> Result<Active, WalError> {
     let (env, id) = (&segments.env, newest.header.segment);
     let path = segments.path(id.number, LIVE);
     let has_tail = newest.resume_at(env) < newest.bytes.len() as u64;
@@ -159,11 +155,11 @@ async fn resume<E: Env>(
         }
     }
 
-    let file = env.fs().open(&path, OpenMode::Write).await.doing("open", &path)?;
+    let file = env.fs().open(&path, OpenMode::Write).await.context("open", &path)?;
     if has_tail {
         env.probe(TAIL_CUT);
         tracing::info!(path = %path.display(), offset = newest.end, "cutting the log's torn or unused tail");
-        file.set_len(newest.end).await.doing("truncate", &path)?;
+        file.set_len(newest.end).await.context("truncate", &path)?;
     }
     // After a failed sync the cache shows bytes that the disk lacks, and no later sync writes
     // them. Only writing them again does.
@@ -171,6 +167,6 @@ async fn resume<E: Env>(
     if !tail.is_empty() {
         env.probe(TAIL_REWRITTEN);
     }
-    file.write_and_sync(newest.synced, tail).await.doing("write", &path)?;
+    file.write_and_sync(newest.synced, tail).await.context("write", &path)?;
     Ok(Active { id, path, file, header_len: newest.header_len, prepared: 0 })
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crashlab_env::{Env, File, Fs, Limit, OpenMode};
+use crashlab_env::{DynEnv, Env, File, Fs, Limit, OpenMode};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 
@@ -11,15 +11,15 @@ use super::format::{NO_CHECKSUM, Record};
 use super::index::{Index, Position};
 use super::segments::LIVE;
 use crate::codec::Malformed;
-use crate::files::{Doing, numbered};
+use crate::files::{IoContext, numbered};
 use crate::wal::{Entries, Entry, WalError};
 use crate::{EntryId, FileError, RegionId};
 
 /// One read spans at most this much, unless a single frame is larger.
 const WINDOW: Limit = Limit::new("wal-scan-window", 256 << 10, 128);
 
-pub(super) struct Scan<E> {
-    pub(super) env: E,
+pub(super) struct Scan {
+    pub(super) env: DynEnv,
     pub(super) dir: PathBuf,
     pub(super) index: Arc<Mutex<Index>>,
     pub(super) region: RegionId,
@@ -28,7 +28,7 @@ pub(super) struct Scan<E> {
     pub(super) last: EntryId,
 }
 
-impl<E: Env> Scan<E> {
+impl Scan {
     pub(super) fn into_stream(self) -> Entries {
         let windows = stream::try_unfold(self, |mut scan| async move {
             let entries = scan.read_window().await?;
@@ -81,9 +81,11 @@ impl<E: Env> Scan<E> {
         window: &[Position],
     ) -> Result<Vec<Entry>, FileError> {
         let path = self.dir.join(numbered(first.segment.number, LIVE));
-        let file = self.env.fs().open(&path, OpenMode::Read).await.doing("open", &path)?;
-        let bytes =
-            file.read_at(first.offset, (end - first.offset) as usize).await.doing("read", &path)?;
+        let file = self.env.fs().open(&path, OpenMode::Read).await.context("open", &path)?;
+        let bytes = file
+            .read_at(first.offset, (end - first.offset) as usize)
+            .await
+            .context("read", &path)?;
         let (mut entries, mut next) = (Vec::new(), self.next);
         for Position { segment, offset, .. } in window {
             let bad = |malformed: Malformed| malformed.at(&path, *offset);

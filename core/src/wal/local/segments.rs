@@ -5,10 +5,10 @@
 use std::path::PathBuf;
 
 use bytes::Bytes;
-use crashlab_env::{Bug, Env, File, Fs, OpenMode, Probe};
+use crashlab_env::{Bug, DynEnv, DynFile, Env, File, Fs, OpenMode, Probe};
 
 use super::format::{Header, SegmentId};
-use crate::files::{Doing, create_fresh, numbered, remove_if_present};
+use crate::files::{IoContext, create_fresh, numbered, remove_if_present};
 use crate::wal::WalError;
 
 /// Planted where a segment is created.
@@ -25,20 +25,20 @@ pub(super) const SPARE: &str = "free";
 pub(super) const STAGING: &str = "tmp";
 
 /// The segment being appended to.
-pub(super) struct Active<E: Env> {
+pub(super) struct Active {
     pub(super) id: SegmentId,
     pub(super) path: PathBuf,
-    pub(super) file: <E::Fs as Fs>::File,
+    pub(super) file: DynFile,
     /// Where its frames start.
     pub(super) header_len: u64,
     /// How far it has been filled with zeros, or by its former use.
     pub(super) prepared: u64,
 }
 
-impl<E: Env> Active<E> {
+impl Active {
     /// Writes `zeros` at `offset`, which lies beyond every frame. `fallocate` would not do: the
     /// first write to each of its blocks still needs a journal commit.
-    pub(super) async fn preallocate(&mut self, env: &E, offset: u64, zeros: Bytes) {
+    pub(super) async fn preallocate(&mut self, env: &DynEnv, offset: u64, zeros: Bytes) {
         env.probe(PREALLOCATED);
         self.prepared = offset + zeros.len() as u64;
         if let Err(error) = self.file.write_all_at(offset, zeros).await {
@@ -48,27 +48,27 @@ impl<E: Env> Active<E> {
     }
 }
 
-pub(super) struct Segments<E> {
-    pub(super) env: E,
+pub(super) struct Segments {
+    pub(super) env: DynEnv,
     pub(super) dir: PathBuf,
     /// Purged files and their lengths, kept for reuse: overwriting syncs much faster than appending.
     pub(super) spares: Vec<(PathBuf, u64)>,
     pub(super) spares_max: usize,
 }
 
-impl<E: Env> Segments<E> {
+impl Segments {
     pub(super) fn path(&self, number: u64, extension: &str) -> PathBuf {
         self.dir.join(numbered(number, extension))
     }
 
     /// Until its name is in place a failure leaves the log as it was. After that it stops the log.
-    pub(super) async fn create(&mut self, header: &Header) -> Result<Active<E>, WalError> {
+    pub(super) async fn create(&mut self, header: &Header) -> Result<Active, WalError> {
         let (fs, id) = (self.env.fs(), header.segment);
         let prepared = self.spares.last().map_or(0, |(_, len)| *len);
         let (file, staging) = match self.spares.pop() {
             Some((spare, _)) => {
                 self.env.probe(RECYCLED);
-                (fs.open(&spare, OpenMode::Write).await.doing("open", &spare)?, spare)
+                (fs.open(&spare, OpenMode::Write).await.context("open", &spare)?, spare)
             }
             None => {
                 let staging = self.path(id.number, STAGING);
@@ -77,11 +77,11 @@ impl<E: Env> Segments<E> {
         };
         let header = header.encode();
         let header_len = header.len() as u64;
-        file.write_and_sync(0, header).await.doing("write", &staging)?;
+        file.write_and_sync(0, header).await.context("write", &staging)?;
         self.env.probe(STAGED);
 
         let path = self.path(id.number, LIVE);
-        fs.rename(&staging, &path).await.doing("rename", &staging).map_err(WalError::Stopped)?;
+        fs.rename(&staging, &path).await.context("rename", &staging).map_err(WalError::Stopped)?;
         if !self.env.planted(DIR_SYNC_MISSING) {
             self.sync_dir().await?;
         }
@@ -105,6 +105,11 @@ impl<E: Env> Segments<E> {
     }
 
     pub(super) async fn sync_dir(&self) -> Result<(), WalError> {
-        self.env.fs().sync_dir(&self.dir).await.doing("sync", &self.dir).map_err(WalError::Stopped)
+        self.env
+            .fs()
+            .sync_dir(&self.dir)
+            .await
+            .context("sync", &self.dir)
+            .map_err(WalError::Stopped)
     }
 }

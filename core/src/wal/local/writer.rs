@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use crashlab_env::{Bug, CommitError, Env, File, Fs, Instant, Probe};
+use crashlab_env::{Bug, CommitError, DynEnv, DynLock, Env, File, Fs, Instant, Probe};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
@@ -16,7 +16,7 @@ use super::index::{Index, Position};
 use super::segments::{Active, Segments};
 use super::{Acknowledge, LocalOptions};
 use crate::StoreId;
-use crate::files::Doing;
+use crate::files::IoContext;
 use crate::wal::WalError;
 
 /// Planted where a sync's result is judged.
@@ -33,21 +33,21 @@ pub(super) const EARLY_ROTATION: Probe = Probe::new("wal-early-rotation");
 /// Zeros are written ahead only where at least this many such commits would fit in them.
 const COMMITS_PER_PREALLOCATION: usize = 8;
 
-pub(super) struct Writer<E: Env> {
-    pub(super) env: E,
+pub(super) struct Writer {
+    pub(super) env: DynEnv,
     pub(super) options: LocalOptions,
     pub(super) store: StoreId,
-    pub(super) segments: Segments<E>,
-    pub(super) active: Active<E>,
+    pub(super) segments: Segments,
+    pub(super) active: Active,
     pub(super) index: Arc<Mutex<Index>>,
     /// When the oldest unsynced append must be synced.
     pub(super) sync_due: Option<Instant>,
-    /// As many as are preallocated at a time.
+    /// A buffer of zeros, one preallocation step long.
     pub(super) zeros: Bytes,
-    pub(super) lock: <E::Fs as Fs>::Lock,
+    pub(super) lock: DynLock,
 }
 
-impl<E: Env> Writer<E> {
+impl Writer {
     pub(super) async fn run(mut self, mut requests: mpsc::Receiver<Request>) {
         // A crash may have fallen between a rotation and its purge. A failure that stops the log
         // reaches every caller.
@@ -192,7 +192,7 @@ impl<E: Env> Writer<E> {
                 // Synced, or a crash could bring the refused frames back after they were seen
                 // to be absent.
                 self.cut_and_sync(start).await?;
-                return Ok(Err(error).doing("write", &self.active.path)?);
+                return Ok(Err(error).context("write", &self.active.path)?);
             }
         }
 
@@ -220,13 +220,13 @@ impl<E: Env> Writer<E> {
         if result.is_err() && self.env.planted(RETRY_AFTER_FAILED_SYNC) {
             result = self.active.file.sync().await;
         }
-        result.doing("sync", &self.active.path).map_err(WalError::Stopped)
+        result.context("sync", &self.active.path).map_err(WalError::Stopped)
     }
 
     /// Makes the active segment durable, and `len` long.
     async fn cut_and_sync(&mut self, len: u64) -> Result<(), WalError> {
         let Active { file, path, .. } = &self.active;
-        file.set_len(len).await.doing("truncate", path).map_err(WalError::Stopped)?;
+        file.set_len(len).await.context("truncate", path).map_err(WalError::Stopped)?;
         self.judge_sync(file.sync().await).await?;
         (self.index.lock().synced, self.sync_due, self.active.prepared) = (len, None, 0);
         Ok(())
@@ -239,7 +239,7 @@ impl<E: Env> Writer<E> {
         let old = self.active.id.number;
         assert_eq!(old, self.index.lock().active, "the index follows the active segment");
         let segment = SegmentId { number: old + 1, salt: self.env.random() as u32 };
-        let regions = self.index.lock().standings();
+        let regions = self.index.lock().region_states();
         let header = Header { store: self.store, segment, previous_len: len, regions };
         self.active = self.segments.create(&header).await?;
         tracing::debug!(path = %self.active.path.display(), "started a segment");

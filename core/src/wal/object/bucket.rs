@@ -1,22 +1,22 @@
 //! The log's prefix in the object store: its numbered objects, and the marker of its owner.
 
-use crashlab_env::{Env, ObjectKey};
+use crashlab_env::{DynEnv, Env, ObjectKey};
 
 use super::format::{Header, Owner};
 use crate::StoreId;
-use crate::store::{Objects, Patient};
+use crate::store::{Objects, RetryingStore};
 use crate::wal::{Entry, WalError};
 
 /// A node that loses the race for the marker this often gives up.
 const CLAIMS_MAX: usize = 4;
 
-pub(super) struct Bucket<E> {
-    pub(super) env: E,
-    pub(super) store: Patient<E>,
+pub(super) struct Bucket {
+    pub(super) env: DynEnv,
+    pub(super) store: RetryingStore,
     pub(super) prefix: String,
 }
 
-impl<E: Env> Bucket<E> {
+impl Bucket {
     pub(super) fn objects(&self) -> Objects<'_> {
         Objects(&self.store)
     }

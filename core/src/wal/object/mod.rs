@@ -13,14 +13,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use crashlab_env::{Env, Limit, ObjectStore, Probe, Task};
+use crashlab_env::{DynEnv, Env, Limit, ObjectStore, Probe, Task};
 use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use tokio::sync::{OnceCell, watch};
 
 use super::local::BATCH_SIZE_MAX;
 use super::{Entries, Entry, History, LogStore, Provider, ScanFrom, WalError};
-use crate::store::{Patience, Patient};
+use crate::boxed;
+use crate::store::{RetryPolicy, RetryingStore};
 use crate::{EntryId, RegionId};
 use bucket::Bucket;
 use format::{ENTRIES_MAX, Owner, sequence_of};
@@ -68,7 +69,7 @@ pub struct ObjectOptions {
     /// Above this many objects the log asks regions to flush. 1,000 by default.
     pub objects_limit: usize,
     /// For each call. An upload that runs out of it starts again.
-    pub patience: Patience,
+    pub retry_policy: RetryPolicy,
 }
 
 impl Default for ObjectOptions {
@@ -80,13 +81,13 @@ impl Default for ObjectOptions {
             uploads: UPLOADS_MAX,
             stall_limit: Duration::from_secs(8),
             objects_limit: 1_000,
-            patience: Patience::default(),
+            retry_policy: RetryPolicy::default(),
         }
     }
 }
 
-struct Shared<E> {
-    bucket: Bucket<E>,
+struct Shared {
+    bucket: Bucket,
     owner: Owner,
     options: ObjectOptions,
     state: watch::Sender<State>,
@@ -99,22 +100,23 @@ type Fetch = OnceCell<Option<Vec<Entry>>>;
 
 /// A log in an object store. It assigns the ids, and a batch is atomic. Dropping it abandons what is
 /// not yet durable.
-pub struct ObjectLog<E> {
-    shared: Arc<Shared<E>>,
+pub struct ObjectLog {
+    shared: Arc<Shared>,
     _task: Task<()>,
 }
 
-impl<E> fmt::Debug for ObjectLog<E> {
+impl fmt::Debug for ObjectLog {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("ObjectLog").field(&self.shared.bucket.prefix).finish()
     }
 }
 
-impl<E: Env> ObjectLog<E> {
+impl ObjectLog {
     /// Opens or creates the log under `prefix`, and fences its former writer. Everything that it
     /// then holds is durable.
+    #[boxed]
     pub async fn open(
-        env: E,
+        env: DynEnv,
         store: Arc<dyn ObjectStore>,
         prefix: &str,
         options: ObjectOptions,
@@ -122,8 +124,10 @@ impl<E: Env> ObjectLog<E> {
         if !(1..=UPLOADS_MAX).contains(&options.uploads) {
             return Err(WalError::Options("uploads must be from 1 to 4"));
         }
-        let (store, prefix) =
-            (Patient::new(env.clone(), store, options.patience), prefix.trim_end_matches('/'));
+        let (store, prefix) = (
+            RetryingStore::new(env.clone(), store, options.retry_policy),
+            prefix.trim_end_matches('/'),
+        );
         let bucket = Bucket { env: env.clone(), store, prefix: prefix.to_owned() };
         let owner = bucket.claim().await?;
         let state = watch::Sender::new(recovery::recover(&bucket, owner).await?);
@@ -135,7 +139,7 @@ impl<E: Env> ObjectLog<E> {
     }
 }
 
-impl<E: Env> Shared<E> {
+impl Shared {
     /// Waits until `look` finds something.
     async fn until<T>(&self, look: impl Fn(&State) -> Option<T>) -> T {
         let mut changes = self.state.subscribe();
@@ -230,7 +234,7 @@ impl<E: Env> Shared<E> {
 }
 
 #[async_trait]
-impl<E: Env> LogStore for ObjectLog<E> {
+impl LogStore for ObjectLog {
     fn provider(&self) -> Provider {
         Provider::Object
     }

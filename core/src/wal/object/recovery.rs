@@ -30,7 +30,7 @@ fn chain(found: &Found, head: &Header) -> Option<Vec<u64>> {
 }
 
 /// The marker must have been advanced, so that whatever a former writer has confirmed is listed.
-pub(super) async fn recover<E: Env>(bucket: &Bucket<E>, owner: Owner) -> Result<State, WalError> {
+pub(super) async fn recover(bucket: &Bucket, owner: Owner) -> Result<State, WalError> {
     let (listed, mut found) = (bucket.sequences().await?, Found::new());
     let mut reads = stream::iter(listed.clone()).map(|sequence| bucket.read(sequence)).buffered(4);
     while let Some(object) = reads.try_next().await? {

@@ -19,7 +19,7 @@ pub(super) const REPEATED: Probe = Probe::new("object-log-upload-repeated");
 pub(super) const REPLACED: Probe = Probe::new("object-log-writer-replaced");
 pub(super) const PRUNED: Probe = Probe::new("object-log-pruned");
 
-impl<E: Env> Shared<E> {
+impl Shared {
     pub(super) async fn run(self: Arc<Self>) {
         let Err(error) = tokio::select! {
             biased;
@@ -94,7 +94,7 @@ impl<E: Env> Shared<E> {
                 result => return result.map(|()| header),
             }
             env.probe(REPEATED);
-            self.options.patience.back_off(env, failures).await;
+            self.options.retry_policy.back_off(env, failures).await;
             failures = failures.saturating_add(1);
         }
     }
@@ -116,7 +116,7 @@ impl<E: Env> Shared<E> {
                 }
                 Err(error) => {
                     tracing::warn!(%error, "pruning is put off");
-                    self.options.patience.back_off(env, failures).await;
+                    self.options.retry_policy.back_off(env, failures).await;
                     failures = failures.saturating_add(1);
                 }
             }

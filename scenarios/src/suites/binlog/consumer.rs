@@ -79,11 +79,7 @@ impl ConsumerProcess {
     }
 
     /// Drops the slots that it has given up, and registers the one that it wants.
-    async fn subscribe(
-        &self,
-        source: &Source<SimEnv>,
-        wanted: &Subscription,
-    ) -> Result<(), SourceError> {
+    async fn subscribe(&self, source: &Source, wanted: &Subscription) -> Result<(), SourceError> {
         let ours = format!("{}-", consumer_name(self.number));
         let slots: Vec<String> = self.source.model.lock().slots.keys().cloned().collect();
         for former in slots.iter().filter(|name| name.starts_with(&ours) && **name != wanted.slot) {
@@ -109,7 +105,7 @@ impl ConsumerProcess {
     async fn follow(
         &self,
         env: &SimEnv,
-        source: &Source<SimEnv>,
+        source: &Source,
         wanted: &Subscription,
         options: &ReaderOptions,
     ) -> Result<Ended, SourceError> {

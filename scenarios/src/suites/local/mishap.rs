@@ -132,20 +132,29 @@ where
 {
     let main = |env: SimEnv| async move {
         let meta: Arc<dyn MetaStore> =
-            Arc::new(LocalMeta::open(env.clone(), "meta").await.map_err(error)?);
+            Arc::new(LocalMeta::open(env.clone().into(), "meta".into()).await.map_err(error)?);
         let (host, address) = (Arc::new(Folders(env.clone())), format!("{}:7000", env.node_name()));
-        let serving = (&*address, node_options(accept_loss));
-        let local = Local::start(env.clone(), Path::new("."), serving, meta.clone(), host, |_| {});
+        let options = node_options(accept_loss);
+        let local = Local::start(
+            env.clone().into(),
+            Path::new("."),
+            &address,
+            options,
+            meta.clone(),
+            host,
+            Box::new(|_| {}),
+        );
         let local = local.await.map_err(|refusal| match refusal.is_mismatch() {
             true => Stop::Mismatch(refusal.to_string()),
             false => error(refusal),
         })?;
-        let source = Source::new(env.clone(), meta.clone(), &SourceOptions::default());
-        let admin = Admin::new(env.clone(), meta, &CaptureOptions::default());
+        let source = Source::new(env.clone().into(), meta.clone(), &SourceOptions::default());
+        let admin = Admin::new(env.clone().into(), meta, &CaptureOptions::default());
+        let mut stop = std::future::pending();
         tokio::select! {
             biased;
             ended = work(Running { env, source, admin }) => ended,
-            ended = local.serve(std::future::pending()) => ended.map_err(error),
+            ended = local.serve(&mut stop) => ended.map_err(error),
         }
     };
     node.run(main).await.map_err(|crashed| Stop::Violation(unexplained(crashed)))?
@@ -153,8 +162,8 @@ where
 
 struct Running {
     env: SimEnv,
-    source: Source<SimEnv>,
-    admin: Admin<SimEnv>,
+    source: Source,
+    admin: Admin,
 }
 
 impl Running {

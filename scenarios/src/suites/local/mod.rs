@@ -52,7 +52,7 @@ const IDLE_MEMORY: u64 = 3 << 20;
 #[derive(Clone)]
 struct Run {
     process: LocalProcess,
-    remote: Arc<Remote<SimEnv>>,
+    remote: Arc<Remote>,
     backup: Arc<Mutex<StoredState>>,
 }
 
@@ -149,23 +149,27 @@ impl Scenario for Local {
 
 impl Run {
     fn start(world: &World, settings: &Settings) -> Self {
-        let (remote, options) =
-            (Arc::new(Remote::new(world.env(), ADDRESS.to_owned())), CaptureOptions::default());
+        let (remote, options) = (
+            Arc::new(Remote::new(world.env().into(), ADDRESS.to_owned())),
+            CaptureOptions::default(),
+        );
         let source = RealSource::new(world, remote.clone(), settings.topology());
         let mut operator = Operator::new(world.env(), remote.clone(), &options);
         operator.source = Some(source.model.clone());
-        let (monitor, patience) =
-            (Arc::new(Mutex::new(PipelineMonitor::new(plan::format_of))), redo_options().patience);
+        let (monitor, retry_policy) = (
+            Arc::new(Mutex::new(PipelineMonitor::new(plan::format_of))),
+            redo_options().retry_policy,
+        );
         let lag_max = source.topology.source().deadline
             + failover_max(&options) / 4
-            + 2 * longest_backoff(patience);
+            + 2 * longest_backoff(retry_policy);
         let feeds = Replication {
             world: world.clone(),
             source,
             monitor,
             store: None,
             lag_max,
-            deadline: patience.deadline,
+            deadline: retry_policy.deadline,
         };
         let (departures, meta, objects) = Default::default();
         let process = LocalProcess {

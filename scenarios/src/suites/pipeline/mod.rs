@@ -100,7 +100,7 @@ impl Scenario for Pipeline {
         let meta = SimMeta::new(&world, "meta").with_txn_ops_max(settings.txn_ops_max.into());
         let store = SimStore::new(&world, "store").with_latency(millis(settings.store_latency_ms));
         let (sink, topology, settings) = (settings.sink(), settings.topology(), Arc::new(settings));
-        let (lag_max, deadline) = (settings.lag_max(), sink.patience.deadline);
+        let (lag_max, deadline) = (settings.lag_max(), sink.retry_policy.deadline);
         let monitor = Arc::new(Mutex::new(PipelineMonitor::new(move |_| sink.clone())));
         let (source, data_nodes) = RealSource::start(&world, &meta, topology, {
             let monitor = monitor.clone();

@@ -10,7 +10,7 @@ use crate::fixtures::cluster::{self, NODES, TXN_OPS_MIN, failover_max};
 use crate::fixtures::source::Topology;
 use crate::fixtures::source::plan::{DATA_NODES_MAX, SourceOp};
 use crate::fixtures::storage::Backend;
-use crate::fixtures::{longest_backoff, millis, patience, repick};
+use crate::fixtures::{longest_backoff, millis, repick, retry_policy};
 use crate::models::within;
 use crate::prelude::*;
 use crate::suites::swarm::{self, one_in, one_of};
@@ -95,7 +95,7 @@ impl Settings {
         (options.worker_count, options.encoder_count) = (2, 2);
         (options.flush_interval, options.checkpoint_interval) =
             (millis(self.flush_ms), millis(self.flush_ms));
-        options.patience = patience(self.retries, self.store_deadline_s);
+        options.retry_policy = retry_policy(self.retries, self.store_deadline_s);
         if self.tiny_buffers {
             (options.file_size, options.memory_limit) = (1, 8_000);
         }
@@ -106,8 +106,8 @@ impl Settings {
         let mut options = RedoOptions::default();
         if !self.shipped {
             options.max_log_size = if self.tiny_buffers { 1_400 } else { 20_000 };
-            (options.flush_interval, options.patience) =
-                (millis(self.flush_ms), self.sink().patience);
+            (options.flush_interval, options.retry_policy) =
+                (millis(self.flush_ms), self.sink().retry_policy);
         }
         options
     }
@@ -133,7 +133,7 @@ impl Settings {
     pub fn retry_max(&self) -> Duration {
         let sink = self.sink();
         let writing =
-            self.redo().flush_interval + sink.flush_interval + longest_backoff(sink.patience);
+            self.redo().flush_interval + sink.flush_interval + longest_backoff(sink.retry_policy);
         writing + self.backoff_max()
     }
 

@@ -49,7 +49,8 @@ impl RedoProcess {
     async fn main(self, env: SimEnv) -> Verdict {
         let Err(error) = self.run_process(&env).await else { return Ok(()) };
         env.world().note(format_args!("the capture stops: {error}"));
-        let (deadline, local) = (self.settings.options().patience.deadline, self.store.is_none());
+        let (deadline, local) =
+            (self.settings.options().retry_policy.deadline, self.store.is_none());
         let call = Call::reported(&env, deadline).on_disk(local);
         if excuse_redo_error(&call, local, &error)? == Outlook::Lasts {
             self.shared.update(|state| state.given_up = true);
@@ -98,21 +99,34 @@ impl RedoProcess {
                 Storage::External { staging: REDO_DIR.into(), store: store.client(env) },
             ),
             None => (
-                Arc::new(DirStore::open(env.clone(), REDO_DIR).await?),
+                Arc::new(DirStore::open(env.clone().into(), REDO_DIR.into()).await?),
                 Storage::Local(REDO_DIR.into()),
             ),
         };
         let start = |kind| {
-            RedoLog::start(env.clone(), storage.clone(), &name, &changefeed, kind, options.clone())
+            RedoLog::start(
+                env.clone().into(),
+                storage.clone(),
+                &name,
+                &changefeed,
+                kind,
+                options.clone(),
+            )
         };
         let both =
             async { Ok::<_, RedoError>((start(LogKind::Row).await?, start(LogKind::Ddl).await?)) };
         let note_rot = || self.shared.lock().rotten.extend(rotten_tails(env.disk()));
         let (rows, ddls) = watching_for_rot(env.disk(), note_rot, both).await?;
         let checkpoint = self.shared.lock().checkpoint;
-        let mut meta =
-            MetaWriter::start(env.clone(), store, options.patience, &name, &changefeed, checkpoint)
-                .await?;
+        let mut meta = MetaWriter::start(
+            env.clone().into(),
+            store,
+            options.retry_policy,
+            &name,
+            &changefeed,
+            checkpoint,
+        )
+        .await?;
 
         let marks = Marks::new(tables().chain([DDLS]).map(|table| (table, checkpoint)).collect());
         let feeds = tables().map(|table| (table, &rows)).chain([(DDLS, &ddls)]);
@@ -189,7 +203,7 @@ impl RedoProcess {
     async fn own(
         &self,
         world: &World,
-        meta: &mut MetaWriter<SimEnv>,
+        meta: &mut MetaWriter,
         marks: &Marks,
     ) -> Result<Infallible, RedoError> {
         loop {

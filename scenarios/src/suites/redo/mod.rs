@@ -123,7 +123,7 @@ impl Scenario for Redo {
 /// Bounds how long the meta may stand still behind the source, during the run and after it.
 fn watch_progress(world: &World, capture: &RedoProcess) {
     let (options, shared) = (capture.settings.options(), capture.shared.clone());
-    let retry = options.flush_interval + longest_backoff(options.patience) + RESTART_DELAY_MAX;
+    let retry = options.flush_interval + longest_backoff(options.retry_policy) + RESTART_DELAY_MAX;
     let watched = world.clone();
     world.bound_lag(2 * retry + Duration::from_secs(2), move || {
         // The capture tries a read again for a while, before it reports the damage and gives up.
@@ -141,7 +141,7 @@ fn watch_progress(world: &World, capture: &RedoProcess) {
         )
     });
     let process = capture.clone();
-    world.track_progress(STANDSTILL + options.patience.deadline, move || {
+    world.track_progress(STANDSTILL + options.retry_policy.deadline, move || {
         let Meta { checkpoint, resolved } = process.shared.lock().published;
         (
             checkpoint,

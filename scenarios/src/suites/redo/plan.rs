@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 
-use crate::fixtures::{millis, patience, repick};
+use crate::fixtures::{millis, repick, retry_policy};
 use crate::models::{MockOp, TABLES, validate_table, within};
 use crate::prelude::*;
 use crate::suites::swarm::{self, one_in, one_of};
@@ -35,7 +35,7 @@ impl Settings {
                 (self.max_log_size, millis(self.flush_interval_ms));
             (options.buffer_size, options.queue_depth) =
                 (self.buffer_size as usize, self.queue_depth.into());
-            options.patience = patience(self.retries, self.store_deadline_s);
+            options.retry_policy = retry_policy(self.retries, self.store_deadline_s);
         }
         options
     }

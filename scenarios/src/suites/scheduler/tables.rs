@@ -5,7 +5,7 @@
 use std::sync::Weak;
 
 use crashlab_core::capture::{
-    Catalog, Driver, DriverError, Duties, FeedName, TablePipeline, Tables,
+    Catalog, Driver, DriverError, FeedName, OwnerTasks, TablePipeline, Tables,
 };
 use crashlab_core::scheduler::FeedInfo;
 
@@ -48,7 +48,7 @@ impl Driver for MockDriver {
         feed: &FeedName,
         info: &FeedInfo,
         _: Ts,
-    ) -> Result<Box<dyn Duties>, DriverError> {
+    ) -> Result<Box<dyn OwnerTasks>, DriverError> {
         Ok(self.feed(capture, feed, info))
     }
 
@@ -62,7 +62,7 @@ impl Driver for MockDriver {
     }
 }
 
-impl Duties for Feed {
+impl OwnerTasks for Feed {
     fn catalog(&mut self, ts: Ts) -> Catalog {
         self.driver.model.lock().catalog(ts)
     }

@@ -31,8 +31,13 @@ pub struct SinkProcess {
 impl SinkProcess {
     pub async fn run_process(self, env: SimEnv) -> Verdict {
         let env = &env;
-        let sink = Sink::start(env.clone(), self.store.client(env), self.settings.options_on(env))
-            .map_err(unexplained)?;
+        let sink = Sink::start(
+            None,
+            env.clone().into(),
+            self.store.client(env),
+            self.settings.options_on(env),
+        )
+        .map_err(unexplained)?;
         let restarts = |state: &State| state.restarts.get(&self.node).copied();
         let before = restarts(&self.shared.lock());
         tokio::select! {
@@ -45,11 +50,14 @@ impl SinkProcess {
     }
 
     fn excuse(&self, env: &SimEnv, error: &SinkError) -> Verdict {
-        excuse_sink_error(&Call::reported(env, self.settings.options().patience.deadline), error)
+        excuse_sink_error(
+            &Call::reported(env, self.settings.options().retry_policy.deadline),
+            error,
+        )
     }
 
     /// Returns when the sink is dead and its tables have stopped.
-    async fn run_tables(&self, env: &SimEnv, sink: &Sink<SimEnv>) -> Verdict {
+    async fn run_tables(&self, env: &SimEnv, sink: &Sink) -> Verdict {
         let (mut started, mut running) = (BTreeSet::new(), FuturesUnordered::new());
         let error = loop {
             let is_new = |(table, p): &(&TableId, &Placement)| {
@@ -72,7 +80,7 @@ impl SinkProcess {
     async fn run_table(
         &self,
         env: &SimEnv,
-        sink: &Sink<SimEnv>,
+        sink: &Sink,
         table: TableId,
         Placement { epoch, checkpoint, .. }: Placement,
     ) {
@@ -124,7 +132,7 @@ impl SinkProcess {
     async fn feed(
         &self,
         env: &SimEnv,
-        mut writer: TableWriter<SimEnv>,
+        mut writer: TableWriter,
         table: TableId,
         mut sent: Ts,
         stopping: &Arc<AtomicBool>,
@@ -174,7 +182,7 @@ impl SinkProcess {
     /// Returns only with a violation.
     async fn own(&self, env: &SimEnv) -> Verdict {
         let mut owner =
-            SinkOwner::new(env.clone(), self.store.client(env), self.settings.options())
+            SinkOwner::new(env.clone().into(), self.store.client(env), self.settings.options())
                 .map_err(unexplained)?;
         let mut written = Ts(0);
         loop {

@@ -5,7 +5,7 @@ mod capture;
 pub(super) mod plan;
 
 use crashlab_core::sink::{self, Consumer};
-use crashlab_core::store::{self, Patient};
+use crashlab_core::store::{self, RetryingStore};
 use tokio::sync::Mutex as AsyncMutex;
 
 use super::await_within;
@@ -186,8 +186,10 @@ impl Scenario for Sink {
         let env = world.env();
         let new_reader = || {
             let consumer = AsyncMutex::new(Consumer::new(options.clone()).map_err(unexplained)?);
-            let store = Patient::new(env.clone(), store.client(&env), options.patience);
-            let (env, deadline, shared) = (env.clone(), options.patience.deadline, shared.clone());
+            let store =
+                RetryingStore::new(env.clone().into(), store.client(&env), options.retry_policy);
+            let (env, deadline, shared) =
+                (env.clone(), options.retry_policy.deadline, shared.clone());
             Ok(Arc::new(Follower { env, deadline, consumer, store, shared }))
         };
         let reader = new_reader()?;
@@ -212,7 +214,7 @@ impl Scenario for Sink {
         // holds it until the deadline.
         let state = shared.clone();
         let done = move || state.lock().transactions_done;
-        world.track_progress(standstill + options.patience.deadline, done);
+        world.track_progress(standstill + options.retry_policy.deadline, done);
         let have_left = || match Arc::strong_count(&shared.lock().leaving) {
             1 => Ok(()),
             _ => Err("the tables that were replaced to stop".to_owned()),
@@ -225,13 +227,14 @@ impl Scenario for Sink {
 
 /// Bounds how long each table may stand still, during the run and after it. Gives the first bound.
 fn watch_progress(world: &World, options: &SinkOptions, shared: &SharedState<State>) -> Duration {
-    let waits =
-        options.flush_interval + options.checkpoint_interval + longest_backoff(options.patience);
+    let waits = options.flush_interval
+        + options.checkpoint_interval
+        + longest_backoff(options.retry_policy);
     let (lag_max, state) =
         (2 * (waits + RESTART_DELAY_MAX) + Duration::from_secs(1), shared.clone());
     world.bound_lag(lag_max, move || state.lock().waiting());
     let shared = shared.clone();
-    world.track_progress(STANDSTILL + options.patience.deadline, move || {
+    world.track_progress(STANDSTILL + options.retry_policy.deadline, move || {
         let state = shared.lock();
         let checkpoints = Vec::from_iter(state.placements.values().map(|p| p.checkpoint));
         (checkpoints, state.transactions_done, state.ddls_done, state.stored.checkpoint)
@@ -243,7 +246,7 @@ struct Follower {
     env: SimEnv,
     deadline: Duration,
     consumer: AsyncMutex<Consumer>,
-    store: Patient<SimEnv>,
+    store: RetryingStore,
     shared: SharedState<State>,
 }
 
@@ -276,7 +279,7 @@ impl Follower {
 async fn perform(
     world: World,
     reader: Arc<Follower>,
-    patience: Duration,
+    retry_policy: Duration,
     op: Op,
 ) -> Verdict<Reply> {
     let (shared, mut detail) = (&reader.shared, String::new());
@@ -296,7 +299,7 @@ async fn perform(
         Op::Await => {
             let now = shared.lock().source.now;
             let reached = shared.until(|state| (state.checkpoint >= now).then_some(()));
-            return Ok(await_within(&world, patience, reached).await);
+            return Ok(await_within(&world, retry_policy, reached).await);
         }
     }
     Ok(Reply::Acknowledged(detail))

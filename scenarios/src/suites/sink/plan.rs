@@ -4,7 +4,7 @@ use crashlab_core::sink::{Atomicity, BinaryEncoding, DateSeparator, Protocol};
 use proptest::prelude::*;
 
 use super::NODES;
-use crate::fixtures::{millis, patience, repick};
+use crate::fixtures::{millis, repick, retry_policy};
 use crate::models::{MockOp, TABLES, validate_table, within};
 use crate::prelude::*;
 use crate::suites::swarm::{self, one_in, one_of};
@@ -89,7 +89,7 @@ impl Settings {
         (options.file_size, options.memory_limit) =
             (self.file_size as usize, self.memory_limit as usize);
         options.flush_queue = self.flush_queue.into();
-        options.patience = patience(self.retries, self.store_deadline_s);
+        options.retry_policy = retry_policy(self.retries, self.store_deadline_s);
         options
     }
 

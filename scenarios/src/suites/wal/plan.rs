@@ -4,7 +4,7 @@ use crashlab_core::region::RegionOptions;
 use proptest::prelude::*;
 
 use crate::fixtures::storage::{Backend, ServiceLimits, Tuning};
-use crate::fixtures::{millis, patience};
+use crate::fixtures::{millis, retry_policy};
 use crate::models::within;
 use crate::prelude::*;
 use crate::suites::swarm::{self, one_in, one_of};
@@ -85,7 +85,7 @@ impl Settings {
             preallocate: self.preallocate.into(),
             queue_depth: self.queue_depth.into(),
             stall_limit: millis(self.stall_limit_ms),
-            patience: patience(self.retries, self.store_deadline_s),
+            retry_policy: retry_policy(self.retries, self.store_deadline_s),
         }
     }
 

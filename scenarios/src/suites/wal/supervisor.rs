@@ -16,7 +16,7 @@ const SETTLE: Duration = Duration::from_secs(30);
 
 pub async fn run(world: World, settings: Settings, workload: Workload<Op>) -> Verdict {
     let mut rival_opens = if settings.is_shared() { settings.rival_opens } else { 0 };
-    let standstill = STANDSTILL + settings.tuning().patience().deadline;
+    let standstill = STANDSTILL + settings.tuning().retry_policy().deadline;
     let context = Context::new(&world, settings);
     world.track_progress(standstill, context.progress());
     let (mut active, mut former, mut rival) = (0, None::<Task<_>>, None::<Task<_>>);

@@ -141,7 +141,7 @@ impl Server {
             if tuning.provider == Backend::Broker { tuning.broker().prune_records - 1 } else { 0 };
         let (most, mut before) = (SHARED_LENGTH_MAX + unpruned, u64::MAX);
         loop {
-            self.env.sleep(SYNC_SLACK + longest_backoff(tuning.patience())).await;
+            self.env.sleep(SYNC_SLACK + longest_backoff(tuning.retry_policy())).await;
             match storage.log_length() {
                 length if length <= most => return Ok(()),
                 length if length < before => before = length,

@@ -43,14 +43,14 @@ pub struct Context {
 }
 
 type CallResult<T = ()> = Result<T, CallError>;
-type Handle = Arc<Region<SimEnv>>;
+type Handle = Arc<Region>;
 
 struct Server {
     env: SimEnv,
     context: Context,
     log: Arc<dyn LogStore>,
     log_use: LogUse,
-    regions: Regions<SimEnv>,
+    regions: Regions,
     /// Each region's handle, once it has been checked. Other calls race freely with opens and
     /// drops, which take turns so that the model knows their order.
     handles: Mutex<BTreeMap<RegionId, Arc<AsyncMutex<Option<Handle>>>>>,
@@ -174,7 +174,7 @@ impl Server {
     }
 
     fn begin_call(&self) -> Call {
-        Call::begin(&self.env, self.context.settings.tuning().patience().deadline)
+        Call::begin(&self.env, self.context.settings.tuning().retry_policy().deadline)
     }
 
     fn classify(

@@ -36,7 +36,7 @@ impl Context {
     async fn open(self, env: &SimEnv) -> CallResult<(Server, Vec<RegionId>)> {
         let tuning = self.settings.tuning();
         let (call, log_use) =
-            (Call::begin(env, tuning.patience().deadline), self.storage.log_use(&tuning));
+            (Call::begin(env, tuning.retry_policy().deadline), self.storage.log_use(&tuning));
         let classify =
             |error| classify_region_error((&call, &log_use), &self.model.lock(), None, &error);
         let log = self.open_log(&call).await?.map_err(|error| classify(error.into()))?;

@@ -86,8 +86,8 @@ impl Server {
         let result = match abandon {
             false => change.await,
             true => {
-                let patience = Duration::from_micros(1 << (self.env.random() % 13));
-                let result = self.env.timeout(patience, change).await;
+                let retry_policy = Duration::from_micros(1 << (self.env.random() % 13));
+                let result = self.env.timeout(retry_policy, change).await;
                 result.map_err(|timeout| CallError::Fault(timeout.to_string()))?
             }
         };

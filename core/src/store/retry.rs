@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use crashlab_env::{Condition, ETag, Env, Object, ObjectKey, ObjectStore, Page, Probe, StoreError};
+use crashlab_env::{
+    Condition, DynEnv, ETag, Env, Object, ObjectKey, ObjectStore, Page, Probe, StoreError,
+};
 
 pub(super) const RETRIED: Probe = Probe::new("store-retried");
 pub(super) const TIMED_OUT: Probe = Probe::new("store-timed-out");
@@ -16,7 +18,7 @@ const DOUBLINGS_MAX: u32 = 7;
 /// How long a storage call is waited for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Patience {
+pub struct RetryPolicy {
     /// The limit of one call with all its retries. 5 minutes by default.
     pub deadline: Duration,
     /// How often an unavailable store is tried again. 10 by default.
@@ -26,7 +28,7 @@ pub struct Patience {
     pub backoff: Duration,
 }
 
-impl Default for Patience {
+impl Default for RetryPolicy {
     fn default() -> Self {
         Self {
             deadline: Duration::from_secs(300),
@@ -38,27 +40,27 @@ impl Default for Patience {
 
 /// A store whose calls are retried, and end in time.
 #[derive(Clone)]
-pub struct Patient<E> {
-    env: E,
+pub struct RetryingStore {
+    env: DynEnv,
     store: Arc<dyn ObjectStore>,
-    patience: Patience,
+    retry_policy: RetryPolicy,
 }
 
-impl<E> fmt::Debug for Patient<E> {
+impl fmt::Debug for RetryingStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Patient").field(&self.patience).finish()
+        f.debug_tuple("RetryingStore").field(&self.retry_policy).finish()
     }
 }
 
-impl<E: Env> Patient<E> {
+impl RetryingStore {
     /// Wraps `store`.
-    pub fn new(env: E, store: Arc<dyn ObjectStore>, patience: Patience) -> Self {
-        Self { env, store, patience }
+    pub fn new(env: DynEnv, store: Arc<dyn ObjectStore>, retry_policy: RetryPolicy) -> Self {
+        Self { env, store, retry_policy }
     }
 
     /// The same store with another deadline.
     pub(crate) fn within(&self, deadline: Duration) -> Self {
-        Self { patience: Patience { deadline, ..self.patience }, ..self.clone() }
+        Self { retry_policy: RetryPolicy { deadline, ..self.retry_policy }, ..self.clone() }
     }
 
     async fn call<T: Send, F>(&self, attempt: impl Fn() -> F + Send + Sync) -> Result<T, StoreError>
@@ -66,13 +68,16 @@ impl<E: Env> Patient<E> {
         F: Future<Output = Result<T, StoreError>> + Send,
     {
         let passes = |error: &StoreError| matches!(error, StoreError::Unavailable(_));
-        self.patience.retry(&self.env, passes, attempt).await.unwrap_or(Err(StoreError::TimedOut))
+        self.retry_policy
+            .retry(&self.env, passes, attempt)
+            .await
+            .unwrap_or(Err(StoreError::TimedOut))
     }
 }
 
-impl Patience {
+impl RetryPolicy {
     /// Waits before a retry. `retry` counts from 0.
-    pub(crate) async fn back_off(self, env: &impl Env, retry: u32) {
+    pub(crate) async fn back_off(self, env: &DynEnv, retry: u32) {
         let half = self.backoff.saturating_mul(1 << retry.min(DOUBLINGS_MAX)) / 2;
         env.sleep(half.saturating_add(half / 256 * u32::from(env.random() as u8))).await;
     }
@@ -80,7 +85,7 @@ impl Patience {
     /// Repeats `attempt` while its error `passes`. `None` at the deadline.
     pub(crate) async fn retry<T: Send, X: fmt::Display + Send, F>(
         self,
-        env: &impl Env,
+        env: &DynEnv,
         passes: fn(&X) -> bool,
         attempt: impl Fn() -> F + Send + Sync,
     ) -> Option<Result<T, X>>
@@ -104,7 +109,7 @@ impl Patience {
 }
 
 #[async_trait]
-impl<E: Env> ObjectStore for Patient<E> {
+impl ObjectStore for RetryingStore {
     async fn put(
         &self,
         key: &ObjectKey,
