@@ -2,7 +2,6 @@
 //!
 //! The tasks run the built programs as a user would, and link to none of the crashlab crates.
 
-mod api;
 mod bugs;
 mod coverage;
 mod million;
@@ -10,10 +9,8 @@ mod mutants;
 mod process;
 mod scoreboard;
 mod search;
-mod speed;
 mod tutorial;
 mod workspace;
-mod xml;
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -21,15 +18,10 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::Parser;
 
-/// The commit of the last release.
-const RELEASED: &str = "ea0ad94";
-
 /// The repository's own slow checks and measurements
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Check that the public API of the released commit still holds
-    Api(api::Args),
     /// Plant each patch of bugs/ in a copy of the workspace, and check that the search catches it
     Bugs(bugs::Args),
     /// Measure which lines of core/src the search runs (needs Debian's `llvm-22`)
@@ -45,12 +37,8 @@ enum Task {
     Scoreboard(scoreboard::Args),
     /// Measure the search against its targets, and print the figures of docs/figures.md
     Search(search::Args),
-    /// Compare the time of a first build, and of the same plans, with the released commit
-    Speed(speed::Args),
     /// Follow docs/tutorial.md in an empty folder, with no compiler flags
     Tutorial(tutorial::Args),
-    /// Check that a file is well-formed XML
-    Xml(xml::Args),
 }
 
 /// The root of the repository.
@@ -78,7 +66,6 @@ fn write(path: &Path, content: impl AsRef<[u8]>) -> Result<()> {
 
 fn main() -> ExitCode {
     let result = match Task::parse() {
-        Task::Api(args) => api::run(&args),
         Task::Bugs(args) => bugs::run(&args),
         Task::Coverage(args) => coverage::run(&args),
         Task::Deep(action) => mutants::deep::run(&action),
@@ -86,9 +73,7 @@ fn main() -> ExitCode {
         Task::Mutants(args) => mutants::run(&args),
         Task::Scoreboard(args) => scoreboard::run(&args),
         Task::Search(args) => search::run(&args),
-        Task::Speed(args) => speed::run(&args),
         Task::Tutorial(args) => tutorial::run(&args),
-        Task::Xml(args) => xml::run(&args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

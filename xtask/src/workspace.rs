@@ -70,18 +70,6 @@ pub(crate) fn files_under(dir: &Path) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-/// Replaces `dir` by these paths of a commit.
-pub(crate) fn extract_commit(commit: &str, dir: &Path, paths: &[&str]) -> Result<()> {
-    if dir.exists() {
-        std::fs::remove_dir_all(dir).with_context(|| format!("cannot remove {}", dir.display()))?;
-    }
-    std::fs::create_dir_all(dir).with_context(|| format!("cannot create {}", dir.display()))?;
-    let archive = tempfile::NamedTempFile::new()?;
-    let mut git = Command::new("git");
-    git.args(["archive", "--output"]).arg(archive.path()).arg(commit).args(paths);
-    process::succeed(git.current_dir(crate::root()))?;
-    process::succeed(Command::new("tar").arg("-xf").arg(archive.path()).current_dir(dir))
-}
 
 #[derive(Clone, Copy)]
 pub(crate) enum Profile {

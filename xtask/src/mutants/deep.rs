@@ -47,7 +47,7 @@ pub(crate) enum Action {
     /// Print what each bug in one half of bugs/deep.txt costs each search
     Compare {
         half: Half,
-        /// The options of each search, such as '--search guided'. The others are compared with the first
+        /// The options of each search, such as '--search uniform'. The others are compared with the first
         #[arg(last = true, required = true)]
         searches: Vec<String>,
         /// A search starts afresh until it has caught the bug this often

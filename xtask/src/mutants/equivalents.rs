@@ -15,7 +15,7 @@ pub(super) fn load() -> Result<Equivalents> {
 
 fn parse(text: &str) -> Result<Equivalents> {
     let mut entries = Vec::<(&str, Vec<&str>)>::new();
-    for line in text.trim_start_matches('\u{feff}').lines().map(str::trim_end) {
+    for line in text.lines().map(str::trim_end) {
         if line.starts_with(char::is_whitespace) {
             let (_, reason) = entries.last_mut().context("a reason comes before the first key")?;
             reason.push(line.trim_start());
@@ -40,7 +40,7 @@ mod tests {
     #[test]
     fn an_entry_is_a_key_and_its_indented_reason() {
         let parsed =
-            parse("\u{feff}# Note\r\n\r\na.rs: delete ! in f #2\r\n  It is\r\n\tdead.\r\n");
+            parse("# Note\r\n\r\na.rs: delete ! in f #2\r\n  It is\r\n\tdead.\r\n");
         let entry = ("a.rs: delete ! in f #2".to_owned(), "It is dead.".to_owned());
         assert_eq!(parsed.unwrap(), [entry].into());
     }

@@ -22,7 +22,7 @@ pub(super) fn load() -> Result<BTreeMap<String, Half>> {
 
 fn parse(text: &str) -> Result<BTreeMap<String, Half>> {
     let mut set = BTreeMap::new();
-    let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
+    let lines = text.lines().map(str::trim);
     for line in lines.filter(|line| !line.is_empty() && !line.starts_with('#')) {
         let (half, key) = line.split_once(' ').with_context(|| format!("`{line}` names no bug"))?;
         let half = Half::from_str(half, true)
@@ -42,7 +42,7 @@ mod tests {
 
     #[test]
     fn a_line_is_a_half_and_a_key() {
-        let set = parse("\u{feff}# Note\r\n\r\nTuning   a.rs: delete ! in f #2\r\nheld-out b\r\n")
+        let set = parse("# Note\r\n\r\nTuning   a.rs: delete ! in f #2\r\nheld-out b\r\n")
             .unwrap();
         let expected = [("a.rs: delete ! in f #2", Half::Tuning), ("b", Half::HeldOut)];
         assert_eq!(set, expected.map(|(key, half)| (key.to_owned(), half)).into());
