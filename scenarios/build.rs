@@ -4,8 +4,18 @@ use std::path::Path;
 use std::process::Command;
 
 /// What a run's behaviour depends on, from the workspace's root.
-const SOURCES: [&str; 6] =
-    ["Cargo.lock", "core/src", "env/src", "scenarios/src", "sim/src", "sim/templates"];
+const SOURCES: [&str; 10] = [
+    "Cargo.lock",
+    "core/src",
+    "env/src",
+    "scenarios/src",
+    "sim/src",
+    "sim/cli",
+    "sim/disk",
+    "sim/harness",
+    "sim/process",
+    "sim/world",
+];
 
 fn git(arguments: &[&str]) -> Option<String> {
     let output = Command::new("git")

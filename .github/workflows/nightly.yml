@@ -41,20 +41,10 @@ jobs:
     steps:
       - uses: actions/checkout@v5
       - run: rustup default 1.95
-      - uses: actions/cache/restore@v5
-        with:
-          path: reports/search-corpus/
-          key: search-corpus-${{ matrix.index }}-${{ github.run_id }}-${{ github.run_attempt }}
-          restore-keys: search-corpus-${{ matrix.index }}-
       - run: exec .ci/nightly shard "$INDEX"
         env:
           INDEX: ${{ matrix.index }}
           START: ${{ needs.plan.outputs.start }}
-      - if: always()
-        uses: actions/cache/save@v5
-        with:
-          path: reports/search-corpus/
-          key: search-corpus-${{ matrix.index }}-${{ github.run_id }}-${{ github.run_attempt }}
       - if: always()
         uses: actions/upload-artifact@v7
         with:

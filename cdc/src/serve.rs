@@ -8,8 +8,8 @@ use crashlab_core::NodeId;
 use crashlab_core::binlog::{NodeOptions, SourceError};
 use crashlab_core::server::{open_node, serve_control, start_capture};
 use crashlab_env::meta_store::LEASE_TTL_MIN;
-use crashlab_env::{Env, Fs, Listener, Net};
-use crashlab_real::{RealEnv, RealListener, RealLock};
+use crashlab_env::{Connection, Env, Fs, Listener, Net};
+use crashlab_real::RealEnv;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::args::{Member, NodeLoss};
@@ -33,7 +33,7 @@ pub(crate) fn told_to_stop() -> Result<impl Future<Output = ()>, Error> {
 }
 
 /// Makes `dir` durably exist, and keeps other processes out of it.
-pub(crate) async fn occupy(env: &RealEnv, dir: &Path) -> Result<RealLock, Error> {
+pub(crate) async fn occupy(env: &RealEnv, dir: &Path) -> Result<impl Send + use<>, Error> {
     let lock = async {
         std::fs::create_dir_all(dir)?;
         for parent in dir.canonicalize()?.ancestors().skip(1) {
@@ -67,7 +67,10 @@ pub(crate) fn node_options(loss: &NodeLoss) -> NodeOptions {
     options
 }
 
-async fn listen(env: &RealEnv, address: &str) -> Result<RealListener, Error> {
+async fn listen(
+    env: &RealEnv,
+    address: &str,
+) -> Result<impl Listener<Connection: Connection> + use<>, Error> {
     env.net()
         .listen(address)
         .await

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use crashlab_env::{DynFile, DynFs, File, Fs, OpenMode};
+use crashlab_env::{DynFile, DynFs, OpenMode};
 
 use crate::codec::Malformed;
 

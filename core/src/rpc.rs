@@ -7,9 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use crashlab_env::{
-    Connection, DynConnection, DynEnv, DynListener, Env, Instant, Limit, Listener, Net,
-};
+use crashlab_env::{DynConnection, DynEnv, DynListener, Instant, Limit};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;

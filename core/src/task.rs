@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crashlab_env::{DynEnv, Env};
+use crashlab_env::DynEnv;
 use tokio::sync::{oneshot, watch};
 
 /// Runs `work` to its end even if the caller gives up. A file call whose future is dropped can

@@ -4,6 +4,7 @@
 //! those. Their methods can be called without an import. Do not import them beside the public traits,
 //! since the names would be ambiguous.
 #![allow(missing_docs, reason = "each method is documented in the public trait of the same name")]
+#![allow(clippy::needless_lifetimes, reason = "the macro gives every method the same lifetime")]
 
 use std::io;
 use std::path::Path;

@@ -1,7 +1,7 @@
 //! The seam, for real: [`crashlab_env::Env`] on tokio and the kernel's files and TCP (Unix).
 //!
-//! The three hooks keep their constant defaults here, so they compile away. The features `etcd`, `s3`
-//! and `kafka` add a client for each service.
+//! The four hooks keep their defaults here, so no probe counts and no bug can be planted. The features
+//! `etcd`, `s3` and `kafka` add a client for each service.
 
 mod commit;
 #[cfg(feature = "etcd")]
@@ -23,8 +23,9 @@ use rand_chacha::ChaCha20Rng;
 use rand_chacha::rand_core::{Rng, SeedableRng};
 use tokio::runtime::Handle;
 
-pub use fs::{RealFile, RealFs, RealLock};
-pub use net::{RealConnection, RealListener, RealNet, TOKEN_SIZE_MAX};
+use fs::RealFs;
+use net::RealNet;
+pub use net::TOKEN_SIZE_MAX;
 
 /// Further than any process lives, and near enough for the system clock's arithmetic.
 const FOREVER: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);

@@ -3,6 +3,7 @@
 //!
 //! Each module imports only those before it: `models`, `checkers`, `excuses`, `monitors`,
 //! `fixtures`, `suites`.
+#![cfg(feature = "scenarios")]
 
 mod checkers;
 mod excuses;

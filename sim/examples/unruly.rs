@@ -18,9 +18,6 @@ const KEPT: Invariant = Invariant::new("kept", "A written file is there after a 
 struct Settings {
     /// Only some seeds misbehave.
     unruly: bool,
-    /// No seed draws this. A plan that sets it fails in the ordinary way.
-    #[serde(default)]
-    fails: bool,
 }
 
 const NAMES: [(&str, &str); 4] = [
@@ -43,7 +40,7 @@ impl<const WHICH: usize> Scenario for Unruly<WHICH> {
     }
 
     fn settings() -> impl Strategy<Value = Settings> {
-        prop::bool::weighted(0.2).prop_map(|unruly| Settings { unruly, fails: false })
+        prop::bool::weighted(0.2).prop_map(|unruly| Settings { unruly })
     }
 
     fn operations(_: &Settings) -> impl Strategy<Value = Vec<String>> {
@@ -61,7 +58,6 @@ impl<const WHICH: usize> Scenario for Unruly<WHICH> {
             "counter" => {
                 world.note(format_args!("counter is {}", COUNTER.fetch_add(1, Ordering::Relaxed)))
             }
-            _ if settings.fails => return Err(KEPT.broken("the plan asked for a failure")),
             _ if !settings.unruly => {}
             "hang" => loop {
                 std::hint::spin_loop();

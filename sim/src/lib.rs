@@ -15,59 +15,67 @@
 //! Running a simulation needs `--cfg madsim --cfg tokio_unstable`. Without them this crate still
 //! builds, [`disk`], [`explorer`] and [`exec`] work, and a simulation fails at once with the line to set.
 //!
-//! The default features are `cli`, for [`Suite::main`], and `exec`. The explorer builds sooner without
-//! them.
-#![cfg_attr(
-    not(feature = "cli"),
-    allow(dead_code, unused_imports, reason = "only the command line uses some of this")
-)]
+//! | Feature | Gives | Default |
+//! |---|---|---|
+//! | | [`disk`] and [`explorer`] | Always |
+//! | `exec` | [`exec`] | Yes |
+//! | `world` | [`Scenario`], [`Script`] and [`history`] | Yes |
+//! | `cli` | [`Suite::main`] | Yes |
+//! | `tokio` | `Simulation` | No |
 
-// Each module imports only those that are listed before it.
-mod error;
-
-mod random;
-mod terminal;
-mod verdict;
-mod words;
-
-pub mod disk;
-
-mod plan;
-
-mod world;
-
-mod trial;
-
-mod search;
-
-mod explain;
-
-mod report;
-
-mod entry;
-
-#[cfg(feature = "exec")]
-pub use entry::exec;
-pub use entry::explorer;
-pub use entry::script::Script;
 #[cfg(feature = "tokio")]
-pub use entry::simulation::{self, Simulation};
-use error::Error;
-pub use plan::{About, FaultKind, Target};
-pub use trial::{Scenario, Suite};
-pub use verdict::{Excuse, Invariant, Violation};
+pub mod simulation;
+mod suite;
+
+pub use crashlab_harness::plan::{About, FaultKind, Target};
+pub use crashlab_harness::record::Reply;
+pub use crashlab_harness::{Excuse, Invariant, Violation, explorer};
 #[cfg(feature = "tokio")]
 #[doc(hidden)]
-pub use world::facade;
-pub use world::history;
-pub use world::{
-    CountingAllocator, Crashed, Disruption, Host, MetaChange, Node, ObjectChange, Objects, Reply,
-    RestLimits, SharedState, SimConnection, SimEnv, SimFile, SimFs, SimListener, SimLog, SimMeta,
-    SimNet, SimStore, Workload, World,
+pub use crashlab_world::facade;
+#[cfg(feature = "world")]
+pub use crashlab_world::{
+    CountingAllocator, Crashed, Disruption, Host, MetaChange, Node, ObjectChange, Objects,
+    RestLimits, Scenario, Script, SharedState, SimEnv, SimLog, SimMeta, SimStore, Workload, World,
+    history,
 };
+#[cfg(feature = "tokio")]
+pub use simulation::Simulation;
+pub use suite::Suite;
 
-#[cfg(test)]
-fn seeded_cases() -> proptest::test_runner::Config {
-    use proptest::test_runner::{Config, RngSeed};
-    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+/// A simulated disk, which knows at every instant what a power loss could take. Start with [`Disk`](disk::Disk).
+pub mod disk {
+    pub use crashlab_disk::{
+        Change, ChangeId, ChangeKind, CrashReport, Disk, DiskFault, DiskFile, DiskLock, Fate,
+        FileAtCrash, FileView, Mount, OpenMode, Profile, SECTOR, Survival, is_injected,
+    };
+}
+
+/// Crash-tests code that uses the real file system, such as `std::fs` or `tokio::fs`, with no change to
+/// it or to its dependencies. It needs Linux on x86-64, and no compiler flag.
+///
+/// The workload runs once in a scratch folder, while its system calls are recorded. The check then runs
+/// in each folder that a crash could have left. `crashlab exec` does the same for any command.
+///
+/// ```
+/// use std::fs::{self, File};
+///
+/// use crashlab_sim::exec::Exec;
+///
+/// let exec = Exec::new(
+///     "marker",
+///     |dir, acks| {
+///         File::create(dir.join("done"))?;
+///         File::open(dir)?.sync_all()?;
+///         Ok(acks.send("done")?)
+///     },
+///     |dir, acks| acks.iter().try_for_each(|name| Ok(fs::metadata(dir.join(name)).map(drop)?)),
+/// );
+/// # if cfg!(all(target_os = "linux", target_arch = "x86_64")) {
+/// exec.run().unwrap();
+/// # }
+/// ```
+#[cfg(feature = "exec")]
+pub mod exec {
+    pub use crashlab_process::{Acks, Exec};
 }

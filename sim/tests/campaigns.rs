@@ -150,3 +150,13 @@ fn a_drawn_workload_and_a_hang_both_replay_from_their_cases() {
         run(first.split_once("CRASHLAB_CASE=").unwrap().1.split_once(' ').unwrap().0);
     }
 }
+
+/// This program does not have the counting allocator.
+#[test]
+fn a_bound_on_memory_that_cannot_be_measured_is_no_pass() {
+    let checked = crashlab_sim::Script::new(0).run(|world| async move {
+        let limits = crashlab_sim::RestLimits::default().memory(1);
+        world.node("node-1").check_at_rest(std::time::Duration::from_secs(1), limits).await
+    });
+    assert_eq!(checked.unwrap().unwrap_err().invariant.name(), "simulated");
+}

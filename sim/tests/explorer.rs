@@ -201,3 +201,25 @@ fn a_file_is_a_stream() {
     file.read_to_string(&mut text).unwrap();
     assert_eq!(text, "one two2");
 }
+
+#[test]
+fn a_search_that_has_no_time_cannot_tell_and_an_empty_text_accepts_nothing() {
+    let out = tempfile::tempdir().unwrap();
+    let unsynced = || {
+        let workload = |disk: &Mount, ops: &mut Ops<'_, &str>| {
+            ops.perform(|name| Ok(disk.open(name, OpenMode::Create).map(drop)?))
+        };
+        let check = |disk: &Mount, history: &History<&str>| {
+            history.acknowledged.iter().try_for_each(|name| Ok(disk.read(name).map(drop)?))
+        };
+        Explorer::new("unsynced", ["a"], workload, check).out(out.path())
+    };
+    assert!(matches!(unsynced().run(), Err(ExploreError::Failed(_))));
+    let hurried = unsynced().time(std::time::Duration::ZERO).run();
+    assert!(matches!(hurried, Err(ExploreError::CannotTell(_))), "{hurried:?}");
+    assert!(matches!(unsynced().accept("").run(), Err(ExploreError::Usage(_))));
+
+    let explored = unsynced().accept("was lost").accept("long mended").run().unwrap();
+    assert_eq!(explored.notes, ["no finding matched the accepted text \"long mended\""]);
+    assert!(explored.not_tried.contains(&"calls that fail".to_owned()), "{explored:?}");
+}

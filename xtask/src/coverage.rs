@@ -22,7 +22,7 @@ const COV: &str = "llvm-cov-22";
 /// Each process gets a file, which `%c` keeps up to date while it runs.
 const PROFILE_NAME: &str = "%p%c.profraw";
 
-/// Instruments the core, and the package in which its generic functions are instantiated.
+/// Instruments the core, and the package in which its few generic functions are instantiated.
 ///
 /// Workers are killed and never exit, so the counters must be relocated into a mapped file. The
 /// records of functions that nobody instantiates lie in one codegen unit of the core, which the

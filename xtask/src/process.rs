@@ -47,15 +47,6 @@ pub(crate) fn kilobytes(pid: u32, field: &str) -> Result<u64> {
     size_in(&status, field).with_context(|| format!("process {pid} has no {field}"))
 }
 
-/// The CPU time of all the children that have ended, with their own children. It needs Linux.
-pub(crate) fn children_cpu_seconds() -> Result<f64> {
-    const TICKS_PER_SECOND: f64 = 100.0;
-    let stat = crate::read("/proc/self/stat".as_ref())?;
-    // `cutime` and `cstime`, counted from the end of the program's name.
-    let fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace().skip(13).take(2);
-    Ok(fields.map(str::parse::<f64>).sum::<Result<f64, _>>()? / TICKS_PER_SECOND)
-}
-
 fn size_in(status: &str, field: &str) -> Option<u64> {
     let value = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))?;
     value.split_whitespace().next()?.parse().ok()

@@ -153,10 +153,10 @@ The baseline's hardest come first.
 
     page += "\n## Each tactic\n\n";
     page += "| Search | CPU time on those ten bugs, against the default |\n|---|--:|\n";
-    let without = TACTICS.map(|tactic| ("--without", tactic));
-    for (flag, value) in [("--search", "guided")].into_iter().chain(without) {
-        let score = measure(&["--bug", &hardest.join(","), "--seeds", &seeds, flag, value])?;
-        writeln!(page, "| `{flag} {value}` | {:.2} |", score.mean(hardest)? / ours_on_hardest)?;
+    for tactic in TACTICS {
+        let score =
+            measure(&["--bug", &hardest.join(","), "--seeds", &seeds, "--without", tactic])?;
+        writeln!(page, "| `--without {tactic}` | {:.2} |", score.mean(hardest)? / ours_on_hardest)?;
     }
     Ok(page)
 }

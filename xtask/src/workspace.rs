@@ -70,7 +70,6 @@ pub(crate) fn files_under(dir: &Path) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-
 #[derive(Clone, Copy)]
 pub(crate) enum Profile {
     Dev,

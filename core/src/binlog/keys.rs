@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use crashlab_env::DynEnv;
 use crashlab_env::meta_store::{Compare, MetaError, MetaStore, Revision, Txn, Write};
-use crashlab_env::{DynEnv, Env};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 

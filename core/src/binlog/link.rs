@@ -13,13 +13,8 @@ use crate::boxed;
 use crate::rpc::Peer;
 use crate::{NodeId, TableId, Ts};
 
+#[derive(Default)]
 pub(super) struct Links(Mutex<BTreeMap<NodeId, Arc<Peer>>>);
-
-impl Default for Links {
-    fn default() -> Self {
-        Self(Mutex::default())
-    }
-}
 
 /// What a data node publishes.
 #[derive(Serialize, Deserialize)]

@@ -21,7 +21,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crashlab_env::meta_store::{MetaError, MetaStore};
-use crashlab_env::{DynEnv, Env, Probe};
+use crashlab_env::{DynEnv, Probe};
 use parking_lot::Mutex;
 
 pub use catalog::{Catalog, Statement, TableState};

@@ -3,8 +3,8 @@
 
 use std::time::SystemTime;
 
+use crashlab_env::Probe;
 use crashlab_env::meta_store::{Revision, Txn, Write};
-use crashlab_env::{Env, Probe};
 use serde::{Deserialize, Serialize};
 
 use super::{Source, SourceError};

@@ -2,8 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use crashlab_env::Env;
-
 use super::link::unexpected;
 use super::placement::homes;
 use super::wire::{Call, Reply};

@@ -5,8 +5,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crashlab_env::DynEnv;
 use crashlab_env::meta_store::{Compare, MetaError, MetaStore, Txn, Write};
-use crashlab_env::{DynEnv, Env};
 
 use super::keys::{Key, decode, encode, prefix};
 use super::mirror::Snapshot;

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use crashlab_env::Probe;
 use crashlab_env::meta_store::{
     Changes, Compare, LeaseId, MetaError, Revision, Stored, Txn, Write,
 };
-use crashlab_env::{Env, Probe};
 use serde::Serialize;
 use tokio::sync::watch;
 

@@ -16,7 +16,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crashlab_env::meta_store::{LEASE_TTL_MIN, MetaError, MetaStore};
-use crashlab_env::{DynEnv, Env, Limit, Probe, Task};
+use crashlab_env::{DynEnv, Limit, Probe, Task};
 use tokio::sync::{mpsc, oneshot};
 
 pub use admin::{Admin, Status};

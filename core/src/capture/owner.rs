@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crashlab_env::{Bug, DynEnv, Env, Probe};
+use crashlab_env::{Bug, DynEnv, Probe};
 
 use super::{CaptureError, Driver, FeedName, OwnerTasks, Persisted, Request};
 use crate::scheduler::{Demand, FeedState, Patch, Phase, Scheduler, Watermarks};

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use crashlab_env::{Bug, DynEnv, Env, Probe};
+use crashlab_env::{Bug, DynEnv, Probe};
 
 use super::{CaptureError, Driver, FeedName, TablePipeline, Tables};
 use crate::scheduler::{FeedState, Operation, Patch, Stage, Watermarks};

@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use crashlab_env::meta_store::{Compare, LeaseId, MetaError, MetaStore, Revision, Txn, Write};
-use crashlab_env::{Bug, DynEnv, Env, Probe};
+use crashlab_env::{Bug, DynEnv, Probe};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::keys::{Key, encode, prefix};

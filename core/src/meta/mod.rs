@@ -15,7 +15,7 @@ use async_trait::async_trait;
 use crashlab_env::meta_store::{
     Changes, LeaseId, MetaError, MetaState, MetaStore, Revision, Txn, Watch,
 };
-use crashlab_env::{DynEnv, Env, Instant, Limit, Task};
+use crashlab_env::{DynEnv, Instant, Limit, Task};
 use futures_util::TryStreamExt;
 use tokio::sync::{Mutex as Turn, watch};
 

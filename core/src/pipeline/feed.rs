@@ -1,7 +1,5 @@
 //! A changefeed's definition: where it writes, and the slot that retains what it has yet to write.
 
-use crashlab_env::Env;
-
 use super::PipelineError;
 use crate::Ts;
 use crate::binlog::{SlotName, Source, SourceError};

@@ -20,7 +20,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use crashlab_env::{DynEnv, Env, ObjectStore, Probe, Task};
+use crashlab_env::{DynEnv, ObjectStore, Probe, Task};
 
 pub use feed::{FeedSpec, accept_loss, create_feed};
 

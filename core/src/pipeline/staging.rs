@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crashlab_env::{DynEnv, DynFs, Env, Fs};
+use crashlab_env::{DynEnv, DynFs};
 use parking_lot::Mutex;
 use tokio::sync::{Mutex as Turn, MutexGuard, Notify};
 

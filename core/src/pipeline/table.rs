@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crashlab_env::{Env, Limit, Probe, Task};
+use crashlab_env::{Limit, Probe, Task};
 use tokio::sync::watch;
 
 use super::idle::IdleTables;

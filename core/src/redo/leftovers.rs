@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crashlab_env::{DynEnv, Env, File, Fs, OpenMode, Probe};
+use crashlab_env::{DynEnv, OpenMode, Probe};
 
 use super::frame::{Frames, for_each_event};
 use super::{Changefeed, FileName, LogKind};

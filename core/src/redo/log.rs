@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crashlab_env::{Bug, DynEnv, Env, Instant, Probe, StoreError};
+use crashlab_env::{Bug, DynEnv, Instant, Probe, StoreError};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
 

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use bytes::{BufMut, Bytes};
-use crashlab_env::{DynEnv, Env, ObjectKey, ObjectStore, Probe};
+use crashlab_env::{DynEnv, ObjectKey, ObjectStore, Probe};
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::names::{check_field, uuid};

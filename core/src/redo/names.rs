@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crashlab_env::{DynEnv, Env};
+use crashlab_env::DynEnv;
 
 use super::RedoError;
 use crate::Ts;

@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 use std::path::PathBuf;
 
-use crashlab_env::{Bug, DynEnv, DynFile, DynLock, Env, File, Fs, ObjectKey, Probe, Task};
+use crashlab_env::{Bug, DynEnv, DynFile, DynLock, ObjectKey, Probe, Task};
 
 use super::frame::{Frames, Unsalted};
 use super::meters::Meters;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 use bytes::Bytes;
-use crashlab_env::{Bug, DynEnv, Env, File, Fs, OpenMode, Probe};
+use crashlab_env::{Bug, DynEnv, OpenMode, Probe};
 
 use super::manifest::Manifest;
 use super::rows::Table;

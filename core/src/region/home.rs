@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use crashlab_env::{DynEnv, Env, Fs, ObjectKey, ObjectStore};
+use crashlab_env::{DynEnv, ObjectKey, ObjectStore};
 
 use super::RegionError;
 use super::directory::RegionDir;

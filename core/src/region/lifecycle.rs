@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crashlab_env::{Bug, DynEnv, Env, Limit, Probe};
+use crashlab_env::{Bug, DynEnv, Limit, Probe};
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use tokio::sync::OwnedMutexGuard;

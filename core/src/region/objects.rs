@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::{BufMut, Bytes};
-use crashlab_env::{Condition, DynEnv, Env, ObjectKey, Probe};
+use crashlab_env::{Condition, DynEnv, ObjectKey, Probe};
 use parking_lot::Mutex;
 
 use super::RegionError;

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use crashlab_env::meta_store::{
     Changes, Compare, LeaseId, MetaError, MetaStore, Revision, Stored, Txn, Watch, Write,
 };
-use crashlab_env::{DynEnv, DynListener, Env, Net};
+use crashlab_env::{DynEnv, DynListener};
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use crashlab_env::meta_store::{MetaStore, Txn, Write};
-use crashlab_env::{DynEnv, DynListener, Env, Listener, Net};
+use crashlab_env::{DynEnv, DynListener};
 
 use super::{open_node, serve_control, start_capture};
 use crate::binlog::{

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use crashlab_env::{Condition, DynEnv, Env, Instant, ObjectKey, ObjectStore, Probe};
+use crashlab_env::{Condition, DynEnv, Instant, ObjectKey, ObjectStore, Probe};
 use serde::{Deserialize, Serialize};
 
 use super::layout::{METADATA, Stored, classify, date};

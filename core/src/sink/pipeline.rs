@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use crashlab_env::{DynEnv, Env, Limit, ObjectStore, Probe, Task};
+use crashlab_env::{DynEnv, Limit, ObjectStore, Probe, Task};
 use futures_util::future::select_all;
 use parking_lot::Mutex;
 use tokio::sync::{Mutex as Turn, OwnedSemaphorePermit, Semaphore, mpsc, oneshot};

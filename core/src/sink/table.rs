@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::sync::Arc;
 
-use crashlab_env::{Bug, Env, Probe};
+use crashlab_env::{Bug, Probe};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use crashlab_env::{Bug, DynEnv, Env, Instant, Probe};
+use crashlab_env::{Bug, DynEnv, Instant, Probe};
 use tokio::sync::mpsc;
 
 use super::index::Index;

@@ -14,8 +14,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 use crashlab_env::{
-    Condition, DynEnv, DynLock, ETag, Env, File, Fs, Limit, Object, ObjectKey, ObjectStore, Page,
-    StoreError,
+    Condition, DynEnv, DynLock, ETag, Limit, Object, ObjectKey, ObjectStore, Page, StoreError,
 };
 use tokio::sync::Mutex as Turn;
 

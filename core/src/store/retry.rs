@@ -7,7 +7,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 use crashlab_env::{
-    Condition, DynEnv, ETag, Env, Object, ObjectKey, ObjectStore, Page, Probe, StoreError,
+    Condition, DynEnv, ETag, Object, ObjectKey, ObjectStore, Page, Probe, StoreError,
 };
 
 pub(super) const RETRIED: Probe = Probe::new("store-retried");

@@ -98,83 +98,44 @@ fn a_signal_leaves_a_valid_partial_result() {
 }
 
 #[test]
-fn a_guided_find_is_reproduced_from_its_case() {
+fn a_search_corpus_replays_past_a_stale_plan_and_a_find_in_it_has_a_case() {
     let shell = Shell::new();
-    let search = "run --bug wal-no-checksum --search guided --jobs 1 --no-shrink";
-    let finds = (0..40).map(|start| shell.json(1, &format!("{search} --start {start}000")));
-    let mut failures = finds.map(|result| result["failures"][0].clone());
-    let mutated = failures.find(|failure| text(&failure["case"]).contains("-guided-")).unwrap();
-    assert!(text(&mutated["replay"]).ends_with("unshrunk.json"));
-    let again = shell.line(&format!("{} --json", text(&mutated["replay"])));
-    let again: Value = serde_json::from_str(&again.out).unwrap();
-    assert_eq!(again["failures"][0]["message"], mutated["message"]);
-    shell.json(0, &format!("replay {}", text(&mutated["id"])));
-}
-
-const GUIDED: &str = "run wal --search guided --search-corpus kept --jobs 1 --no-shrink";
-
-fn kept_plans(shell: &Shell) -> Vec<Value> {
-    let corpus: Value = serde_json::from_str(&read(shell, "kept/wal.json")).unwrap();
-    corpus["plans"].as_array().unwrap().clone()
-}
-
-fn write_corpus(shell: &Shell, text: &str) {
-    std::fs::create_dir_all(shell.dir().join("kept")).unwrap();
-    std::fs::write(shell.dir().join("kept/wal.json"), text).unwrap();
-}
-
-#[test]
-fn a_search_corpus_is_made_and_a_short_search_loses_none_of_it() {
-    let shell = Shell::new();
-    shell.json(0, &format!("{GUIDED} --seeds 60"));
-    let first = kept_plans(&shell);
-    assert!(first.len() > 10, "{}", first.len());
-    shell.json(0, &format!("{GUIDED} --seeds 3 --start 9000"));
-    let second = kept_plans(&shell);
-    assert!(first.iter().all(|plan| second.contains(plan)));
-}
-
-#[test]
-fn carried_plans_run_first_and_a_find_among_them_has_a_case() {
-    let (shell, case) = (Shell::new(), workspace("seeds/wal/wal-barrier-skipped.json"));
-    let case: Value = serde_json::from_str(&std::fs::read_to_string(case).unwrap()).unwrap();
+    let case = std::fs::read_to_string(workspace("seeds/wal/wal-barrier-skipped.json")).unwrap();
+    let case: Value = serde_json::from_str(&case).unwrap();
     let mut stale = case["plan"].clone();
     stale["operations"][0]["op"] = "unknown".into();
-    let corpus =
-        serde_json::json!({ "format": 1, "scenario": "wal", "plans": [stale, case["plan"]] });
-    write_corpus(&shell, &format!("\u{feff}{corpus:#}").replace('\n', "\r\n"));
-    let ran = shell.run(&format!("{GUIDED} --bug wal-barrier-skipped --seeds 1 --json"));
-    assert!(ran.errors.contains("wal no longer takes 1 plan of its corpus"), "{}", ran.errors);
+    let save = |plans: Value| {
+        let corpus = serde_json::json!({ "format": 1, "scenario": "wal", "plans": plans });
+        let text = format!("\u{feff}{corpus:#}").replace('\n', "\r\n");
+        std::fs::write(shell.dir().join("wal.json"), text).unwrap();
+    };
+    save(serde_json::json!([stale, case["plan"]]));
+    let ran = shell.run("replay wal.json --bug wal-barrier-skipped --json");
+    assert!(ran.errors.contains("plan 1 was not run"), "{}", ran.errors);
     let found = &serde_json::from_str::<Value>(&ran.out).unwrap()["failures"][0];
     let again = shell.json(1, &format!("replay {}", text(&found["case"])));
     assert_eq!(again["failures"][0]["invariant"], case["invariant"]);
+
+    save(serde_json::json!([stale]));
+    assert_eq!(shell.run("replay wal.json").status, 3);
 }
 
 #[test]
 fn a_search_corpus_of_version_1_opens_whole() {
-    let (shell, fixture) =
-        (Shell::new(), workspace("scenarios/tests/fixtures/search-corpus-v1.json"));
-    write_corpus(&shell, &std::fs::read_to_string(fixture).unwrap());
-    let ran = shell.run(&format!("{GUIDED} --seeds 2 --json"));
-    assert_eq!((ran.status, &*ran.errors), (0, ""));
-    // Its two plans have these operations between them.
-    assert_eq!(serde_json::from_str::<Value>(&ran.out).unwrap()["operations"], 3);
+    let fixture = workspace("scenarios/tests/fixtures/search-corpus-v1.json");
+    let ran = Shell::new().json(0, &format!("replay '{}'", fixture.display()));
+    // Its two plans have three operations between them.
+    assert!(ran["ran"] == 2 && ran["operations"] == 3, "{ran}");
 }
 
 #[test]
-fn a_bad_search_corpus_is_refused_and_left_as_it_is() {
+fn a_stored_campaign_with_mutated_plans_merges_and_its_finds_keep_their_cases() {
     let shell = Shell::new();
-    shell.refuses("run wal --search-corpus kept", "needs --search guided");
-    shell.refuses(&format!("{GUIDED} --faults none"), "cannot be used with");
-    for (text, cause) in [
-        (r#"{"format": 1, "#, "cut short"),
-        (r#"{"format": 2}"#, "from a later version"),
-        (r#"{"format": 1, "scenario": "redo", "plans": []}"#, "of the scenario \"redo\""),
-    ] {
-        write_corpus(&shell, text);
-        shell.refuses(GUIDED, cause);
-        assert_eq!(read(&shell, "kept/wal.json"), text);
-    }
+    let fixture = workspace("scenarios/tests/fixtures/campaign-v1-guided");
+    let merged = shell.json(1, &format!("merge '{}'", fixture.display()));
+    let failures = merged["failures"].as_array().unwrap();
+    let mutated = failures.iter().find(|failure| text(&failure["replay"]).contains("-guided-"));
+    shell.json(0, &format!("show {}", text(&mutated.unwrap()["case"])));
 }
 
 #[test]

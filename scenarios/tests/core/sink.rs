@@ -60,8 +60,7 @@ async fn a_table_named_dot_dot_stays_in_the_root_and_reads_like_the_fixture() {
     for (protocol, ending) in [(Protocol::Csv, "csv"), (Protocol::CanalJson, "json")] {
         let (env, outer) = (RealEnv::new().unwrap(), tempfile::tempdir().unwrap());
         let root = outer.path().join("root");
-        let store =
-            Arc::new(DirStore::open(env.clone().into(), root.clone()).await.unwrap());
+        let store = Arc::new(DirStore::open(env.clone().into(), root.clone()).await.unwrap());
         store_all(&env, store, &options(protocol), vec![insert("../x", Ts(7), 31, "6\" bolt")])
             .await
             .unwrap();

@@ -5,7 +5,6 @@ use std::io::{IoSlice, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
-use std::time::Duration;
 
 use crashlab_sim::exec::{Acks, Exec};
 use crashlab_sim::explorer::{ExploreError, Finding, Verdict};
@@ -113,8 +112,7 @@ fn threads_and_rarer_calls_are_followed() {
         Ok(std::os::unix::net::UnixListener::bind(at("socket"))
             .and_then(|_| fs::remove_file(at("socket")))?)
     };
-    let explored =
-        with_a_file(workload).time(Duration::from_secs(1)).crash_recovery(false).run().unwrap();
+    let explored = with_a_file(workload).crash_recovery(false).run().unwrap();
     assert!(explored.calls > 210, "{explored:?}");
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crashlab_env::{Env, File, Fs, OpenMode};
 use crashlab_sim::disk::{DiskFile, Survival};
-use crashlab_sim::{Invariant, Node, Script, SimEnv, SimFile};
+use crashlab_sim::{Invariant, Node, Script, SimEnv};
 use futures_util::FutureExt;
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -16,7 +16,7 @@ const SECOND: Duration = Duration::from_secs(1);
 struct Buffered {
     env: SimEnv,
     blocking: DiskFile,
-    file: Arc<SimFile>,
+    file: Arc<<<SimEnv as Env>::Fs as Fs>::File>,
     dropped: Arc<AtomicBool>,
 }
 

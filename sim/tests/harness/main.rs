@@ -7,6 +7,7 @@ mod determinism;
 mod net;
 mod object_store;
 mod scripts;
+mod shrinking;
 mod supervision;
 mod untrusted;
 

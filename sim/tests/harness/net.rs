@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use crashlab_env::{Connection, Env, Listener, Net};
 use crashlab_sim::disk::Survival;
-use crashlab_sim::{Node, Script, SimConnection, SimEnv, World};
+use crashlab_sim::{Node, Script, SimEnv, World};
 
 const SECOND: Duration = Duration::from_secs(1);
 
-async fn connected(world: &World) -> (Node, SimConnection) {
+async fn connected(world: &World) -> (Node, impl Connection + use<>) {
     let node = world.node("server");
     let serve = |env: SimEnv| async move {
         let _connection = env.net().listen("server:1").await.unwrap().accept().await;

@@ -135,3 +135,14 @@ fn a_wait_that_never_ends_says_what_is_missing() {
     });
     assert!(result.unwrap_err().message.contains("it waits for the sun"));
 }
+
+#[test]
+fn a_fault_strikes_the_node_of_exactly_that_name() {
+    let struck = Script::new(0).run(|world| async move {
+        let names = ["n_1", "n-1"];
+        names.iter().for_each(|name| drop(world.node(name)));
+        world.crash("n-1");
+        names.map(|name| world.has_struck(name, &[FaultKind::PowerLoss], Duration::ZERO))
+    });
+    assert_eq!(struck, Ok([false, true]));
+}

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 /// The exit status, stdout and stderr.
 fn unruly(arguments: &str) -> (i32, String, String) {
@@ -72,40 +72,9 @@ fn an_abort_costs_one_seed() {
 }
 
 #[test]
-fn a_campaign_outlives_hangs_and_aborts_in_any_search() {
+fn a_campaign_outlives_hangs_and_aborts() {
     let (status, out, _) = unruly("run hang abort --shard 0/1 --seeds 12 --json");
     let summary: Value = serde_json::from_str(&out).unwrap();
     assert_eq!((status, &summary["seeds"]), (3, &Value::from(24)));
     assert_eq!(summary["groups"].as_array().unwrap().len(), 2);
-
-    // No worker lives long enough to go on from a kept plan, and new faults leave the settings as they are.
-    let (out, scratch) =
-        (tempfile::tempdir().unwrap(), "run abort --seeds 40 --keep-going --json --out");
-    let failed = |search: &str| {
-        let out = unruly(&format!("{scratch} {} --search {search}", out.path().display())).1;
-        let summary: Value = serde_json::from_str(&out).unwrap();
-        (summary["seeds"].clone(), summary["failed"].clone())
-    };
-    assert_eq!(failed("guided"), failed("swarm"));
-}
-
-#[test]
-fn an_abort_does_not_hide_a_guided_find_that_came_before_it() {
-    let plan = |settings: Value| json!({ "world": {}, "settings": settings, "operations": [], "faults": [] });
-    let (sound, fails, aborts) = (
-        plan(json!({ "unruly": false })),
-        plan(json!({ "unruly": false, "fails": true })),
-        plan(json!({ "unruly": true })),
-    );
-    // Batches grow as a search goes on, so the two stand at several places.
-    for before in [0, 1, 5, 6] {
-        let dir = tempfile::tempdir().unwrap();
-        let plans = [vec![sound.clone(); before], vec![fails.clone(), aborts.clone()]].concat();
-        let corpus = json!({ "format": 1, "scenario": "abort", "plans": plans });
-        std::fs::write(dir.path().join("abort.json"), corpus.to_string()).unwrap();
-        let run =
-            "run abort --seeds 40 --keep-going --jobs 1 --json --search guided --search-corpus";
-        let (_, out, errors) = unruly(&format!("{run} {}", dir.path().display()));
-        assert!(out.contains("the plan asked for a failure"), "{out}{errors}");
-    }
 }

@@ -39,8 +39,7 @@ mod tests {
 
     #[test]
     fn an_entry_is_a_key_and_its_indented_reason() {
-        let parsed =
-            parse("# Note\r\n\r\na.rs: delete ! in f #2\r\n  It is\r\n\tdead.\r\n");
+        let parsed = parse("# Note\r\n\r\na.rs: delete ! in f #2\r\n  It is\r\n\tdead.\r\n");
         let entry = ("a.rs: delete ! in f #2".to_owned(), "It is dead.".to_owned());
         assert_eq!(parsed.unwrap(), [entry].into());
     }

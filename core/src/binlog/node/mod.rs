@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use crashlab_env::meta_store::Txn;
-use crashlab_env::{DynListener, Env, FRAME_SIZE_MAX, Listener, Net, Probe};
+use crashlab_env::{DynListener, FRAME_SIZE_MAX, Probe};
 use futures_util::TryFutureExt;
 use parking_lot::Mutex;
 use tokio::sync::{Mutex as Turn, watch};

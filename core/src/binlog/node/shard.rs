@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use crashlab_env::{Env, FRAME_SIZE_MAX, Limit};
+use crashlab_env::{FRAME_SIZE_MAX, Limit};
 use futures_util::TryStreamExt;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crashlab_env::meta_store::Revision;
-use crashlab_env::{Env, Instant, Limit};
+use crashlab_env::{Instant, Limit};
 
 use super::{FLOOR_RAISED, IDENTITY, Node, REGION_DROPPED, SLOT_EXPIRED};
 use crate::binlog::{Catalog, SlotName, SourceError};

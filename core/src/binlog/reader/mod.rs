@@ -7,7 +7,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crashlab_env::{Bug, Env, Probe, Task};
+use crashlab_env::{Bug, Probe, Task};
 use tokio::sync::mpsc;
 
 use super::{Batch, SlotName, Source, SourceError};

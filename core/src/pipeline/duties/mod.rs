@@ -15,7 +15,7 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use crashlab_env::{Env, Probe, StoreError, Task};
+use crashlab_env::{Probe, StoreError, Task};
 use tokio::sync::watch;
 
 use super::{Backoff, Job, Mismatch, PipelineError};

@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crashlab_env::{Env, ObjectStore};
+use crashlab_env::ObjectStore;
 
 use super::{Check, REDO, State, Work, mismatch};
 use crate::binlog::Catalog;

@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::time::Duration;
 
-use crashlab_env::Env;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::{Check, SLOT_UNCOMMITTED, State, Work, mismatch};

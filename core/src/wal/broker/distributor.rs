@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytes::BytesMut;
 use crashlab_env::shared_log::LogError;
-use crashlab_env::{Env, Limit, Probe};
+use crashlab_env::{Limit, Probe};
 use futures_util::{StreamExt, stream};
 use tokio::sync::mpsc;
 

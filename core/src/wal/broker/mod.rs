@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use crashlab_env::shared_log::{PRODUCE_SIZE_MAX, SharedLog};
-use crashlab_env::{DynEnv, Env, ObjectKey, ObjectStore, Probe};
+use crashlab_env::{DynEnv, ObjectKey, ObjectStore, Probe};
 
 pub use topic::PRUNE_BY_UNSAVED_MARK;
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use crashlab_env::shared_log::{LogError, Offset, SharedLog};
-use crashlab_env::{Bug, Condition, DynEnv, Env, ObjectKey, Probe};
+use crashlab_env::{Bug, Condition, DynEnv, ObjectKey, Probe};
 use parking_lot::Mutex;
 use tokio::sync::Mutex as Turn;
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::task::Poll;
 
-use crashlab_env::{Bug, DynEnv, Env, Limit, Probe};
+use crashlab_env::{Bug, DynEnv, Limit, Probe};
 use tokio::sync::{mpsc, oneshot};
 
 use super::Acknowledge;

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use bytes::Bytes;
-use crashlab_env::{Bug, DynEnv, Env, File, Fs, OpenMode, Probe};
+use crashlab_env::{Bug, DynEnv, OpenMode, Probe};
 
 use super::Recovery;
 use super::format::{Header, NO_CHECKSUM, SegmentId};

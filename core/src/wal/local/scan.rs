@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crashlab_env::{DynEnv, Env, File, Fs, Limit, OpenMode};
+use crashlab_env::{DynEnv, Limit, OpenMode};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 

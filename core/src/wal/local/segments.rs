@@ -5,7 +5,7 @@
 use std::path::PathBuf;
 
 use bytes::Bytes;
-use crashlab_env::{Bug, DynEnv, DynFile, Env, File, Fs, OpenMode, Probe};
+use crashlab_env::{Bug, DynEnv, DynFile, OpenMode, Probe};
 
 use super::format::{Header, SegmentId};
 use crate::files::{IoContext, create_fresh, numbered, remove_if_present};

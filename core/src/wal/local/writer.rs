@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use crashlab_env::{Bug, CommitError, DynEnv, DynLock, Env, File, Fs, Instant, Probe};
+use crashlab_env::{Bug, CommitError, DynEnv, DynLock, Instant, Probe};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 

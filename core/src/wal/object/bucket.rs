@@ -1,6 +1,6 @@
 //! The log's prefix in the object store: its numbered objects, and the marker of its owner.
 
-use crashlab_env::{DynEnv, Env, ObjectKey};
+use crashlab_env::{DynEnv, ObjectKey};
 
 use super::format::{Header, Owner};
 use crate::StoreId;

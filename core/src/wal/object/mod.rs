@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use crashlab_env::{DynEnv, Env, Limit, ObjectStore, Probe, Task};
+use crashlab_env::{DynEnv, Limit, ObjectStore, Probe, Task};
 use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use tokio::sync::{OnceCell, watch};

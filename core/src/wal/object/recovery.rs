@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crashlab_env::{Env, Probe};
+use crashlab_env::Probe;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::UPLOADS_MAX;

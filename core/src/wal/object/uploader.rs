@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use crashlab_env::{Env, Probe};
+use crashlab_env::Probe;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesOrdered;
 

@@ -134,7 +134,6 @@ impl Scenario for Binlog {
         .tick(Duration::from_millis(50))
         .timeout(Duration::from_secs(1))
         .long_outages(200)
-        .joins_workloads()
         .test_seeds(300)
     }
 

@@ -94,11 +94,13 @@ impl Scenario for Local {
                 HARMED_STATE,
             ])
             .probes(&[mishap::NOTICED, mishap::ACCEPTED, mishap::HARMLESS])
-            .share(ADVANCED_UNDER_FAULTS, "the checkpoint passed a row during the fault phase")
-            .share(ADVANCED_AFTER_FAULT, "it did so after a fault had struck")
+            .report_hit_rate(
+                ADVANCED_UNDER_FAULTS,
+                "the checkpoint passed a row during the fault phase",
+            )
+            .report_hit_rate(ADVANCED_AFTER_FAULT, "it did so after a fault had struck")
             .tick(Duration::from_millis(50))
             .long_outages(300)
-            .joins_workloads()
             .failed_calls_max(FAILED_CALLS_MAX)
             .test_seeds(60)
     }

@@ -75,14 +75,16 @@ impl Scenario for Pipeline {
             .probes(capture::PROBES)
             .probes(pipeline::PROBES)
             .probes(&[FORMER_WRITER])
-            .share(ADVANCED_UNDER_FAULTS, "the checkpoint passed a row during the fault phase")
-            .share(ADVANCED_AFTER_FAULT, "it did so after a fault had struck")
+            .report_hit_rate(
+                ADVANCED_UNDER_FAULTS,
+                "the checkpoint passed a row during the fault phase",
+            )
+            .report_hit_rate(ADVANCED_AFTER_FAULT, "it did so after a fault had struck")
             .bug(capture::SINK_AHEAD_OF_META, REDO_COVERS_WATERMARK)
             .other_bugs(FAULTY_FILES.iter().map(|(bug, _)| *bug))
             .tick(Duration::from_millis(100))
             .timeout(Duration::from_secs(2))
             .long_outages(300)
-            .joins_workloads()
             .time_limits(WORKLOAD_TIME_MAX, STANDSTILL)
             .test_seeds(100)
     }

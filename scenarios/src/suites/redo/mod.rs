@@ -53,7 +53,6 @@ impl Scenario for Redo {
         .excuses(OF_FILES)
         .excuses(&[STAGED_COPY])
         .long_outages(100)
-        .joins_workloads()
         .time_limits(WORKLOAD_TIME_MAX, STANDSTILL)
         .failed_calls_max(FAILED_CALLS_MAX)
         .probes(redo::PROBES)

@@ -59,7 +59,6 @@ impl Scenario for Scheduler {
             .faults(&meta_faults())
             .excuses(&[SERVICE_FAULT, ASKED_FOR, LEASE_LOST])
             .long_outages(100)
-            .joins_workloads()
             .failed_calls_max(FAILED_CALLS_MAX)
             .probes(capture::PROBES)
             .probes(&[FORMER_WRITER])

@@ -135,7 +135,6 @@ impl Scenario for Sink {
         .excuses(OF_CALLS)
         .excuses(&[EXPIRED_FILES])
         .long_outages(200)
-        .joins_workloads()
         .time_limits(WORKLOAD_TIME_MAX, STANDSTILL)
         .failed_calls_max(FAILED_CALLS_MAX)
         .probes(sink::PROBES)

@@ -42,8 +42,7 @@ mod tests {
 
     #[test]
     fn a_line_is_a_half_and_a_key() {
-        let set = parse("# Note\r\n\r\nTuning   a.rs: delete ! in f #2\r\nheld-out b\r\n")
-            .unwrap();
+        let set = parse("# Note\r\n\r\nTuning   a.rs: delete ! in f #2\r\nheld-out b\r\n").unwrap();
         let expected = [("a.rs: delete ! in f #2", Half::Tuning), ("b", Half::HeldOut)];
         assert_eq!(set, expected.map(|(key, half)| (key.to_owned(), half)).into());
         for text in ["tuning", "other a", "tuning a\nheld-out a"] {

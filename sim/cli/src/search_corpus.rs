@@ -1,0 +1,75 @@
+//! `replay` of a search corpus: a stored list of plans for one scenario. No command writes one.
+
+use std::path::{Path, PathBuf};
+
+use crashlab_harness::Error;
+use crashlab_harness::plan::Plan;
+use crashlab_harness::report::stored::JsonFile;
+use crashlab_harness::report::{Reference, Reproducer};
+use crashlab_harness::run::{RunOptions, has_hung};
+use crashlab_harness::terminal::warn;
+use crashlab_harness::trial::{SeedId, Trial};
+use crashlab_harness::words::count;
+use serde::Deserialize;
+use serde_json::json;
+
+use super::args::ReplayArgs;
+use super::{Session, Status};
+
+const FORMAT: u64 = 1;
+
+#[derive(Deserialize)]
+struct SearchCorpus {
+    scenario: String,
+    plans: Vec<Plan>,
+}
+
+pub(super) fn is_search_corpus(path: &Path) -> bool {
+    JsonFile::read(path, "search corpus").is_ok_and(|file| file.value.get("plans").is_some())
+}
+
+impl Session<'_> {
+    /// Runs each plan if the file is a search corpus. Anything else is left to the caller.
+    pub(super) fn replay_corpus(&self, args: &ReplayArgs) -> Result<Option<Status>, Error> {
+        let path = Reference::existing(&args.one.reference, &[Path::new("")]);
+        let Some(path) = path.filter(|path| is_search_corpus(path)) else { return Ok(None) };
+        if args.observes_one_run() || args.one.draw.is_given() {
+            return Err(Error::Usage("a search corpus takes no option but --bug".to_owned()));
+        }
+        let SearchCorpus { scenario, plans } =
+            JsonFile::read(&path, "search corpus")?.parse(FORMAT)?;
+        let trial = args
+            .one
+            .trial(self.suite, SeedId { scenario: scenario.clone(), seed: 0, bug: None })?;
+        let reporter = self.reporter(PathBuf::from("reports"), false);
+        let mut ran = 0;
+        let mut operations = 0;
+        let mut failures = Vec::new();
+        for (number, plan) in (1..).zip(&plans).take_while(|_| !has_hung()) {
+            match trial.run(plan, RunOptions::default()) {
+                Ok(outcome) => {
+                    ran += 1;
+                    operations += outcome.operations;
+                    if outcome.violation.is_some() {
+                        let failing = Reproducer::derived(&trial, plan.clone(), "corpus");
+                        failures.push(reporter.investigate_failing(&failing)?);
+                    }
+                }
+                Err(error) => warn(format_args!("note: plan {number} was not run, since {error}")),
+            }
+        }
+        if ran == 0 {
+            return Err(Error::CannotTell(format!(
+                "{} has no plan that can be run",
+                path.display()
+            )));
+        }
+        failures.iter().for_each(|failure| self.tell_failure(failure));
+        let all = count(plans.len(), "plan");
+        self.tell(format_args!("{scenario}: {ran} of {all} ran, and {} failed", failures.len()));
+        self.emit(&json!({
+            "scenario": scenario, "plans": plans.len(), "ran": ran, "operations": operations, "failures": failures,
+        }));
+        Ok(Some(Status::of(&failures)))
+    }
+}

@@ -1,0 +1,214 @@
+//! The changes of a recorded program as data, and a disk that they are applied to.
+//!
+//! Files go by identity and not by path, since a program can write to a file that it has renamed or
+//! removed. A directory goes by the path that it had at the time of the call.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::panic::Location;
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+
+use super::names::Ino;
+use super::tree::data_ranges;
+use super::{Action, Call, ChangeId, Disk, OpenMode, Profile, SECTOR};
+
+/// Numbers the files that were there at the start in the order of [`Tree::files`](super::Tree::files),
+/// and then the others as they are created.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[doc(hidden)]
+pub struct FileId(pub usize);
+
+#[derive(Clone, Debug)]
+#[doc(hidden)]
+pub enum DiskOp {
+    /// Creates a file with this mode, and with no name if there is no path.
+    Create(Option<PathBuf>, u32),
+    CreateDir(PathBuf, u32),
+    Symlink {
+        path: PathBuf,
+        target: PathBuf,
+    },
+    Link(FileId, PathBuf),
+    Rename {
+        from: PathBuf,
+        to: PathBuf,
+    },
+    Exchange(PathBuf, PathBuf),
+    RemoveFile(PathBuf),
+    RemoveDir(PathBuf),
+    Write(FileId, u64, Bytes),
+    SetLen(FileId, u64),
+    Allocate(FileId, u64),
+    SetMode(FileId, u32),
+    SetDirMode(PathBuf, u32),
+    Sync(FileId),
+    SyncRange(FileId, Range<u64>),
+    SyncDir(PathBuf),
+    SyncEverything,
+}
+
+impl DiskOp {
+    fn file(&self) -> Option<FileId> {
+        use DiskOp::{Allocate, Link, SetLen, SetMode, Sync, SyncRange, Write};
+        match self {
+            Link(file, _) | Write(file, ..) | SetLen(file, _) | Allocate(file, _) => Some(*file),
+            SetMode(file, _) | Sync(file) | SyncRange(file, _) => Some(*file),
+            _ => None,
+        }
+    }
+}
+
+#[doc(hidden)]
+pub struct Replay {
+    pub disk: Disk,
+    /// By [`FileId`].
+    files: Vec<Ino>,
+}
+
+impl Replay {
+    pub fn new(disk: Disk) -> Self {
+        let files = disk.tree().files().filter_map(|path| disk.0.lock().find(path).ok()).collect();
+        Self { disk, files }
+    }
+
+    pub fn fork(&self) -> Self {
+        Self { disk: self.disk.fork(), files: self.files.clone() }
+    }
+
+    /// The id that the next new file will get.
+    pub fn next_file(&self) -> FileId {
+        FileId(self.files.len())
+    }
+
+    /// The file's inode, unless nothing can reach it any more.
+    fn inode(&self, file: FileId) -> Option<Ino> {
+        self.files.get(file.0).copied().filter(|ino| self.disk.0.lock().files.contains_key(ino))
+    }
+
+    pub fn len_of(&self, file: FileId) -> u64 {
+        let len = |ino| Some(self.disk.0.lock().files.get(&ino)?.cache.len());
+        self.inode(file).and_then(len).unwrap_or_default()
+    }
+
+    /// Whether the file was made without a name, and may yet be given one.
+    pub fn awaits_name(&self, file: FileId) -> bool {
+        self.inode(file).is_some_and(|ino| self.disk.0.lock().files[&ino].awaits_name)
+    }
+
+    /// What applying `op` now would be called.
+    pub fn describe(&self, op: &DiskOp) -> Call {
+        let name = |ino| Some(self.disk.0.lock().files.get(&ino)?.path.to_string());
+        let (action, path) = match op {
+            DiskOp::Create(None, _) => (Action::CreateUnnamed, None),
+            DiskOp::Create(Some(path), _) => (Action::Create, Some(path)),
+            DiskOp::CreateDir(path, _) => (Action::CreateDir, Some(path)),
+            DiskOp::Symlink { path, target } => (Action::SymlinkTo(target.clone()), Some(path)),
+            DiskOp::Link(_, path) => (Action::LinkAs(path.clone()), None),
+            DiskOp::Rename { from, to } => (Action::RenameTo(to.clone()), Some(from)),
+            DiskOp::Exchange(one, other) => (Action::ExchangeWith(other.clone()), Some(one)),
+            DiskOp::RemoveFile(path) => (Action::RemoveFile, Some(path)),
+            DiskOp::RemoveDir(path) => (Action::RemoveDir, Some(path)),
+            DiskOp::Write(_, offset, data) => (Action::write(*offset, data.len()), None),
+            DiskOp::SetLen(_, len) => (Action::SetLen(*len), None),
+            DiskOp::Allocate(_, len) => (Action::Allocate(*len), None),
+            DiskOp::SetMode(_, mode) => (Action::SetMode(*mode), None),
+            DiskOp::SetDirMode(path, mode) => (Action::SetMode(*mode), Some(path)),
+            DiskOp::Sync(_) => (Action::Sync, None),
+            DiskOp::SyncRange(_, range) => (Action::SyncRange(range.clone()), None),
+            DiskOp::SyncDir(path) => (Action::SyncDir, Some(path)),
+            DiskOp::SyncEverything => (Action::SyncEverything, None),
+        };
+        let path = match (path, op.file()) {
+            (Some(path), _) => from_root(path).display().to_string(),
+            (_, Some(file)) => {
+                self.inode(file).and_then(name).unwrap_or("a removed file".to_owned())
+            }
+            (None, None) => String::new(),
+        };
+        Call { action, path }
+    }
+
+    /// Gives the change that it has made, if a crash could lose one. With `is_durable` it is saved at
+    /// once, where that saves nothing else.
+    pub fn apply(&mut self, op: &DiskOp, is_durable: bool) -> io::Result<Option<ChangeId>> {
+        let ino = match op.file().map(|file| self.inode(file)) {
+            Some(None) => return Ok(None),
+            found => found.flatten().unwrap_or(super::names::ROOT),
+        };
+        let state = &mut *self.disk.0.lock();
+        let site = Location::caller();
+        let before = state.last_change;
+        match op {
+            DiskOp::Create(path, mode) => {
+                let ino = match path {
+                    Some(path) => state.open(site, path, OpenMode::CreateNew)?,
+                    None => state.create_unnamed(),
+                };
+                state.file(ino)?.handles = 0;
+                state.set_mode(ino, *mode);
+                self.files.push(ino);
+            }
+            DiskOp::CreateDir(path, mode) => {
+                state.create_dir(site, path)?;
+                state.set_mode(state.find(path)?, *mode);
+            }
+            DiskOp::Symlink { path, target } => self.files.push(state.symlink(site, target, path)?),
+            DiskOp::Link(_, path) => state.link(site, ino, path)?,
+            DiskOp::Rename { from, to } => state.rename(site, from, to)?,
+            DiskOp::Exchange(one, other) => state.exchange(site, one, other)?,
+            DiskOp::RemoveFile(path) => state.remove(site, path, false)?,
+            DiskOp::RemoveDir(path) => state.remove(site, path, true)?,
+            DiskOp::Write(_, offset, data) => _ = state.write(site, ino, *offset, data.clone())?,
+            DiskOp::SetLen(_, len) => state.set_len(site, ino, *len)?,
+            DiskOp::Allocate(_, len) => state.allocate(site, ino, *len)?,
+            DiskOp::SetMode(_, mode) => state.set_mode(ino, *mode),
+            DiskOp::SetDirMode(path, mode) => state.set_mode(state.find(from_root(path))?, *mode),
+            DiskOp::Sync(_) => state.sync_file(ino, ChangeId::MAX)?,
+            DiskOp::SyncRange(_, range) => state.sync_range(ino, range.clone())?,
+            DiskOp::SyncDir(path) => state.sync_dir(from_root(path), ChangeId::MAX)?,
+            DiskOp::SyncEverything => state.persist_all(ChangeId::MAX),
+        }
+        let change = Some(state.last_change).filter(|last| *last != before);
+        if let Some(change) = change.filter(|_| is_durable) {
+            state.persist_file(ino, change);
+            if state.profile == Profile::Posix {
+                state.names.persist_change(change);
+            }
+        }
+        Ok(change)
+    }
+
+    /// The changes that would bring a file up to date with the real one, which was written by no call.
+    pub fn differences(&self, file: FileId, real: &File) -> io::Result<Vec<DiskOp>> {
+        let known = |ino| Some(self.disk.0.lock().files.get(&ino)?.cache.clone());
+        let Some(known) = self.inode(file).and_then(known) else { return Ok(Vec::new()) };
+        let len = real.metadata()?.len();
+        let mut ops = Vec::from_iter((len != known.len()).then_some(DiskOp::SetLen(file, len)));
+        for range in data_ranges(real)? {
+            let mut found = vec![0; (range.end - range.start) as usize];
+            let mut old = known.read(range.clone());
+            real.read_exact_at(&mut found, range.start)?;
+            old.resize(found.len(), 0);
+            let sectors = found.chunks(SECTOR as usize).zip(old.chunks(SECTOR as usize));
+            let changed = Vec::from_iter(
+                (0..).zip(sectors).filter(|(_, (new, old))| new != old).map(|(index, _)| index),
+            );
+            for run in changed.chunk_by(|one: &u64, next| one + 1 == *next) {
+                let start = run[0] * SECTOR;
+                let size = run.len() * SECTOR as usize;
+                let bytes = &found[start as usize..found.len().min(start as usize + size)];
+                ops.push(DiskOp::Write(file, range.start + start, Bytes::copy_from_slice(bytes)));
+            }
+        }
+        Ok(ops)
+    }
+}
+
+/// The root's path is empty, which no call takes.
+fn from_root(path: &Path) -> &Path {
+    if path.as_os_str().is_empty() { Path::new(".") } else { path }
+}

@@ -1,0 +1,58 @@
+//! From the addresses of a recorded program to its lines, by way of the debug information in its binaries.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::Frame;
+use crate::record::Caller;
+
+#[derive(Default)]
+pub(super) struct Binaries {
+    #[cfg(all(feature = "lines", target_os = "linux", target_arch = "x86_64"))]
+    loaders: BTreeMap<Arc<Path>, Option<addr2line::Loader>>,
+    frames: BTreeMap<(Arc<Path>, u64), Rc<[Frame]>>,
+}
+
+impl Binaries {
+    /// The frames of each address of the stack, with the innermost first.
+    pub(super) fn resolve(&mut self, caller: &Caller) -> Vec<Rc<[Frame]>> {
+        let resolve = |place: &(Arc<Path>, u64)| {
+            let frames = self
+                .frames
+                .get(place)
+                .cloned()
+                .unwrap_or_else(|| self.look_up(place).unwrap_or_default().into());
+            self.frames.entry(place.clone()).or_insert(frames).clone()
+        };
+        caller.frames.iter().map(resolve).collect()
+    }
+
+    #[cfg(all(feature = "lines", target_os = "linux", target_arch = "x86_64"))]
+    fn look_up(&mut self, (path, address): &(Arc<Path>, u64)) -> Option<Vec<Frame>> {
+        let loader = self
+            .loaders
+            .entry(path.clone())
+            .or_insert_with(|| addr2line::Loader::new(path).ok())
+            .as_ref()?;
+        let mut found = loader.find_frames(*address).ok()?;
+        let mut frames = Vec::new();
+        while let Ok(Some(frame)) = found.next() {
+            let symbol =
+                frame.function.and_then(|function| Some(function.demangle().ok()?.into_owned()));
+            let line = frame.location.and_then(|place| Some((place.file?.into(), place.line?)));
+            frames.push(Frame {
+                symbol: symbol.unwrap_or_default(),
+                line: line.filter(|(_, number)| *number > 0),
+            });
+        }
+        Some(frames)
+    }
+
+    /// No program is recorded in this build.
+    #[cfg(not(all(feature = "lines", target_os = "linux", target_arch = "x86_64")))]
+    fn look_up(&mut self, _: &(Arc<Path>, u64)) -> Option<Vec<Frame>> {
+        None
+    }
+}

@@ -1,0 +1,266 @@
+//! Which tasks are stuck when a run's time is up, where, and on what.
+//!
+//! Most live tasks are merely idle: they wait for work, or tick. Those that wait for something in
+//! particular, or that fail again and again, come first.
+
+use std::collections::BTreeSet;
+
+use super::source::{Place, Sources};
+use crate::record::{Event, Lane, Payload, PollId, Record, Stack, Wait};
+use crate::words::{count, shortened};
+
+const TASKS_MAX: usize = 4;
+const TASKS_SHOWN: usize = 2;
+const FRAMES_SHOWN: usize = 6;
+const INNER_AWAITS: usize = 7;
+const TEXT_SHOWN: usize = 300;
+/// A task that was polled in this last part of the run is still active.
+const RECENT: (u64, u64) = (3, 4);
+
+/// What a task waits for, from the least telling to the most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Awaited {
+    Timer,
+    Work,
+    Network,
+    Unknown,
+    Task,
+    Signal,
+    Room,
+    Reply,
+    Futures,
+    Disk,
+    Service,
+}
+
+impl Awaited {
+    /// Pieces of the paths and names of the library frames that each kind of wait goes through.
+    const FRAMES: [(&str, Self); 12] = [
+        ("world/services", Self::Service),
+        ("world/fs.rs", Self::Disk),
+        ("world/net.rs", Self::Network),
+        ("world/engine", Self::Timer),
+        ("futures_unordered", Self::Futures),
+        ("env/task.rs", Self::Task),
+        ("semaphore", Self::Room),
+        ("mutex.rs", Self::Room),
+        ("mpsc", Self::Work),
+        ("oneshot", Self::Reply),
+        ("watch", Self::Signal),
+        ("notify", Self::Signal),
+    ];
+
+    fn at(stack: &Stack, sources: &Sources) -> Self {
+        let frames = sources.frames_in_libraries(stack);
+        let found = Self::FRAMES.iter().find(|(piece, _)| frames.iter().any(|f| f.contains(piece)));
+        found.map_or(Self::Unknown, |(_, awaited)| *awaited)
+    }
+
+    fn words(self) -> &'static str {
+        match self {
+            Self::Timer => "a timer",
+            Self::Work => "a message on a channel",
+            Self::Network => "the network",
+            Self::Unknown => "a future",
+            Self::Task => "another task to end",
+            Self::Signal => "a notification, or a change of a watched value",
+            Self::Room => "a lock, a permit or room in a channel",
+            Self::Reply => "a reply from another task",
+            Self::Futures => "one of several futures",
+            Self::Disk => "the disk",
+            Self::Service => "a service's answer",
+        }
+    }
+}
+
+/// How a task fares, from the least suspect to the most.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum State {
+    /// It ticks, or waits for work.
+    Idle,
+    /// It waits for another task.
+    Blocked,
+    /// It waits for the disk or a service.
+    Unanswered,
+    /// It keeps meeting errors.
+    Failing,
+}
+
+pub(super) struct StuckTask {
+    pub(super) last_poll: PollId,
+    /// The poll of its last event. A later one may have done nothing but go back to waiting.
+    last_busy_poll: Option<PollId>,
+    /// Its async stack, with the innermost frame first.
+    pub(super) places: Vec<Place>,
+    /// If it waits for a set of futures, the last lines at which any of them waited.
+    pub(super) inner_waits: Vec<Place>,
+    awaited: Awaited,
+    /// Whether it still wakes up, without getting anywhere.
+    is_active: bool,
+    /// The errors that it has met in the last part of the run.
+    recent_errors: usize,
+    /// Whether any call on its node has failed.
+    node_has_failed: bool,
+}
+
+impl StuckTask {
+    fn new(wait: &Wait, record: &Record, sources: &Sources) -> Option<Self> {
+        let waits = wait
+            .stacks
+            .iter()
+            .map(|stack| (Awaited::at(stack, sources), sources.own_frames(stack)));
+        let (awaited, places) = waits.max_by_key(|(awaited, places)| (*awaited, places.len()))?;
+        let end = record.events.last()?.at.ticks();
+        let recently = end / RECENT.1 * RECENT.0;
+        let poll = &record[wait.last_poll];
+        let recent = record.events.iter().rev().take_while(|event| event.at.ticks() >= recently);
+        let recent_errors = recent.filter(|e| e.task == poll.task && e.payload.is_error()).count();
+        let is_active = poll.at.ticks() >= recently;
+        let node_has_failed =
+            record.events.iter().any(|e| e.lane == poll.lane && e.payload.is_error());
+        (!places.is_empty()).then_some(Self {
+            last_poll: wait.last_poll,
+            last_busy_poll: record
+                .events
+                .iter()
+                .rfind(|e| e.task == poll.task)
+                .and_then(|e| e.poll),
+            places,
+            inner_waits: Vec::new(),
+            awaited,
+            is_active,
+            recent_errors,
+            node_has_failed,
+        })
+    }
+
+    fn state(&self) -> State {
+        match self.awaited {
+            _ if self.recent_errors > 0 => State::Failing,
+            _ if self.is_active => State::Idle,
+            Awaited::Disk | Awaited::Service => State::Unanswered,
+            Awaited::Timer | Awaited::Work | Awaited::Network => State::Idle,
+            _ => State::Blocked,
+        }
+    }
+
+    /// Higher for a task that is more likely to hold the others up. Of the blocked ones that is
+    /// one on a node that has met an error, and then the latest, since those that wait all the time
+    /// began early.
+    fn rank(&self, sources: &Sources) -> impl Ord + use<> {
+        let under_test = self.places.iter().any(|place| sources.is_under_test(&place.file));
+        // The test's own waits only follow from those of the code under test.
+        let is_hidden = self.awaited == Awaited::Futures && !self.is_active;
+        (under_test || is_hidden, self.state(), self.node_has_failed, self.last_poll)
+    }
+
+    /// The polls that tell where it waits, in order. A set of futures polls only those that were
+    /// woken, so its last poll may say nothing of the one that is stuck.
+    pub(super) fn telling_polls(&self) -> impl Iterator<Item = PollId> + use<> {
+        let last = self.last_poll;
+        let busy =
+            self.last_busy_poll.filter(|busy| *busy < last && self.awaited == Awaited::Futures);
+        busy.into_iter().chain([last])
+    }
+
+    /// A set of futures hides their stacks, so this notes the last lines of `executed` that await.
+    /// Those of the code under test come first, and each function comes once.
+    pub(super) fn look_inside(&mut self, executed: &[Place], sources: &Sources) {
+        if self.awaited == Awaited::Futures {
+            let awaits = |place: &&Place| sources.line(place).is_some_and(|l| l.contains(".await"));
+            let mut awaits = Vec::from_iter(executed.iter().rev().filter(awaits));
+            awaits.sort_by_key(|place| !sources.is_under_test(&place.file));
+            let mut functions = BTreeSet::new();
+            awaits.retain(|place| functions.insert(&place.function));
+            self.inner_waits.extend(awaits.into_iter().take(INNER_AWAITS).cloned());
+        }
+    }
+
+    fn sentences(&self, record: &Record) -> Vec<String> {
+        let poll = &record[self.last_poll];
+        let node = record.name(poll.lane);
+        let since = poll.at;
+        let is_request =
+            |e: &&Event| e.task == poll.task && matches!(e.payload, Payload::Request(..));
+        let awaited = match record.events.iter().rfind(is_request) {
+            Some(request) if self.awaited == Awaited::Service => {
+                let text = shortened(&record.brief_text(request), TEXT_SHOWN);
+                format!("the answer to its request of {} {text}", request.at)
+            }
+            _ => self.awaited.words().to_owned(),
+        };
+        let mut lines = vec![match self.recent_errors {
+            0 => format!("A task on {node} has waited since {since} for {awaited}:"),
+            errors => format!(
+                "A task on {node} has met {} in the last quarter of the run, and now waits for {awaited}:",
+                count(errors, "error")
+            ),
+        }];
+        lines.extend(self.places.iter().take(FRAMES_SHOWN).map(|place| format!("  {place}")));
+        if !self.inner_waits.is_empty() {
+            lines.push("In its last steps, some of those futures reached these waits:".to_owned());
+            lines.extend(self.inner_waits.iter().map(|place| format!("  {place}")));
+        }
+        lines
+    }
+}
+
+/// The tasks that are most likely to be stuck, with the likeliest first and one for each line.
+pub(super) fn tasks(record: &Record, sources: &Sources) -> Vec<StuckTask> {
+    let waits = record.waits.iter().filter_map(|wait| StuckTask::new(wait, record, sources));
+    let mut all = Vec::from_iter(waits);
+    all.sort_by_cached_key(|task| std::cmp::Reverse(task.rank(sources)));
+    let mut chosen: Vec<StuckTask> = Vec::new();
+    for task in all {
+        if chosen.len() < TASKS_MAX && chosen.iter().all(|other| other.places[0] != task.places[0])
+        {
+            chosen.push(task);
+        }
+    }
+    chosen
+}
+
+/// Says nothing unless the run's time was up.
+pub(super) fn sentences(tasks: &[StuckTask], record: &Record, sources: &Sources) -> Vec<String> {
+    if record.waits.is_empty() {
+        return Vec::new();
+    }
+    let lane_of = |task: &StuckTask| record[task.last_poll].lane;
+    let Some(first) = tasks.first().filter(|task| task.state() > State::Idle) else {
+        let last_write = record.events.iter().rfind(|event| event.payload.changes_storage());
+        let last_write = last_write.map(|event| format!("The last write came at {}.", event.at));
+        let idle =
+            tasks.first().map(|_| "No task is blocked: each ticks or waits for work.".to_owned());
+        return idle
+            .into_iter()
+            .chain(last_write)
+            .chain([last_error(None, record, sources)])
+            .collect();
+    };
+    // Tasks that wait for each other are on one node. Those of other nodes may well be healthy.
+    let is_shown = |task: &&StuckTask| {
+        task.state() == first.state()
+            && (task.state() > State::Blocked || lane_of(task) == lane_of(first))
+    };
+    let shown = tasks.iter().filter(is_shown).take(TASKS_SHOWN);
+    let shown = shown.flat_map(|task| task.sentences(record));
+    shown.chain([last_error(Some(lane_of(first)), record, sources)]).collect()
+}
+
+/// The last error on this lane, or else on any.
+fn last_error(lane: Option<Lane>, record: &Record, sources: &Sources) -> String {
+    let is_error =
+        |event: &&Event| lane.is_none_or(|lane| lane == event.lane) && event.payload.is_error();
+    let Some(error) = record.events.iter().rfind(is_error) else {
+        return format!(
+            "No call on {} has failed.",
+            lane.map_or("any node", |lane| record.name(lane))
+        );
+    };
+    let place = error.origin.stack().and_then(|stack| sources.own_frames(stack).into_iter().next());
+    let line = place.map(|place| format!("{}:{}", place.file, place.line)).or(error.origin.line());
+    let line = line.map(|line| format!(" ({line})")).unwrap_or_default();
+    let node = record.name(error.lane);
+    let text = shortened(&record.brief_text(error), TEXT_SHOWN);
+    format!("The last error on {node} came at {}{line}: {text}", error.at)
+}

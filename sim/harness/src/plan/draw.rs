@@ -1,0 +1,117 @@
+//! From a seed to a plan: settings, then operations with their pacing, then faults.
+
+use crashlab_disk::Profile;
+use crashlab_disk::random::{Ratio, Rng, derive};
+use proptest::strategy::{Strategy, ValueTree};
+use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::fault_generator::{draw_faults, some_ticks};
+use super::{About, DrawOptions, Micros, Plan, Step, StepId, Tactic, Target, WorldSettings};
+use crate::Error;
+
+// A seed takes one entry of each list, so an entry that stands twice is twice as likely.
+const PROFILES: [Profile; 4] = [Profile::Posix, Profile::Posix, Profile::Ext4, Profile::Ordered];
+const DISK_LATENCIES_US: [u32; 4] = [50, 500, 500, 3_000];
+const BUGGIFY_PERCENTS: [u8; 3] = [0, 5, 25];
+const LATE_EFFECTS: Ratio = Ratio(3, 4);
+const SMALL_LIMITS: Ratio = Ratio(2, 3);
+const CLIENT_COUNTS: [u64; 5] = [1, 2, 3, 4, 8];
+/// The share of operations that wait a while before they start.
+const PAUSE_PERCENTS: [u8; 3] = [0, 10, 50];
+
+/// Everything that decides which plan is drawn.
+#[derive(Clone, Copy)]
+pub struct Draw<'a> {
+    seed: u64,
+    options: &'a DrawOptions,
+}
+
+impl<'a> Draw<'a> {
+    pub fn new(seed: u64, options: &'a DrawOptions) -> Self {
+        Self { seed, options }
+    }
+
+    pub fn settings<S>(&self, strategy: impl Strategy<Value = S>) -> Result<S, Error>
+    where
+        S: Serialize + DeserializeOwned,
+    {
+        self.options.pin(sample(&strategy, &mut self.stream("settings"))?)
+    }
+
+    pub fn operations<Op>(
+        &self,
+        workload: impl Strategy<Value = Vec<Op>>,
+    ) -> Result<Vec<Op>, Error> {
+        let mut stream = self.stream("operations");
+        let mut operations = Vec::new();
+        for _ in 0..self.options.length.unwrap_or(1) {
+            operations.extend(sample(&workload, &mut stream)?);
+        }
+        Ok(operations)
+    }
+
+    /// The plan for this many operations, with null in place of the scenario's own settings and operations.
+    pub fn outline(
+        &self,
+        about: &About,
+        operations: usize,
+        targets: &[Target],
+    ) -> Result<Plan, Error> {
+        let mut rng = Rng::new(derive(self.seed, "world"));
+        let world = world_settings(&mut rng, self.options)?;
+        let operations = paced(operations, &mut rng, about);
+        let mut plan = Plan { world, settings: Value::Null, operations, faults: Vec::new() };
+        plan.faults = draw_faults(derive(self.seed, "faults"), about, self.options, &plan, targets);
+        Ok(plan)
+    }
+
+    /// Settings and operations each have a stream, so that pinning a setting disturbs the rest little.
+    fn stream(&self, name: &str) -> TestRunner {
+        stream(self.seed, name)
+    }
+}
+
+fn world_settings(rng: &mut Rng, options: &DrawOptions) -> Result<WorldSettings, Error> {
+    let oracle_budget = WorldSettings::default().oracle_budget;
+    options.pin(WorldSettings {
+        profile: rng.one_of(PROFILES),
+        disk_latency: Micros(rng.one_of(DISK_LATENCIES_US)),
+        late_effects: rng.chance(LATE_EFFECTS),
+        small_limits: rng.chance(SMALL_LIMITS),
+        buggify_percent: rng.one_of(BUGGIFY_PERCENTS),
+        oracle_budget: if options.uses(Tactic::Oracle) { oracle_budget } else { 0 },
+        schedule: rng.word() as u32,
+    })
+}
+
+/// Gives each of `count` operations an id, a client and perhaps a pause.
+fn paced(count: usize, rng: &mut Rng, about: &About) -> Vec<Step> {
+    let clients = rng.one_of(CLIENT_COUNTS);
+    let pauses = Ratio::percent(rng.one_of(PAUSE_PERCENTS));
+    let step = |id| {
+        let pause = if rng.chance(pauses) { some_ticks(rng, about) } else { Micros(0) };
+        Step { id: StepId(id), client: rng.below(clients) as u8, pause, op: Value::Null }
+    };
+    (1..).take(count).map(step).collect()
+}
+
+fn stream(seed: u64, name: &str) -> TestRunner {
+    let mut key = [0; 32];
+    key[..8].copy_from_slice(&seed.to_le_bytes());
+    key[8..16].copy_from_slice(&derive(0, name).to_le_bytes());
+    let config = Config { failure_persistence: None, ..Config::default() };
+    TestRunner::new_with_rng(config, TestRng::from_seed(RngAlgorithm::ChaCha, &key))
+}
+
+/// The value that a strategy gives for a seed.
+pub fn draw_from<S: Strategy>(strategy: &S, seed: u64) -> Result<S::Value, Error> {
+    sample(strategy, &mut stream(seed, "operations"))
+}
+
+fn sample<S: Strategy>(strategy: &S, stream: &mut TestRunner) -> Result<S::Value, Error> {
+    let tree = strategy.new_tree(stream);
+    tree.map(|tree| tree.current()).map_err(|why| Error::Plan(format!("a strategy gave up: {why}")))
+}

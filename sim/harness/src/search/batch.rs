@@ -1,0 +1,136 @@
+//! A run of seeds: the unit of work.
+
+use std::num::NonZeroU64;
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+
+use super::memory::release_free_memory;
+use super::{Attempt, Shard, Summary};
+use crate::Error;
+use crate::plan::{Draw, DrawOptions};
+use crate::run::{RunOptions, has_hung};
+use crate::trial::{ScenarioTrial, SeedId, Suite, divergence};
+
+/// One seed in this many is run twice, so that a leak of nondeterminism cannot go unseen for long.
+/// It is a prime, so that shards share that work.
+const RERUN_EVERY: u64 = 251;
+/// A seed that takes more CPU time than this may have used far more memory than the next will. That
+/// memory is given back after it, and after each seed that is run twice.
+const LARGE_SEED: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Batch {
+    /// The first seed of the whole search. Seeds wrap round at the end of u64.
+    pub start: SeedId,
+    /// How far after `start` this batch begins.
+    pub place: u64,
+    pub stride: NonZeroU64,
+    pub count: u64,
+    pub options: DrawOptions,
+    pub keep_going: bool,
+    /// How many of the first seeds are run twice, besides the usual sample.
+    pub rerun_first: u64,
+}
+
+impl Batch {
+    /// Consecutive seeds, up to the first that fails.
+    pub fn new(start: SeedId, count: u64, options: DrawOptions) -> Self {
+        Self {
+            start,
+            place: 0,
+            stride: NonZeroU64::MIN,
+            count,
+            options,
+            keep_going: false,
+            rerun_first: 0,
+        }
+    }
+
+    /// The seeds of this batch that fall to one shard.
+    pub fn shard(self, Shard { index, of }: Shard) -> Self {
+        let count = self.count.saturating_sub(index).div_ceil(of.get());
+        Self { place: index, stride: of, count, ..self }
+    }
+
+    /// At most `count` of its seeds, after the first `skip`.
+    pub fn slice(&self, skip: u64, count: u64) -> Self {
+        Self {
+            place: self.place_of(skip),
+            count: count.min(self.count.saturating_sub(skip)),
+            rerun_first: self.rerun_first.saturating_sub(skip),
+            ..self.clone()
+        }
+    }
+
+    fn place_of(&self, nth: u64) -> u64 {
+        self.place.wrapping_add(nth.wrapping_mul(self.stride.get()))
+    }
+
+    /// The batch's `nth` seed.
+    pub fn attempt(&self, nth: u64) -> Attempt {
+        let place = self.place_of(nth);
+        let id = SeedId { seed: self.start.seed.wrapping_add(place), ..self.start.clone() };
+        Attempt { id, place, twists: Vec::new() }
+    }
+
+    /// Runs it in this process. It ends early at a failure unless it keeps going, and at a hang.
+    pub fn run(&self, suite: &Suite) -> Result<Summary, Error> {
+        let first = suite.trial(&self.start)?;
+        let mut summary = Summary::default();
+        let began = cpu_time();
+        for nth in 0..self.count {
+            let attempt = self.attempt(nth);
+            let trial = ScenarioTrial { seed: attempt.id.seed, ..first.clone() };
+            let twice = nth < self.rerun_first || trial.seed % RERUN_EVERY == RERUN_EVERY - 1;
+            let run = || {
+                let options = RunOptions { record: twice, ..Default::default() };
+                trial.scenario.run_seed(&trial, Draw::new(trial.seed, &self.options), options)
+            };
+            let seed_began = cpu_time();
+            let (mut outcome, steps) = run()?;
+            if cpu_time().saturating_sub(seed_began) > LARGE_SEED || twice {
+                release_free_memory();
+            }
+            if twice && !has_hung() {
+                outcome.violation = divergence(&outcome, &run()?.0).or(outcome.violation);
+            }
+            summary.add_run(attempt, &outcome, steps);
+            if outcome.violation.is_some() && (!self.keep_going || has_hung()) {
+                break;
+            }
+        }
+        summary.cpu_micros = cpu_time().saturating_sub(began).as_micros() as u64;
+        Ok(summary)
+    }
+}
+
+/// The CPU time of this process, with all its threads.
+fn cpu_time() -> Duration {
+    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded_cases())]
+
+        #[test]
+        fn shards_cover_every_seed_once(before_wrap in 0..80_u64, count in 0..60_u64, of in 1..9_u64, cut in 0..9_u64) {
+            let start = SeedId { scenario: "s".into(), seed: u64::MAX - before_wrap, bug: None };
+            let whole = Batch::new(start, count, DrawOptions::default());
+            let seeds = |batch: Batch| (0..batch.count).map(move |nth| batch.attempt(nth).id.seed);
+            let shards = (0..of).map(|index| whole.clone().shard(Shard { index, of: of.try_into().unwrap() }));
+            let parts = shards.flat_map(|shard| [shard.slice(0, cut), shard.slice(cut, u64::MAX)]);
+            let (mut sharded, mut all): (Vec<_>, Vec<_>) = (parts.flat_map(seeds).collect(), seeds(whole).collect());
+            sharded.sort();
+            all.sort();
+            prop_assert_eq!(sharded, all);
+        }
+    }
+}

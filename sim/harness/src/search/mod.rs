@@ -1,0 +1,84 @@
+//! Looks for a failure: over the seeds of a scenario, or over the crash points of one workload.
+//!
+//! Batches are handed out in order and merged in order, so the result, and which failure counts as
+//! the first, do not depend on the number of jobs.
+
+mod batch;
+mod interrupt;
+mod memory;
+mod parallel;
+mod shard;
+mod summary;
+mod sweep;
+mod symptom;
+
+use std::num::NonZeroUsize;
+use std::ops::ControlFlow;
+use std::time::Instant;
+
+use crate::Error;
+use crate::terminal::Progress;
+use crate::trial::Suite;
+
+pub use batch::Batch;
+pub use interrupt::{INTERRUPTED, interrupted};
+pub use memory::use_one_arena;
+pub use parallel::in_order;
+pub use shard::{SHARDS_MAX, Shard};
+pub use summary::{Attempt, FailedRun, Summary, SymptomGroup};
+pub(crate) use sweep::{Coverage, Sweep};
+pub use symptom::{symptom, symptom_of};
+
+const BATCH_SEEDS: u64 = 16;
+
+pub fn all_cores() -> NonZeroUsize {
+    std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN)
+}
+
+pub struct Search<'a> {
+    pub suite: &'a Suite,
+    /// Every seed to run, time allowing.
+    pub seeds: Batch,
+    pub deadline: Option<Instant>,
+}
+
+impl Search<'_> {
+    /// Runs on threads of this process, where a debugger sees it.
+    pub(crate) fn run_here(&self) -> Result<Summary, Error> {
+        let run = |batch: &Batch| batch.run(self.suite);
+        self.run(std::iter::repeat_n(run, all_cores().get()), &Progress::hidden())
+    }
+
+    /// Each of `jobs` runs batches on a thread of its own. The summary covers the first seeds, with no gap.
+    pub fn run(
+        &self,
+        jobs: impl Iterator<Item = impl FnMut(&Batch) -> Result<Summary, Error> + Send>,
+        progress: &Progress,
+    ) -> Result<Summary, Error> {
+        let workers = jobs.map(|mut run| {
+            move |job: u64| {
+                let is_late = self.deadline.is_some_and(|deadline| Instant::now() >= deadline);
+                let batch = self.seeds.slice(job * BATCH_SEEDS, BATCH_SEEDS);
+                let result: Result<Summary, Error> = (job == 0 || !is_late).then(|| run(&batch))?;
+                let go_on = result.as_ref().is_ok_and(|summary| {
+                    summary.seeds == batch.count && (summary.failed == 0 || batch.keep_going)
+                });
+                Some(if go_on { ControlFlow::Continue(result) } else { ControlFlow::Break(result) })
+            }
+        });
+        let mut total = Summary::default();
+        let mut error = None;
+        parallel::in_order(
+            self.seeds.count.div_ceil(BATCH_SEEDS),
+            workers,
+            |result| match result {
+                Ok(summary) => {
+                    progress.advance(summary.seeds);
+                    total.merge(summary);
+                }
+                Err(failed) => error = Some(failed),
+            },
+        );
+        error.map_or(Ok(total), Err)
+    }
+}

@@ -1,0 +1,168 @@
+//! A scenario as an ordinary `#[test]`.
+
+use std::path::Path;
+use std::time::Instant;
+
+use crate::plan::{About, DrawOptions};
+use crate::report::corpus::{Corpus, Health, SEARCH_SEEDS, workspace_root};
+use crate::report::{Invocation, Reference, Reporter, ScenarioRun, Source, TraceFilter};
+use crate::search::{Batch, Search};
+use crate::trial::{SeedId, Suite, Trial, parse_number};
+use crate::variables::{start_variable, time_variable, variable};
+use crate::{Error, run};
+
+impl Suite {
+    /// The body of a `#[test]` for one scenario. `crashlab_sim::Suite::test` documents it.
+    #[track_caller]
+    pub fn test(&self, scenario: &str) {
+        let outcome =
+            self.scenario(scenario).and_then(|found| Test::new(self, found.about())?.run());
+        match outcome {
+            Ok(None) => {}
+            Ok(Some(text)) => panic!("\n{text}\n"),
+            Err(error) => panic!("{error}"),
+        }
+    }
+}
+
+struct Test<'a> {
+    about: &'a About,
+    reporter: Reporter,
+    corpus: Corpus<'a>,
+    trace: Option<TraceFilter>,
+}
+
+/// `Some` is the text that the test fails with.
+type TestResult = Result<Option<String>, Error>;
+
+impl<'a> Test<'a> {
+    fn new(suite: &'a Suite, about: &'a About) -> Result<Self, Error> {
+        suite.check_build()?;
+        let root = workspace_root();
+        let invocation = Invocation::of_test("CRASHLAB_SEED");
+        let out = root.join("reports");
+        Ok(Self {
+            about,
+            reporter: Reporter { build: suite.build.clone(), invocation, out, shrink: true },
+            corpus: Corpus { suite, dir: root.join("seeds") },
+            // The variable may be meant for the user's own subscriber, which has a richer syntax.
+            trace: variable("RUST_LOG", str::parse).unwrap_or_else(|error| {
+                eprintln!("warning: no trace will be printed. {error}");
+                None
+            }),
+        })
+    }
+
+    fn id(&self, seed: u64) -> SeedId {
+        SeedId { scenario: self.about.name.into(), seed, bug: None }
+    }
+
+    fn run(&self) -> TestResult {
+        let suite = self.corpus.suite;
+        let chosen = variable("CRASHLAB_SEED", |text| match parse_number(text) {
+            Ok(seed) => ScenarioRun::of_seed(suite, &self.id(seed), &DrawOptions::default()),
+            Err(_) => match Reference::parse(text.as_ref(), &[Path::new(""), &workspace_root()])? {
+                Reference::Id(id) => ScenarioRun::of_seed(suite, &id, &DrawOptions::default()),
+                Reference::File(path) => ScenarioRun::of_file(suite, &path),
+            },
+        })?;
+        if let Some(reproducer) = chosen {
+            let ours = reproducer.trial.scenario.about().name == self.about.name;
+            return if ours { self.run_one(&reproducer) } else { Ok(None) };
+        }
+
+        let pinned = variable("MADSIM_TEST_SEED", parse_number)?;
+        let start = start_variable()?.or(pinned).unwrap_or(0);
+        let count = variable("CRASHLAB_SEEDS", parse_number)?
+            .or(variable("MADSIM_TEST_NUM", parse_number)?);
+        let time = time_variable()?;
+        if count == Some(0) {
+            return Err(Error::Usage("the number of seeds must be at least 1".to_owned()));
+        }
+        if pinned.is_some() && time.is_none() && count.is_none_or(|count| count == 1) {
+            return self.run_one(&ScenarioRun::of_seed(
+                suite,
+                &self.id(start),
+                &DrawOptions::default(),
+            )?);
+        }
+        if pinned.is_none()
+            && let Some(text) = self.replay_cases()?
+        {
+            return Ok(Some(text));
+        }
+        let count = count.unwrap_or(if time.is_some() { u64::MAX } else { self.about.test_seeds });
+        self.search(start, count, time.and_then(|time| Instant::now().checked_add(time)))
+    }
+
+    fn print_trace(&self, reproducer: &ScenarioRun) -> Result<(), Error> {
+        if let Some(filter) = &self.trace {
+            filter
+                .lines(&reproducer.trial.record(&reproducer.plan)?)
+                .for_each(|line| eprintln!("{line}"));
+        }
+        Ok(())
+    }
+
+    fn run_one(&self, reproducer: &ScenarioRun) -> TestResult {
+        self.print_trace(reproducer)?;
+        let failure = self.reporter.investigate(&reproducer.reproducer())?;
+        if failure.is_none() {
+            println!("{} passed", reproducer.trial.id());
+        }
+        Ok(failure.map(|failure| failure.text(false).to_string()))
+    }
+
+    fn replay_cases(&self) -> TestResult {
+        let dir = &self.corpus.dir;
+        let mut caught = Vec::new();
+        for path in if dir.is_dir() { Corpus::paths(dir)? } else { Vec::new() } {
+            let case = match ScenarioRun::of_file(self.corpus.suite, &path) {
+                // Other suites may keep their cases beside ours.
+                Err(_) if !path.starts_with(dir.join(self.about.name)) => continue,
+                case => case?,
+            };
+            if case.trial.scenario.about().name != self.about.name {
+                continue;
+            }
+            match case.health()? {
+                Health::Sound | Health::Stale(Some(_)) => caught.extend(case.trial.bug),
+                Health::Stale(None) => {}
+                Health::Broken(_) => {
+                    let plain = ScenarioRun {
+                        trial: case.trial.without_bug(),
+                        source: Source::Derived("case"),
+                        ..case
+                    };
+                    return Ok(self
+                        .run_one(&plain)?
+                        .map(|text| format!("{}:\n{text}", path.display())));
+                }
+            }
+        }
+        for (bug, _) in self.about.bugs.iter().filter(|(bug, _)| !caught.contains(bug)) {
+            if self.corpus.first_failure(self.about.name, *bug, 0)?.is_none() {
+                let name = bug.name();
+                return Ok(Some(format!(
+                    "neither a saved case nor {SEARCH_SEEDS} seeds catch the planted bug {name}"
+                )));
+            }
+        }
+        Ok(None)
+    }
+
+    fn search(&self, start: u64, count: u64, deadline: Option<Instant>) -> TestResult {
+        let suite = self.corpus.suite;
+        let options = DrawOptions::default();
+        let seeds = Batch { rerun_first: 1, ..Batch::new(self.id(start), count, options.clone()) };
+        let summary = Search { suite, seeds, deadline }.run_here()?;
+        let Some(found) = summary.failures.first() else {
+            println!("{}: {} seeds from {start} passed", self.about.name, summary.seeds);
+            return Ok(None);
+        };
+        if !run::has_hung() {
+            self.print_trace(&ScenarioRun::of_seed(suite, &found.attempt.id, &options)?)?;
+        }
+        Ok(Some(self.reporter.follow_up(suite, found, &options)?.text(false).to_string()))
+    }
+}

@@ -1,0 +1,196 @@
+//! Gives the verdict on an image: by the user's check in a folder of its own, or by comparing bytes.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::time::Duration;
+
+use crashlab_disk::Tree;
+use crashlab_disk::random::hash_of;
+use crashlab_harness::trial::processes::RECOVERABLE;
+use crashlab_harness::words::{count, shortened};
+use crashlab_harness::{Error, Invariant, Violation};
+use parking_lot::{Mutex, RwLock};
+use serde::{Deserialize, Serialize};
+
+use super::program::{Ending, Finished, Ignored, Launch, Task, printable};
+use super::scratch::{Folder, Scratch};
+use super::tracer;
+
+const OLD_OR_NEW: Invariant =
+    Invariant::new("old-or-new", "After any crash, each file holds its old or its new bytes");
+const LAST_LINE_SHOWN: usize = 100;
+
+/// The files before and after the workload.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Versions {
+    pub(super) old: Tree,
+    pub(super) new: Tree,
+}
+
+impl Versions {
+    /// The files that exist both before and after, with the hashes of both versions.
+    pub(super) fn lasting(&self) -> Vec<(PathBuf, [u64; 2])> {
+        let new = self.new.contents();
+        let old = self.old.contents().into_iter();
+        old.filter_map(|(path, old)| Some((path.to_owned(), [old, *new.get(path)?]))).collect()
+    }
+
+    fn judge(&self, image: &Tree, ignored: &Ignored) -> Option<Violation> {
+        let found = image.contents();
+        let lasting = self.lasting();
+        let is_whole = |path: &Path, hashes: &[u64; 2]| {
+            found.get(path).is_some_and(|hash| hashes.contains(hash))
+        };
+        let (path, _) =
+            lasting.iter().find(|(path, hashes)| !is_whole(path, hashes) && !ignored.has(path))?;
+        let [old, new] = [&self.old, &self.new].map(|tree| tree.len_of(path).unwrap_or_default());
+        let state =
+            image.len_of(path).map_or("is missing".to_owned(), |len| format!("has {len} B"));
+        Some(OLD_OR_NEW.broken(format!(
+            "a file holds neither its old nor its new bytes; {} {state}, and had {old} B before the workload and {new} B after it",
+            printable(&path.to_string_lossy())
+        )))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Rule<'a> {
+    Check(&'a Task<'a>),
+    OldOrNew(&'a Versions),
+}
+
+pub(super) struct Checker {
+    pub(super) scratch: Scratch,
+    pub(super) ignored: Ignored,
+    pub(super) timeout: Duration,
+    pub(super) is_interrupted: fn() -> bool,
+    /// By the hash of an image and its acknowledgements.
+    verdicts: Mutex<BTreeMap<u64, Option<Violation>>>,
+    /// Checks share this, and one that must run alone takes it for itself.
+    machine: RwLock<()>,
+    running: AtomicUsize,
+    started: AtomicU64,
+    /// How many checks have failed beside others, and then passed alone.
+    disturbed: AtomicU64,
+}
+
+impl Checker {
+    pub(super) fn new(
+        ignored: Ignored,
+        timeout: Duration,
+        is_interrupted: fn() -> bool,
+    ) -> Result<Self, Error> {
+        let (verdicts, machine, running, started, disturbed) = Default::default();
+        Ok(Self {
+            scratch: Scratch::new()?,
+            ignored,
+            timeout,
+            is_interrupted,
+            verdicts,
+            machine,
+            running,
+            started,
+            disturbed,
+        })
+    }
+
+    pub(super) fn were_checks_disturbed(&self) -> bool {
+        self.disturbed.load(Ordering::Relaxed) > 0
+    }
+
+    /// The verdict, and whether it was known already.
+    pub(super) fn judge_once(
+        &self,
+        rule: Rule<'_>,
+        image: &Tree,
+        acks: &[u8],
+    ) -> Result<(Option<Violation>, bool), Error> {
+        let heeded_acks = matches!(rule, Rule::Check(_)).then_some(acks);
+        let key = hash_of((image.fingerprint(|path| self.ignored.has(path)), heeded_acks));
+        if let Some(known) = self.verdicts.lock().get(&key) {
+            return Ok((known.clone(), true));
+        }
+        let verdict = self.judge(rule, image, acks)?;
+        Ok((self.verdicts.lock().entry(key).or_insert(verdict).clone(), false))
+    }
+
+    /// Checks can get in each other's way, as when each starts a server on the same port. So a failure
+    /// counts only if it comes when the check runs alone.
+    pub(super) fn judge(
+        &self,
+        rule: Rule<'_>,
+        image: &Tree,
+        acks: &[u8],
+    ) -> Result<Option<Violation>, Error> {
+        let task = match rule {
+            Rule::OldOrNew(versions) => return Ok(versions.judge(image, &self.ignored)),
+            Rule::Check(task) => task,
+        };
+        let run = || self.run(task, &self.scratch.folder(image)?, acks);
+        let mut has_failed_beside_others = false;
+        if !self.were_checks_disturbed() {
+            let (finished, was_alone) = self.beside_others(run);
+            match finished? {
+                finished if was_alone || finished.ending == Ending::SUCCESS => {
+                    return Ok(violation(&finished, acks));
+                }
+                _ => has_failed_beside_others = true,
+            }
+        }
+        let _alone = self.machine.write();
+        let verdict = violation(&run()?, acks);
+        self.disturbed
+            .fetch_add(u64::from(has_failed_beside_others && verdict.is_none()), Ordering::Relaxed);
+        Ok(verdict)
+    }
+
+    /// Runs a process of the user's. Also says whether no other one ran in that time.
+    pub(super) fn beside_others<T>(&self, run: impl FnOnce() -> T) -> (T, bool) {
+        let is_shared = !self.were_checks_disturbed();
+        let _turn =
+            (is_shared.then(|| self.machine.read()), (!is_shared).then(|| self.machine.write()));
+        let number = self.started.fetch_add(1, Ordering::SeqCst) + 1;
+        let others = self.running.fetch_add(1, Ordering::SeqCst);
+        let result = run();
+        self.running.fetch_sub(1, Ordering::SeqCst);
+        (result, others == 0 && self.started.load(Ordering::SeqCst) == number)
+    }
+
+    pub(super) fn launch<'a>(
+        &self,
+        task: &'a Task<'a>,
+        folder: &'a Folder,
+        acks: &'a [u8],
+    ) -> Launch<'a> {
+        Launch {
+            role: "check",
+            task,
+            folder,
+            acks: Some(acks),
+            limit: self.timeout,
+            is_interrupted: self.is_interrupted,
+        }
+    }
+
+    pub(super) fn run(
+        &self,
+        task: &Task<'_>,
+        folder: &Folder,
+        acks: &[u8],
+    ) -> Result<Finished, Error> {
+        tracer::run(&self.launch(task, folder, acks))
+    }
+}
+
+fn violation(finished: &Finished, acks: &[u8]) -> Option<Violation> {
+    let mut message = finished.failure("check")?;
+    let acks = String::from_utf8_lossy(acks);
+    if let Some(last) = acks.lines().next_back() {
+        let lines = count(acks.lines().count(), "line");
+        let last = shortened(&printable(last), LAST_LINE_SHOWN);
+        message += &format!("\nThe workload had printed {lines}, ending with \"{last}\".");
+    }
+    Some(RECOVERABLE.broken(message))
+}

@@ -1,0 +1,160 @@
+//! Records a program, and refuses it wherever a pass would mean nothing.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crashlab_disk::{Action, Call, Tree};
+use crashlab_harness::Error;
+use crashlab_harness::words::shortened;
+
+use super::check::{Checker, Versions};
+use super::program::{Ending, Launch, Program, Task, printable};
+use super::{RecordedTrial, Rule, tracer};
+
+/// The longest that the setup, the workload and the first check may each take.
+const TIME_MAX: Duration = Duration::from_secs(600);
+const LINE_SHOWN: usize = 200;
+
+/// How long a process may take after a fault, if it took this long without one.
+fn time_limit(took: Duration) -> Duration {
+    Duration::from_secs(5 + (10 * took).as_secs())
+}
+
+impl<'a> RecordedTrial<'a> {
+    pub fn record(program: &'a Program<'a>, is_interrupted: fn() -> bool) -> Result<Self, Error> {
+        tracer::refuse_if_absent()?;
+        let mut checker = Checker::new(
+            program.ignored.clone(),
+            program.timeout.unwrap_or(TIME_MAX),
+            is_interrupted,
+        )?;
+        let read = |dir: &Path| Tree::read(dir).map_err(Error::io("read", dir));
+        let folder = checker
+            .scratch
+            .folder(&program.from.as_deref().map(read).transpose()?.unwrap_or_default())?;
+        let launch = |role, task| Launch {
+            role,
+            task,
+            folder: &folder,
+            acks: None,
+            limit: TIME_MAX,
+            is_interrupted,
+        };
+        if let Some(setup) = &program.setup {
+            tracer::run(&launch("setup", setup))?
+                .failure("setup")
+                .map_or(Ok(()), |why| Err(Error::Usage(why)))?;
+        }
+        let old = Tree::read_own(&folder.dir).map_err(|error| {
+            Error::Usage(format!("cannot read the folder after the setup: {error}"))
+        })?;
+        let (finished, trace, new) =
+            tracer::record(&launch("workload", &program.workload), &old, None)?;
+        drop(folder);
+        checker.ignored.heed_sources_of(trace.calls());
+        if let Some(why) = finished.failure("workload") {
+            let printed = String::from_utf8_lossy(&trace.printed);
+            let printed = printed.lines().next_back().map(|line| {
+                format!("Its last line on stdout was: {}", shortened(&printable(line), LINE_SHOWN))
+            });
+            let notes = printed
+                .into_iter()
+                .chain(trace.refusals.iter().map(|refusal| format!("Note that {refusal}")));
+            return Err(Error::CannotTell(
+                notes
+                    .fold(format!("with no fault at all, {why}"), |text, note| text + "\n" + &note),
+            ));
+        } else if trace
+            .calls()
+            .all(|call| call.action.is_sync() || checker.ignored.has_all_of(call))
+        {
+            return Err(Error::CannotTell(
+                "the workload changed nothing in the folder that it was started in, ignored files apart. \
+                 It must keep its files there, and name them by relative paths"
+                    .to_owned(),
+            ));
+        }
+        let mut trial = Self {
+            program,
+            checker,
+            versions: Versions { old, new },
+            workload_limit: time_limit(finished.took),
+            trace: Arc::new(trace),
+            is_check_repeatable: false,
+            traces: Default::default(),
+            recordings: Default::default(),
+            remarks: Default::default(),
+        };
+        trial.try_the_check()?;
+        trial.remark_on_trace();
+        if !finished.left_running.is_empty() {
+            let names = Vec::from_iter(finished.left_running).join(", ");
+            trial.remark(format!("the workload left processes running ({names}). They were killed, and nothing that they would have done is tested."));
+        }
+        Ok(trial)
+    }
+
+    fn try_the_check(&mut self) -> Result<(), Error> {
+        let cannot_tell = |reason: String| Err(Error::CannotTell(reason));
+        let Some(check) = &self.program.check else {
+            let lasting = self.versions.lasting();
+            let is_touched = |call: &Call| {
+                let renamed = if let Action::RenameTo(to) = &call.action { Some(to) } else { None };
+                lasting
+                    .iter()
+                    .any(|(path, _)| path == Path::new(&call.path) || Some(path) == renamed)
+            };
+            let has_changed = lasting
+                .iter()
+                .any(|(path, [old, new])| old != new && !self.checker.ignored.has(path));
+            if has_changed
+                || self
+                    .trace
+                    .calls()
+                    .any(|call| !self.checker.ignored.has_all_of(call) && is_touched(call))
+            {
+                return Ok(());
+            }
+            return cannot_tell("the workload changed no file that exists both before and after it, so the default check cannot fail; give one of your own".to_owned());
+        };
+        let acks = &self.trace.printed;
+        let checker = &mut self.checker;
+        let folder = checker.scratch.folder(&self.versions.new)?;
+        let finished = checker.run(check, &folder, acks)?;
+        if let Some(why) = finished.failure("check") {
+            return cannot_tell(format!(
+                "with no crash at all, {why}\nIt ran on a copy of the workload's folder, which has another path, \
+                 and has no times, owners, sockets or pipes."
+            ));
+        }
+        checker.timeout = self.program.timeout.unwrap_or(time_limit(finished.took));
+        self.is_check_repeatable = checker.run(check, &folder, acks)?.ending == Ending::SUCCESS;
+        match checker.judge(Rule::Check(check), &Tree::default(), acks)? {
+            Some(_) => Ok(()),
+            None => cannot_tell(
+                "the check passes in an empty folder, so it would pass whatever a crash had lost. It must \
+                 read the folder that it is started in, and fail if what was acknowledged is missing"
+                    .to_owned(),
+            ),
+        }
+    }
+
+    fn remark_on_trace(&self) {
+        self.trace.refusals.iter().for_each(|refusal| self.remark(*refusal));
+        if self.trace.printed.is_empty()
+            && matches!(&self.program.check, Some(Task::Shell(check)) if check.contains("CRASHLAB_ACKS"))
+        {
+            self.remark(
+                "the workload printed nothing to stdout, so $CRASHLAB_ACKS was always empty.",
+            );
+        }
+        let can_buffer = matches!(self.program.workload, Task::Shell(_));
+        if can_buffer && self.trace.prints_only_at_the_end() && self.program.check.is_some() {
+            self.remark(
+                "the workload printed nothing before its last change. If it buffers its output, the check \
+                 cannot know what was acknowledged before the end.",
+            );
+        }
+    }
+}

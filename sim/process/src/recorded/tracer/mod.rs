@@ -1,0 +1,176 @@
+//! Runs a process under `ptrace`, with all that it starts. That needs no privilege.
+//!
+//! Every process is traced, since that is a sure way to end its whole tree. One that is recorded also
+//! gets a seccomp filter, so that it stops at the calls that can change a file and at no others.
+
+mod calls;
+mod follow;
+mod intent;
+mod proc;
+mod recorder;
+mod stacks;
+mod sys;
+mod terminal;
+
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::AsFd;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use crashlab_disk::Tree;
+use crashlab_harness::Error;
+use crashlab_harness::run::catching;
+
+use super::FailedCall;
+use super::program::{Ending, Finished, Launch, Surroundings, Task, last_lines};
+use super::trace::Trace;
+use follow::Family;
+use recorder::Recorder;
+use terminal::Terminal;
+
+const TICK: Duration = Duration::from_millis(20);
+/// How long the processes that a command leaves behind get to end by themselves.
+const GRACE: Duration = Duration::from_secs(1);
+/// A function runs on a copy of the tracer's stack.
+const STACK_SIZE: usize = 8 << 20;
+/// A process whose output grows past this is killed.
+const OUTPUT_SIZE_MAX: u64 = 256 << 20;
+
+pub(super) fn refuse_if_absent() -> Result<(), Error> {
+    if Path::new("/proc/self/fd").exists() {
+        Ok(())
+    } else {
+        Err(Error::Usage("programs cannot be recorded without /proc".to_owned()))
+    }
+}
+
+pub(super) fn run(launch: &Launch<'_>) -> Result<Finished, Error> {
+    supervise(launch, None, None)
+}
+
+/// `files` is what the folder holds now. It also gives what the folder holds afterwards.
+pub(super) fn record(
+    launch: &Launch<'_>,
+    files: &Tree,
+    failure: Option<FailedCall>,
+) -> Result<(Finished, Trace, Tree), Error> {
+    let dir = &launch.folder.dir;
+    let terminal_failed = || Error::io("use a terminal from", "/dev/ptmx".as_ref());
+    // What a check prints acknowledges nothing.
+    let terminal =
+        launch.acks.is_none().then(Terminal::open).transpose().map_err(terminal_failed())?;
+    let path = terminal.as_ref().map(|terminal| terminal.path.as_path());
+    let mut recorder =
+        Recorder::new(launch.folder, files, path, failure).map_err(Error::io("read", dir))?;
+    let has_ended = AtomicBool::new(false);
+    let (finished, printed) = std::thread::scope(|scope| {
+        let drain = scope.spawn(|| {
+            terminal.as_ref().map_or(Ok(Vec::new()), |terminal| terminal.drain(&has_ended))
+        });
+        let finished = supervise(launch, terminal.as_ref(), Some(&mut recorder));
+        has_ended.store(true, Ordering::Release);
+        (finished, drain.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    });
+    let finished = finished?;
+    let printed = printed.map_err(terminal_failed())?;
+    recorder.finish(printed).map(|(trace, files)| (finished, trace, files))
+}
+
+/// Traces the process on a thread of its own, and kills it from this one if it must not go on.
+fn supervise(
+    launch: &Launch<'_>,
+    terminal: Option<&Terminal>,
+    recorder: Option<&mut Recorder>,
+) -> Result<Finished, Error> {
+    let folder = launch.folder;
+    let began = Instant::now();
+    let (output_path, output) = folder.file_beside("output", &[])?;
+    let (error_path, error) = folder.file_beside("error", &[])?;
+    let acks =
+        launch.acks.map(|acks| folder.file_beside("acks", acks)).transpose()?.map(|(path, _)| path);
+    let nothing = File::open("/dev/null").map_err(Error::io("open", "/dev/null".as_ref()))?;
+    let terminal = terminal.map(|terminal| &terminal.program_side);
+    // A function is given the terminal, so that what its engine prints acknowledges nothing.
+    let stdout = terminal.filter(|_| matches!(launch.task, Task::Shell(_))).unwrap_or(&output);
+    let surroundings = Surroundings { dir: &folder.dir, acks: acks.as_deref(), terminal };
+    let family = &Family::default();
+    let (ended, end) = mpsc::channel::<()>();
+    let stdio = [nothing.as_fd(), stdout.as_fd(), output.as_fd()];
+    let error_file = &error;
+    let trace = move || {
+        let _ended = ended;
+        let calls = recorder.is_some().then_some(calls::TRACED);
+        let child = sys::spawn(stdio, calls, || start(launch.task, surroundings, error_file)).map_err(|error| {
+            Error::Usage(format!("cannot trace a process: {error}. A debugger, or a sandbox that forbids ptrace, can be the reason"))
+        })?;
+        family.follow(child, recorder)
+    };
+    let ((ending, left_running), cut_short) = std::thread::scope(|scope| {
+        // A function's process takes its name from this thread.
+        let thread =
+            std::thread::Builder::new().name(launch.role.to_owned()).stack_size(STACK_SIZE);
+        let tracer = thread
+            .spawn_scoped(scope, trace)
+            .map_err(|error| Error::Usage(format!("cannot start a thread: {error}")))?;
+        let mut cut_short = None;
+        while end.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
+            let floods = output.metadata().is_ok_and(|found| found.len() > OUTPUT_SIZE_MAX);
+            match family.time_since_the_end() {
+                Some(time) if time > GRACE => family.kill(),
+                None if floods || began.elapsed() > launch.limit || (launch.is_interrupted)() => {
+                    cut_short =
+                        Some(if floods { Ending::Flooded } else { Ending::TimedOut(launch.limit) });
+                    family.kill();
+                }
+                _ => {}
+            }
+        }
+        Ok::<_, Error>((
+            tracer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?,
+            cut_short,
+        ))
+    })?;
+    if (launch.is_interrupted)() {
+        return Err(Error::Interrupted);
+    }
+    let ending = cut_short.unwrap_or(ending);
+    let error = last_lines(&error, &folder.dir).map_err(Error::io("read", &error_path))?.join("\n");
+    let output = last_lines(&output, &folder.dir).map_err(Error::io("read", &output_path))?;
+    Ok(Finished {
+        ending,
+        output,
+        error: Some(error).filter(|text| !text.is_empty()),
+        took: began.elapsed(),
+        left_running,
+    })
+}
+
+/// The body of the forked child. It gives the exit status, and writes a reason to `error`.
+fn start(task: &Task<'_>, surroundings: Surroundings<'_>, mut error: &File) -> i32 {
+    let (status, reason) = match (std::env::set_current_dir(surroundings.dir), task) {
+        (Err(failed), _) => (Ending::ERROR_STATUS, format!("cannot enter the folder: {failed}")),
+        (_, Task::Shell(command)) => {
+            let mut shell = Command::new("/bin/sh");
+            // On a terminal, programs would otherwise start a pager or print colours.
+            shell
+                .args(["-c", command])
+                .env("PWD", surroundings.dir)
+                .env("TERM", "dumb")
+                .env("PAGER", "cat");
+            let failed = shell.envs(surroundings.acks.map(|path| ("CRASHLAB_ACKS", path))).exec();
+            (Ending::ERROR_STATUS, format!("cannot run /bin/sh: {failed}"))
+        }
+        (_, Task::Function(function)) => match catching(|| function(surroundings)) {
+            Ok(Ok(())) => return 0,
+            Ok(Err(failed)) => (Ending::ERROR_STATUS, failed.to_string()),
+            Err(panic) => (Ending::PANIC_STATUS, panic.text),
+        },
+    };
+    _ = error.write_all(reason.as_bytes());
+    status
+}

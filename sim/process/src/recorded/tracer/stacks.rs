@@ -1,0 +1,169 @@
+//! Unwinds the stack of a stopped thread. Addresses become lines only when a failure is explained.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crashlab_disk::random::hash_of;
+use crashlab_harness::record::Caller;
+use framehop::x86_64::{CacheX86_64, UnwindRegsX86_64, UnwinderX86_64};
+use framehop::{ExplicitModuleSectionInfo, Module, Unwinder};
+use object::{Object, ObjectSection, ReadCache};
+
+use super::sys::{Registers, Tid};
+use crate::recorded::program::printable;
+use crate::recorded::scratch::Folder;
+
+const FRAMES_MAX: usize = 64;
+/// How much of a stack is read. Frames beyond that are left out.
+const STACK_SIZE_MAX: usize = 64 << 10;
+
+/// What it takes to unwind through an executable or a shared library.
+struct Binary {
+    path: Arc<Path>,
+    /// What is added to an offset of its code in the file, to get the address that its tables use.
+    address_of_offset: u64,
+    sections: ExplicitModuleSectionInfo<Arc<[u8]>>,
+    has_lines: bool,
+}
+
+impl Binary {
+    fn read(path: &Path) -> Option<Self> {
+        let cache = ReadCache::new(File::open(path).ok()?);
+        let file = object::File::parse(&cache).ok()?;
+        let addresses = |name| {
+            file.section_by_name(name).map(|found| found.address()..found.address() + found.size())
+        };
+        let data = |name| file.section_by_name(name)?.data().ok().map(Arc::from);
+        let text = file.section_by_name(".text")?;
+        let sections = ExplicitModuleSectionInfo {
+            text_svma: addresses(".text"),
+            got_svma: addresses(".got"),
+            eh_frame_svma: addresses(".eh_frame"),
+            eh_frame: data(".eh_frame"),
+            eh_frame_hdr_svma: addresses(".eh_frame_hdr"),
+            eh_frame_hdr: data(".eh_frame_hdr"),
+            ..Default::default()
+        };
+        let address_of_offset = text.address().wrapping_sub(text.file_range()?.0);
+        let has_lines = addresses(".debug_line").is_some();
+        Some(Self { path: path.into(), address_of_offset, sections, has_lines })
+    }
+}
+
+/// A thread's program, as it is loaded.
+struct Loaded {
+    name: Arc<str>,
+    unwinder: UnwinderX86_64<Arc<[u8]>>,
+    /// The binaries that have line tables, each with its addresses and with how far those are shifted.
+    with_lines: Vec<(Range<u64>, u64, Arc<Path>)>,
+}
+
+pub(super) struct Stacks {
+    /// The recorded folder, and where to keep a copy of a binary that lies in it.
+    folder: PathBuf,
+    shelf: PathBuf,
+    binaries: BTreeMap<PathBuf, Option<Binary>>,
+    threads: BTreeMap<Tid, Loaded>,
+    cache: CacheX86_64,
+}
+
+impl Stacks {
+    pub(super) fn new(folder: &Folder) -> Self {
+        let (binaries, threads, cache) = Default::default();
+        Self {
+            folder: folder.dir.clone(),
+            shelf: folder.shelf().to_owned(),
+            binaries,
+            threads,
+            cache,
+        }
+    }
+
+    /// Some process has loaded other code.
+    pub(super) fn forget_all(&mut self) {
+        self.threads.clear();
+    }
+
+    pub(super) fn forget(&mut self, tid: Tid) {
+        self.threads.remove(&tid);
+    }
+
+    pub(super) fn caller(
+        &mut self,
+        tid: Tid,
+        registers: &Registers,
+        syscall: &'static str,
+    ) -> Arc<Caller> {
+        let read = |path: &PathBuf| {
+            let binary = Binary::read(path)?;
+            // The folder will be gone by the time that lines are looked up.
+            let Some(name) = path.strip_prefix(&self.folder).ok().filter(|_| binary.has_lines)
+            else {
+                return Some(binary);
+            };
+            let copy = self
+                .shelf
+                .join(format!("binary-{:x}", hash_of((name, path.metadata().ok()?.len()))));
+            let is_kept = copy.exists() || std::fs::copy(path, &copy).is_ok();
+            Some(Binary { path: copy.into(), has_lines: is_kept, ..binary })
+        };
+        let loaded = self.threads.entry(tid).or_insert_with(|| load(tid, &mut self.binaries, read));
+        let mut frames = Vec::new();
+        if !loaded.with_lines.is_empty() {
+            let Registers { rip, rsp, rbp, .. } = *registers;
+            let mut stack = vec![0; STACK_SIZE_MAX];
+            let read = tid.memory().and_then(|memory| memory.read_at(&mut stack, rsp));
+            stack.truncate(read.unwrap_or_default());
+            let mut word_at = |address: u64| {
+                let bytes =
+                    stack.get(address.wrapping_sub(rsp) as usize..).and_then(<[u8]>::first_chunk);
+                bytes.copied().map(u64::from_le_bytes).ok_or(())
+            };
+            let start = UnwindRegsX86_64::new(rip, rsp, rbp);
+            let mut unwinding =
+                loaded.unwinder.iter_frames(rip, start, &mut self.cache, &mut word_at);
+            for frame in std::iter::from_fn(|| unwinding.next().ok()?).take(FRAMES_MAX) {
+                let address = frame.address_for_lookup();
+                let binary =
+                    loaded.with_lines.iter().find(|(addresses, ..)| addresses.contains(&address));
+                frames.extend(
+                    binary.map(|(_, shift, path)| (path.clone(), address.wrapping_sub(*shift))),
+                );
+            }
+        }
+        Arc::new(Caller { process: loaded.name.clone(), syscall, frames })
+    }
+}
+
+fn load(
+    tid: Tid,
+    binaries: &mut BTreeMap<PathBuf, Option<Binary>>,
+    read: impl Fn(&PathBuf) -> Option<Binary>,
+) -> Loaded {
+    let name = printable(&tid.process_name().unwrap_or_default()).into();
+    let mut loaded = Loaded { name, unwinder: UnwinderX86_64::new(), with_lines: Vec::new() };
+    for mapping in tid.mappings().unwrap_or_default().into_iter().filter(|mapping| mapping.is_code)
+    {
+        let Some(binary) = binaries.entry(mapping.path).or_insert_with_key(&read) else {
+            continue;
+        };
+        let shift = mapping
+            .addresses
+            .start
+            .wrapping_sub(mapping.offset.wrapping_add(binary.address_of_offset));
+        loaded.unwinder.add_module(Module::new(
+            String::new(),
+            mapping.addresses.clone(),
+            shift,
+            binary.sections.clone(),
+        ));
+        loaded
+            .with_lines
+            .extend(binary.has_lines.then(|| (mapping.addresses, shift, binary.path.clone())));
+    }
+    loaded
+}

@@ -1,0 +1,41 @@
+//! The process whose task is being polled. Code that has no `Env`, such as `std`'s clocks and tokio's
+//! functions, finds its node through this.
+//!
+//! It is a bare pointer, because a count of references would make every poll dearer.
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::sync::Arc;
+
+use super::World;
+use super::env::Process;
+
+thread_local! {
+    /// It has no destructor, so the C library's calls may read it at any time.
+    static RUNNING: Cell<*const Arc<Process>> = const { Cell::new(std::ptr::null()) };
+}
+
+/// Runs `body` as the code of `process`, or of no process.
+pub(crate) fn enter<T>(process: Option<&Arc<Process>>, body: impl FnOnce() -> T) -> T {
+    struct Restore(*const Arc<Process>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            RUNNING.set(self.0);
+        }
+    }
+    let _restore = Restore(RUNNING.replace(process.map_or(std::ptr::null(), std::ptr::from_ref)));
+    body()
+}
+
+/// Calls `look` with the running process, if there is one.
+pub(crate) fn with<T>(look: impl FnOnce(&Arc<Process>) -> T) -> Option<T> {
+    // SAFETY: the pointer is set only while `enter` holds a reference to its target, further up this stack.
+    unsafe { RUNNING.get().as_ref() }.map(look)
+}
+
+impl World {
+    /// The world that the calling task runs in. It is `None` outside a simulation.
+    pub fn current() -> Option<Self> {
+        with(|process| process.world.clone())
+    }
+}

@@ -1,0 +1,1 @@
+//! This crate has no code. Its manifest says why it exists.
