@@ -33,7 +33,7 @@ enum Status {
     Broken = 1,
     BadInput = 2,
     Untrusted = 3,
-    /// These two are for `git bisect run`: skip this commit, and give up.
+    /// `Skip` and `Abort` are for `git bisect run`: skip this commit, and give up.
     Skip = 125,
     Abort = 128,
 }

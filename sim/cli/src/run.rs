@@ -72,7 +72,7 @@ impl Session<'_> {
             Campaign::set_aside(&runner.reporter.out)?;
         }
         if args.is_campaign() {
-            // It is better to learn now that it cannot be saved than after a night's work.
+            // It is better to learn now that the campaign cannot be saved than after a night's work.
             runner.campaign.save(&runner.reporter)?;
         }
         let shard = args.shard.map(|Shard { index, of }| format!(", shard {index}/{of}"));

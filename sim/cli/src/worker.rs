@@ -125,7 +125,7 @@ fn relay(output: ChildStdout, answers: &Sender<Answer>) -> Option<()> {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        // Both fail only if it has gone already.
+        // Both calls fail only if the child has gone already.
         _ = self.child.kill();
         _ = self.child.wait();
     }

@@ -77,13 +77,13 @@ pub struct Excuse {
 }
 
 impl Excuse {
-    /// It accepts an error that passes. It has a kebab-case name, and says in one line what the
+    /// An excuse that accepts an error that passes. It has a kebab-case name, and says in one line what the
     /// record must show.
     pub const fn for_error(name: &'static str, evidence: &'static str) -> Self {
         Self { name, evidence, is_loss: false }
     }
 
-    /// It gives up a promise, so a seed that uses it counts as excused.
+    /// An excuse that gives up a promise, so a seed that uses it counts as excused.
     pub const fn for_loss(name: &'static str, evidence: &'static str) -> Self {
         Self { name, evidence, is_loss: true }
     }
@@ -111,7 +111,7 @@ impl Violation {
     }
 }
 
-/// The same as `Display`, so that an `unwrap` in a test reads well.
+/// Prints the same text as `Display`, so that an `unwrap` in a test reads well.
 impl fmt::Debug for Violation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)

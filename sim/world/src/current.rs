@@ -1,7 +1,7 @@
 //! The process whose task is being polled. Code that has no `Env`, such as `std`'s clocks and tokio's
 //! functions, finds its node through this.
 //!
-//! It is a bare pointer, because a count of references would make every poll dearer.
+//! The process is held by a bare pointer, because a count of references would make every poll dearer.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
@@ -11,7 +11,7 @@ use super::World;
 use super::env::Process;
 
 thread_local! {
-    /// It has no destructor, so the C library's calls may read it at any time.
+    /// This thread-local has no destructor, so the C library's calls may read it at any time.
     static RUNNING: Cell<*const Arc<Process>> = const { Cell::new(std::ptr::null()) };
 }
 

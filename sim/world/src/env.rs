@@ -40,7 +40,7 @@ pub(crate) struct Process {
     /// The bytes that its tasks freed when it was killed.
     pub(crate) freed: AtomicU64,
     calendar: Calendar,
-    /// Its tokio runtime, in a run that uses tokio.
+    /// The process's tokio runtime, in a run that uses tokio.
     pub(crate) hosted: OnceLock<Hosted>,
 }
 

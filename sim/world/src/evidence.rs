@@ -19,7 +19,7 @@ const SLOW_CALL: Duration = Duration::from_millis(5);
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Disruption<'a> {
-    /// Its kind.
+    /// The kind of fault.
     pub kind: FaultKind,
     /// The node or service that it struck.
     pub target: &'a str,
@@ -47,7 +47,7 @@ struct InForce {
 pub(crate) struct Arrival {
     pub(crate) service: Lane,
     pub(crate) writer: Lane,
-    /// Its caller had given up, or died.
+    /// Whether the writer had given up, or died, before the write arrived.
     pub(crate) is_late: bool,
 }
 

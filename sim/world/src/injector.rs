@@ -269,7 +269,7 @@ impl World {
             }
             FaultKind::ClockDrift => self.drift(state, lane, fault.seed),
             FaultKind::ClockJump => {
-                // It jumps by a millisecond to some hours, either way.
+                // The clock jumps by a millisecond to some hours, either way.
                 let size = 1 << (fault.seed % 25);
                 let millis: i64 = if fault.seed & 1 << 31 == 0 { size } else { -size };
                 state.nodes[lane.0].calendar.jump(millis);

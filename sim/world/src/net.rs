@@ -46,7 +46,7 @@ enum Presence {
     #[default]
     Open,
     Closed,
-    /// Its machine went down without a word.
+    /// The machine at this end went down without a word.
     Vanished,
     Reset,
 }

@@ -77,7 +77,7 @@ pub(crate) struct Group {
 /// Which symptoms are followed up.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Examine {
-    /// Those that have no report yet.
+    /// The symptoms that have no report yet.
     New,
     /// Also those that have had a smaller failure since.
     Smallest,

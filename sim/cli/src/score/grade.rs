@@ -17,7 +17,7 @@ use super::search::Score;
 /// A bug counts as located if its file is among this many of the suspects' files.
 pub(super) const FIRST_FILES: usize = 3;
 
-/// Its fields are the JSON interface.
+/// The fields of a grade are the JSON interface.
 #[derive(Serialize)]
 pub(super) struct Grade {
     id: String,

@@ -16,7 +16,7 @@ use super::{Session, Status};
 use grade::{FIRST_FILES, Grade, grade_all};
 use search::{Score, score};
 
-/// Its fields are the JSON interface.
+/// The fields of a row are the JSON interface.
 #[derive(Serialize)]
 struct Row<'a> {
     #[serde(flatten)]

@@ -12,7 +12,7 @@ use serde::Serialize;
 
 use crate::worker::{Worker, run_on};
 
-/// Its fields are the JSON interface. A search that misses counts with all that it spent, so with
+/// The fields of a score are the JSON interface. A search that misses counts with all that it spent, so with
 /// misses a median may be too low.
 #[derive(Debug, Serialize)]
 pub(crate) struct Score {

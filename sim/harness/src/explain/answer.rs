@@ -14,7 +14,7 @@ pub(super) struct Answer {
 }
 
 impl Answer {
-    /// It is empty unless the violation was raised on an answer that came over a TCP stream.
+    /// The result is empty unless the violation was raised on an answer that came over a TCP stream.
     pub(super) fn behind(violation: Option<PollId>, record: &Record) -> Self {
         let mut answer = Self::default();
         let mut client = None;

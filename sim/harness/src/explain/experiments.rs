@@ -58,9 +58,9 @@ impl Variation {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Ending {
     Passed,
-    /// It broke the same invariant.
+    /// The experiment broke the same invariant as the original run.
     Same,
-    /// It broke another, or could not be run.
+    /// The experiment broke another invariant, or could not be run.
     Other,
 }
 

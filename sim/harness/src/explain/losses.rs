@@ -70,7 +70,7 @@ pub(super) fn needed(lab: &Lab<'_>) -> Losses {
 
 /// What one of a plan's power losses took.
 pub(super) struct PowerLoss {
-    /// Its index among the plan's faults.
+    /// The power loss's index among the plan's faults.
     pub(super) fault: usize,
     pub(super) lost: Vec<ChangeId>,
     /// The first change that it lost, and every unsynced one after that.

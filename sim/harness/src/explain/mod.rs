@@ -61,9 +61,9 @@ pub struct Explanation {
     /// The source round each suspect, where it can be read.
     pub(crate) excerpts: Vec<Option<Excerpt>>,
     pub(crate) nearest_pass: Option<NearestPass>,
-    /// What it had to do without, and why.
+    /// What the explanation had to do without, and why.
     pub limits: Vec<String>,
-    /// The same for failures with the same cause.
+    /// A hash that failures with the same cause share.
     pub fingerprint: String,
 }
 

@@ -76,13 +76,13 @@ impl Awaited {
 /// How a task fares, from the least suspect to the most.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum State {
-    /// It ticks, or waits for work.
+    /// The task ticks, or waits for work.
     Idle,
-    /// It waits for another task.
+    /// The task waits for another task.
     Blocked,
-    /// It waits for the disk or a service.
+    /// The task waits for the disk or a service.
     Unanswered,
-    /// It keeps meeting errors.
+    /// The task keeps meeting errors.
     Failing,
 }
 
@@ -90,7 +90,7 @@ pub(super) struct StuckTask {
     pub(super) last_poll: PollId,
     /// The poll of its last event. A later one may have done nothing but go back to waiting.
     last_busy_poll: Option<PollId>,
-    /// Its async stack, with the innermost frame first.
+    /// The task's async stack, with the innermost frame first.
     pub(super) places: Vec<Place>,
     /// If it waits for a set of futures, the last lines at which any of them waited.
     pub(super) inner_waits: Vec<Place>,
@@ -164,7 +164,7 @@ impl StuckTask {
     }
 
     /// A set of futures hides their stacks, so this notes the last lines of `executed` that await.
-    /// Those of the code under test come first, and each function comes once.
+    /// Lines of the code under test come first, and each function comes once.
     pub(super) fn look_inside(&mut self, executed: &[Place], sources: &Sources) {
         if self.awaited == Awaited::Futures {
             let awaits = |place: &&Place| sources.line(place).is_some_and(|l| l.contains(".await"));

@@ -41,7 +41,7 @@ pub trait KeyValue: Sized {
 #[derive(Clone, PartialEq, Eq)]
 pub struct Batch(BTreeMap<u8, Option<Value>>);
 
-/// It stands for its bytes, so that a batch reads well in a report.
+/// A length and a tag that stand for a value's bytes, so that a batch reads well in a report.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Value {
     len: usize,

@@ -59,7 +59,7 @@ type Check<'a, Op> = Box<dyn Fn(&Mount, &History<Op>) -> Verdict + 'a>;
 
 enum Operations<'a, Op> {
     Fixed(Vec<Op>),
-    /// It gives the operations for a seed.
+    /// A function that gives the operations for a seed.
     Drawn(Box<dyn Fn(u32) -> Result<Vec<Op>, Error> + 'a>),
 }
 
@@ -107,8 +107,8 @@ impl<'a, Op: Clone + Debug> Explorer<'a, Op> {
         }
     }
 
-    /// The same, with the operations drawn from a proptest strategy. It explores eight such workloads,
-    /// or as many as its [`time`](Self::time) allows.
+    /// Like `new`, with the operations drawn from a proptest strategy. The explorer tries eight such
+    /// workloads, or as many as its [`time`](Self::time) allows.
     #[track_caller]
     pub fn drawn(
         name: impl Into<String>,

@@ -26,7 +26,7 @@ impl<Op: Debug> Debug for Ops<'_, Op> {
 impl<Op: Debug> Ops<'_, Op> {
     /// Passes each operation to `perform`. One that returns `Ok` is acknowledged from then on.
     ///
-    /// It stops at an error, which leaves that operation's outcome unknown. Call it again to go on
+    /// This method stops at an error, which leaves that operation's outcome unknown. Call it again to go on
     /// with the next.
     pub fn perform(&mut self, mut perform: impl FnMut(&Op) -> Verdict) -> Verdict {
         for step in &mut self.rest {
@@ -49,7 +49,7 @@ fn find<Op>(operations: &[Op], step: StepId) -> Option<&Op> {
 pub struct History<Op> {
     /// The operations that had succeeded, in order. They must have survived.
     pub acknowledged: Vec<Op>,
-    /// Those that were running or had failed, in order. Each may have taken effect or not.
+    /// The operations that were running or had failed, in order. Each may have taken effect or not.
     pub unknown: Vec<Op>,
 }
 

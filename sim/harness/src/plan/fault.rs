@@ -255,7 +255,7 @@ pub enum When {
     Time(Micros),
     /// Just before the target's n-th I/O call takes effect, counting from 1.
     Call(u32),
-    /// The same, counting only the calls at which its disk has something unsynced.
+    /// Like `Call`, but counting only the calls at which the target's disk has something unsynced.
     Unsynced(u32),
     /// Just after the target has sent its n-th request to a service, while that is on its way.
     Request(u32),

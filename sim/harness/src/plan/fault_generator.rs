@@ -48,7 +48,7 @@ struct FaultGenerator<'a> {
     rng: Rng,
     about: &'a About,
     options: &'a DrawOptions,
-    /// Those that a fault may follow.
+    /// The operations that a fault may follow.
     operations: Vec<StepId>,
     last_id: StepId,
 }
@@ -168,7 +168,7 @@ impl FaultGenerator<'_> {
         (0..operations / 2).filter_map(stall).collect()
     }
 
-    /// The same fault on the other targets that take it. A plan cannot know which node will reach
+    /// Copies `fault` to the other targets that take it. A plan cannot know which node will reach
     /// a probe.
     fn on_other_targets(&mut self, kinds: &Kinds<'_>, fault: &Fault) -> Vec<Fault> {
         let victims = kinds.iter().filter(|(kind, _)| *kind == fault.kind).flat_map(|(_, all)| all);

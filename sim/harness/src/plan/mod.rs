@@ -96,7 +96,7 @@ impl Default for WorldSettings {
 #[serde(deny_unknown_fields)]
 pub struct Step {
     pub id: StepId,
-    /// It waits for this client's previous operation, and runs beside the others'.
+    /// The step waits for this client's previous operation, and runs beside those of other clients.
     #[serde(default)]
     pub client: u8,
     #[serde(default, rename = "pause_us")]

@@ -34,7 +34,7 @@ pub enum Moment {
 }
 
 impl Moment {
-    /// Its distance from the start, in nanoseconds or in calls.
+    /// The moment's distance from the start, in nanoseconds or in calls.
     pub(crate) fn ticks(self) -> u64 {
         match self {
             Self::Time(time) => time.as_nanos() as u64,
@@ -90,7 +90,7 @@ impl Origin {
         }
     }
 
-    /// It as `file:line`.
+    /// The origin's site as `file:line`.
     pub fn line(&self) -> Option<String> {
         self.site().map(site_text)
     }

@@ -34,7 +34,7 @@ pub struct InjectedFault {
     pub at: Moment,
     pub lane: Lane,
     pub kind: FaultKind,
-    /// Its entry in the plan. A fault that a script or a scenario made has none.
+    /// The fault's entry in the plan. A fault that a script or a scenario made has none.
     pub step: Option<StepId>,
 }
 
@@ -47,7 +47,7 @@ pub struct Incident {
     pub report: CrashReport,
     /// How many numbered events came before it.
     pub number: u64,
-    /// The latest event at that moment, if the run is recorded. For a supposed power loss, it is
+    /// The latest event at that moment, if the run is recorded. For a hypothetical power loss, it is
     /// the promise.
     pub event: Option<EventId>,
 }
@@ -183,7 +183,7 @@ impl Record {
         counts
     }
 
-    /// The power loss that the oracle was supposing when the run ended, if it was.
+    /// The hypothetical power loss that the oracle was testing when the run ended, if there was one.
     pub fn hypothetical_crash(&self) -> Option<&Incident> {
         self.incidents.last().filter(|last| last.kind == IncidentKind::Hypothetical)
     }

@@ -36,11 +36,11 @@ impl Debug for Operation {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Reply {
-    /// It took effect.
+    /// The operation took effect.
     Acknowledged(String),
-    /// It certainly did not.
+    /// The operation certainly did not take effect.
     Failed(String),
-    /// It may or may not have.
+    /// The operation may or may not have taken effect.
     Unknown(String),
 }
 
@@ -82,7 +82,7 @@ pub enum Effect {
         lost: usize,
         unsynced: usize,
     },
-    /// It cut these links, each from the first lane to the second. A script's cut has no set end.
+    /// The fault cut these links, each from the first lane to the second. A script's cut has no set end.
     Cut(Vec<(Lane, Lane)>, Option<Duration>),
     Damage(String, Range<u64>),
     ClockRate {
@@ -110,7 +110,7 @@ pub enum Payload {
     Wiped(String),
     Message(Lane, Bytes),
     Fault(InjectedFault, Effect),
-    /// The oracle begins to recover from a power loss that it supposes on this lane.
+    /// The oracle begins to recover from a hypothetical power loss on this lane.
     Hypothetical(Lane, Survival),
     /// The scenario declares something to be durable, and the oracle will test that.
     Promised,
@@ -185,7 +185,7 @@ impl Payload {
     /// Whether it tells the code under test, or that code tells, that something has gone wrong.
     pub(crate) fn is_error(&self) -> bool {
         match self {
-            // These are how programs find out whether a name exists.
+            // The errors exempted here are how programs find out whether a name exists.
             Self::Disk(Call { action, .. }, Some(error)) => !matches!(
                 (action, error.kind()),
                 (Action::CreateDir, ErrorKind::AlreadyExists)

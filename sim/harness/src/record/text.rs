@@ -45,7 +45,7 @@ impl Record {
         Wording { record: self, data_shown: DATA_SHOWN }.text(event)
     }
 
-    /// The same with less of the data, which leaves room for a request's keys and conditions.
+    /// Like `text`, but with less of the data, which leaves room for a request's keys and conditions.
     pub(crate) fn brief_text(&self, event: &Event) -> String {
         Wording { record: self, data_shown: DATA_SHOWN_BRIEFLY }.text(event)
     }

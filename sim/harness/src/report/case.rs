@@ -40,7 +40,7 @@ pub struct Case {
     pub steps: Vec<String>,
     pub plan: Plan,
     /// What a crash of a recorded program left, in place of `id`. `crashlab-process` reads it.
-    /// Its plan only says how that came about.
+    /// The case's plan then only says how the image came about.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<serde_json::Value>,
 }
@@ -131,7 +131,7 @@ struct ExplorerCaseV1 {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct StoryV1 {
-    /// They count from 0.
+    /// The operations' indices, counting from 0.
     operations: Vec<u16>,
     bad_call: Option<CallV1>,
     crashes: Vec<CallV1>,

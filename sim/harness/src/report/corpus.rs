@@ -38,11 +38,11 @@ pub struct Corpus<'a> {
 /// What a saved case does today.
 #[derive(Debug)]
 pub enum Health {
-    /// It passes, and if it has a planted bug, fails with that as it did.
+    /// The case passes with no bug planted. If it has a bug, it fails with that bug as it did when saved.
     Sound,
     /// With its bug it passes, or breaks this other invariant.
     Stale(Option<&'static str>),
-    /// It fails with no bug planted.
+    /// The case fails with no bug planted.
     Broken(Violation),
 }
 

@@ -16,7 +16,7 @@ const WIDTH: usize = 100;
 const EVENT_SHOWN: usize = 360;
 const SUSPECTS_SHOWN: usize = 5;
 
-/// Its fields are the JSON interface: add, but never rename or remove.
+/// The report of one failure. Its fields are the JSON interface: add, but never rename or remove.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Failure {
     pub id: TrialId,
@@ -40,7 +40,7 @@ pub struct Failure {
     pub limits: Vec<String>,
     pub replay: String,
     pub build: String,
-    /// The same violation in the shrunk case.
+    /// The message of the same violation in the shrunk case.
     pub shrunk_message: Option<String>,
     /// The steps of the shrunk case, in words.
     pub shrunk_steps: Option<Vec<String>>,
@@ -48,7 +48,7 @@ pub struct Failure {
     /// The settings that shrinking has changed to something other than their defaults, as `--set` takes them.
     #[serde(default)]
     pub lowered_settings: Vec<String>,
-    /// The same for failures with the same cause, on one build.
+    /// A hash that failures with the same cause share, on one build.
     pub fingerprint: Option<String>,
     /// The violation in the shrunk case, if this process has run it.
     #[serde(skip)]

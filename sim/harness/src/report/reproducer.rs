@@ -39,7 +39,7 @@ pub enum Source {
     File(PathBuf, Box<Case>),
     /// The named command made it from another plan, so only a case can reproduce it.
     Derived(&'static str),
-    /// It is one of several findings of a search over crash points.
+    /// The plan is one of several findings of a search over crash points.
     OneOfMany,
 }
 

@@ -62,7 +62,7 @@ pub fn save(path: &Path, value: &impl Serialize) -> Result<(), Error> {
     write_file(path, &(serde_json::to_string_pretty(value)? + "\n"))
 }
 
-/// The same, unless the file would be too large to read again.
+/// Saves `value` as `save` does, unless the file would be too large to read again.
 pub(crate) fn save_readable(path: &Path, value: &impl Serialize) -> Result<(), Error> {
     let text = serde_json::to_string_pretty(value)? + "\n";
     if text.len() as u64 > SIZE_MAX {

@@ -8,7 +8,7 @@ use crate::record::{Origin, Stack};
 
 /// A panic that was caught.
 pub struct Panic {
-    /// It begins with `panicked`.
+    /// The panic's text, which begins with `panicked`.
     pub text: String,
     pub origin: Origin,
 }

@@ -14,7 +14,7 @@ use crate::run::{RunOptions, has_hung};
 use crate::trial::{ScenarioTrial, SeedId, Suite, divergence};
 
 /// One seed in this many is run twice, so that a leak of nondeterminism cannot go unseen for long.
-/// It is a prime, so that shards share that work.
+/// The number is a prime, so that shards share that work.
 const RERUN_EVERY: u64 = 251;
 /// A seed that takes more CPU time than this may have used far more memory than the next will. That
 /// memory is given back after it, and after each seed that is run twice.

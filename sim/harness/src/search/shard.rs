@@ -8,7 +8,7 @@ use crate::words::unwrap_pasted;
 
 pub const SHARDS_MAX: u64 = 10_000;
 
-/// It takes every `of`-th seed, from the `index`-th on.
+/// A part of a search that takes every `of`-th seed, from the `index`-th on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Shard {
     pub index: u64,

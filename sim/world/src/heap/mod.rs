@@ -14,7 +14,7 @@ use spare::SizeClass;
 pub(super) use spare::reusing_blocks;
 
 thread_local! {
-    /// It has no destructor, so it can be used at any point of a thread's life.
+    /// This thread-local has no destructor, so it can be used at any point of a thread's life.
     static LIVE: Cell<isize> = const { Cell::new(0) };
 }
 

@@ -22,7 +22,7 @@ struct Spare {
 }
 
 thread_local! {
-    /// It has no destructor, so it can be used at any point of a thread's life.
+    /// This thread-local has no destructor, so it can be used at any point of a thread's life.
     static SPARE: Spare =
         const { Spare { lists: [const { Cell::new(null_mut()) }; CLASSES], room: Cell::new(0) } };
 }

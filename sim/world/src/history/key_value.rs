@@ -18,7 +18,7 @@ pub struct KeyValue(Option<String>);
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Call {
-    /// Its answer is the value.
+    /// Reads the key. The answer is the value.
     Get(String),
     /// Replaces the value.
     Put(String, String),

@@ -16,9 +16,9 @@ pub struct Log(Vec<u64>);
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Call {
-    /// Its answer is the position of the new entry.
+    /// Adds an entry to the end. The answer is the position of the new entry.
     Append(u64),
-    /// Its answer is all the entries.
+    /// Reads the log. The answer is all the entries.
     Read,
 }
 

@@ -104,7 +104,7 @@ struct Stamp {
 struct Entry<M: Model> {
     call: M::Call,
     began: Stamp,
-    /// It is `None` while the outcome is unknown.
+    /// The answer is `None` while the outcome is unknown.
     answer: Option<(M::Answer, Stamp)>,
 }
 

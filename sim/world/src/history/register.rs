@@ -16,13 +16,13 @@ pub struct Register(Option<u64>);
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Call {
-    /// Its answer is the value.
+    /// Reads the register. The answer is the value.
     Read,
-    /// Its answer is [`Answer::Written`].
+    /// Replaces the value. The answer is [`Answer::Written`].
     Write(u64),
-    /// Its answer is the value that it found.
+    /// Replaces the value if it is the expected one. The answer is the value that the call found.
     CompareAndSwap {
-        /// It writes only if it finds this.
+        /// The call writes only if it finds this value.
         expected: Option<u64>,
         /// What it writes.
         new: u64,

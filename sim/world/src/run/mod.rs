@@ -34,7 +34,7 @@ const RUN_LIMITS: u32 = 12;
 pub(crate) struct Setup {
     pub(crate) world: WorldSettings,
     pub(crate) faults: Vec<Fault>,
-    /// Their lanes are made first and in this order, so that none shifts when a fault is deleted.
+    /// The targets' lanes are made first and in this order, so that none shifts when a fault is deleted.
     pub(crate) targets: Vec<String>,
     pub(crate) bug: Option<&'static str>,
     pub(crate) time_limit: Duration,

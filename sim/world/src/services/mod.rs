@@ -50,7 +50,7 @@ pub(super) enum CallFault {
     Hang,
     LostReply,
     LateWrite,
-    /// It is not about one call, so the service itself acts on it.
+    /// The fault is not about one call, so the service itself acts on it.
     Internal,
 }
 
@@ -311,7 +311,7 @@ impl Service {
         effect: impl FnOnce(Caller<'_>) -> Result<T, E>,
     ) -> Result<T, E> {
         let index = self.world.0.state.lock().record.events.len();
-        // It is recorded first, so that it comes before whatever a checker makes of its effect.
+        // The call is recorded first, so that it comes before whatever a checker makes of its effect.
         self.record(self.lane, call, |request| Payload::Served(caller, request.clone(), None));
         let name = self.world.0.state.lock().record.name(caller).to_owned();
         effect(Caller { name: &name, lane: caller }).inspect_err(|error| {

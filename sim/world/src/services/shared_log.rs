@@ -42,7 +42,7 @@ impl Topic {
         Ok(first)
     }
 
-    /// It gives none of the `hidden` newest records.
+    /// A fetch gives none of the `hidden` newest records.
     fn fetch(
         &mut self,
         start: Offset,

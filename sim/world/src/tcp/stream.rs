@@ -50,7 +50,7 @@ enum Presence {
     #[default]
     Open,
     Closed,
-    /// Its machine went down without a word.
+    /// The machine at this end went down without a word.
     Vanished,
 }
 
@@ -190,7 +190,7 @@ impl Stream {
         let next = self.ends(|own, _| match own.inbox.front().map(|segment| segment.arrives) {
             Some(arrives) if arrives <= world.now() => Poll::Ready(()),
             next => {
-                // It also joins the readers, in case the segment is lost on its way.
+                // The waker also joins the readers, in case the segment is lost on its way.
                 next.into_iter().for_each(|arrives| world.0.engine.wake_at(arrives, waker));
                 wait_in(&mut own.readers, waker)
             }

@@ -18,7 +18,7 @@ use formatter::ChainFormatter;
 /// One step towards a violation. Its fields are the JSON interface.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Link {
-    /// Its number in the trace. What has none takes that of the event before it.
+    /// The event's number in the trace. A link with no number of its own takes that of the event before it.
     pub event: u64,
     pub time: String,
     pub node: String,

@@ -35,7 +35,7 @@ const EXCERPT_REACH: u32 = 5;
 /// A line of source. Its fields are the JSON interface.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Place {
-    /// It is relative to the workspace, if the file is in it.
+    /// The file's path, which is relative to the workspace if the file is in it.
     pub file: String,
     pub line: u32,
     /// Such as `Writer::flush`. It is empty if that is not known.
@@ -47,7 +47,7 @@ impl Place {
         self.file.rsplit_once('/').map_or("", |(folder, _)| folder)
     }
 
-    /// Its path below its crate's source folder, without the extension.
+    /// The file's path below its crate's source folder, without the extension.
     pub(super) fn path_in_crate(&self) -> &str {
         let tree = paths::source_tree(Path::new(&self.file)).as_os_str().len();
         self.file.get(tree..).unwrap_or_default().trim_end_matches(".rs")

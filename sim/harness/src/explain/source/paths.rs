@@ -18,9 +18,9 @@ const SOURCE_FOLDERS: [&str; 4] = ["src", "tests", "examples", "benches"];
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Role {
     UnderTest,
-    /// It is in the same source folder as the test, such as `tests/`.
+    /// The file is in the same source folder as the test, such as `tests/`.
     Test,
-    /// It is the standard library, a general crate, or this harness.
+    /// The file belongs to the standard library, a general crate, or this harness.
     Library,
 }
 

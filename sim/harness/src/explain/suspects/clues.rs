@@ -8,43 +8,43 @@ use std::collections::BTreeMap;
 /// Unless it says otherwise, a clue's strength is from 0 to 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Clue {
-    /// One of its lines runs more often in failing runs than in passing ones.
+    /// One of the function's lines runs more often in failing runs than in passing ones.
     Contrast,
     /// The logarithm of how many times fewer lines than all stand out as much as its best one.
     Rarity,
-    /// Every failing run executes it.
+    /// Every failing run executes the function.
     InEveryFailure,
-    /// It first ran late in the run, and so shortly before things went wrong.
+    /// The function first ran late in the run, and so shortly before things went wrong.
     RanLate,
-    /// It ran close to a write that was lost.
+    /// The function ran close to a write that was lost.
     NearLoss,
-    /// It is on the stack of the violation, as that of a panic is.
+    /// The function is on the stack of the violation, as that of a panic is.
     RaisedViolation,
-    /// It is on the stack of an event of the chain.
+    /// The function is on the stack of an event of the chain.
     OnChain,
-    /// It made the call that a needed fault struck.
+    /// The function made the call that a needed fault struck.
     MetFault,
-    /// It ran in the poll that made the violation, the lost write or the broken promise.
+    /// The function ran in the poll that made the violation, the lost write or the broken promise.
     InDecisivePoll,
-    /// It ran on the way from a request to its wrong answer.
+    /// The function ran on the way from a request to its wrong answer.
     Answered,
-    /// It is on the stack of a task that is stuck.
+    /// The function is on the stack of a task that is stuck.
     Stuck,
-    /// Its source has the words of the violation.
+    /// The function's source has the words of the violation.
     SharesWords,
-    /// It holds the text of the violation or of an error.
+    /// The function holds the text of the violation or of an error.
     WroteMessage,
     /// The logarithm of the number of its decisions and sums, each of which can be wrong.
     Decisions,
-    /// Its file's source has the words of the violation.
+    /// The source of the function's file has the words of the violation.
     FileSharesWords,
-    /// Its file's source has the words of the chain's events.
+    /// The source of the function's file has the words of the chain's events.
     FileSharesEventWords,
     /// The violation names its file or one of that file's folders.
     PathNamed,
     /// The logarithm of the number of functions with which it shares its file's clues.
     FileSize,
-    /// It belongs to the test, and not to the code under test.
+    /// The function belongs to the test, and not to the code under test.
     InTest,
 }
 

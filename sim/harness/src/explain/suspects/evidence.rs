@@ -33,7 +33,7 @@ pub(in crate::explain) struct Facts<'a> {
 }
 
 pub(super) struct Function {
-    /// Its most telling line.
+    /// The function's most telling line.
     pub(super) place: Place,
     interest: f32,
     pub(super) clues: Clues,

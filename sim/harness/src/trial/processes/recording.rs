@@ -11,7 +11,7 @@ use crate::record::{Origin, Payload};
 pub struct OpsState {
     /// How many operations have started.
     pub started: usize,
-    /// Those that have started and have not succeeded.
+    /// The operations that have started and have not succeeded.
     pub unknown: Vec<StepId>,
     /// How many bytes a recorded program has printed.
     pub printed: usize,
