@@ -3,7 +3,6 @@
 //! The four hooks keep their defaults here, so no probe counts and no bug can be planted. The features
 //! `etcd`, `s3` and `kafka` add a client for each service.
 
-mod commit;
 #[cfg(feature = "etcd")]
 pub mod etcd;
 mod fs;

@@ -221,5 +221,4 @@ fn a_search_that_has_no_time_cannot_tell_and_an_empty_text_accepts_nothing() {
 
     let explored = unsynced().accept("was lost").accept("long mended").run().unwrap();
     assert_eq!(explored.notes, ["no finding matched the accepted text \"long mended\""]);
-    assert!(explored.not_tried.contains(&"calls that fail".to_owned()), "{explored:?}");
 }

@@ -116,7 +116,7 @@ fn a_search_corpus_replays_past_a_stale_plan_and_a_find_in_it_has_a_case() {
     let again = shell.json(1, &format!("replay {}", text(&found["case"])));
     assert_eq!(again["failures"][0]["invariant"], case["invariant"]);
 
-    save(serde_json::json!([stale]));
+    // Without the bug, the plan that runs passes, which says nothing of the other.
     assert_eq!(shell.run("replay wal.json").status, 3);
 }
 

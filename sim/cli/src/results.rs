@@ -6,7 +6,7 @@ use std::time::Duration;
 use crashlab_harness::Error;
 use crashlab_harness::report::{Reporter, digest_text};
 use crashlab_harness::search::Summary;
-use crashlab_harness::terminal::warn;
+use crashlab_harness::terminal::{lose_result, warn};
 use crashlab_harness::words::{count, listing, time};
 
 use super::args::MergeArgs;
@@ -18,12 +18,12 @@ impl Session<'_> {
     pub(super) fn merge(&self, args: &MergeArgs) -> Result<Status, Error> {
         let reporter = self.reporter(args.out.dir()?, !args.no_shrink);
         let (mut campaign, _lock) = merge(&args.shards, args.partial, &reporter)?;
-        campaign.save(&reporter)?;
+        let mut saved = campaign.save(&reporter);
         if campaign.is_from(self.suite) && self.suite.check_build().is_ok() {
             // An interrupted shard may not have got to these.
             let mut worker = Worker::default();
             while campaign.examine_next(Examine::Smallest, &reporter, &mut worker) {
-                campaign.save(&reporter)?;
+                saved = campaign.save(&reporter);
             }
         }
         let missing = campaign.missing_shards();
@@ -37,7 +37,8 @@ impl Session<'_> {
             count(campaign.shards.len(), "shard"),
             campaign.build.commit
         ));
-        Ok(self.conclude(&campaign, &reporter, true))
+        let is_saved = saved.map_err(lose_result).is_ok();
+        Ok(self.conclude(&campaign, &reporter, is_saved))
     }
 
     /// Prints the result.
@@ -103,7 +104,7 @@ impl Session<'_> {
         };
         if *failed == 0 {
             let known = self.suite.scenario(scenario).ok();
-            for (probe, words) in known.iter().flat_map(|scenario| &scenario.about().shares) {
+            for (probe, words) in known.iter().flat_map(|scenario| &scenario.about().hit_rates) {
                 let hits = summary.probes.get(probe.name()).copied().unwrap_or_default();
                 text +=
                     &format!("\n  in {:.1}% of seeds {words}", 100.0 * hits as f64 / *seeds as f64);

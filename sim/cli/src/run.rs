@@ -83,9 +83,17 @@ impl Session<'_> {
             count(jobs.get(), "job"),
             self.suite.build.commit
         ));
-        runner.search()?;
+        let is_whole = match runner.search() {
+            Ok(()) => !interrupted(),
+            Err(error) if runner.campaign.total().failed == 0 => return Err(error),
+            // An error must not cost the failures that were found before it.
+            Err(error) => {
+                lose_result(error);
+                false
+            }
+        };
         runner.examine(Examine::Smallest);
-        runner.campaign.shards[0].finished = !interrupted();
+        runner.campaign.shards[0].finished = is_whole && !interrupted();
         let saved = runner.save().map_err(lose_result).unwrap_or(false);
         Ok(self.conclude(&runner.campaign, &runner.reporter, saved))
     }

@@ -7,7 +7,7 @@ use crashlab_harness::plan::Plan;
 use crashlab_harness::report::stored::JsonFile;
 use crashlab_harness::report::{Reference, Reproducer};
 use crashlab_harness::run::{RunOptions, has_hung};
-use crashlab_harness::terminal::warn;
+use crashlab_harness::terminal::{lose_result, warn};
 use crashlab_harness::trial::{SeedId, Trial};
 use crashlab_harness::words::count;
 use serde::Deserialize;
@@ -46,23 +46,24 @@ impl Session<'_> {
         let mut operations = 0;
         let mut failures = Vec::new();
         for (number, plan) in (1..).zip(&plans).take_while(|_| !has_hung()) {
-            match trial.run(plan, RunOptions::default()) {
-                Ok(outcome) => {
-                    ran += 1;
-                    operations += outcome.operations;
-                    if outcome.violation.is_some() {
-                        let failing = Reproducer::derived(&trial, plan.clone(), "corpus");
-                        failures.push(reporter.investigate_failing(&failing)?);
-                    }
-                }
-                Err(error) => warn(format_args!("note: plan {number} was not run, since {error}")),
+            if let Err(error) = trial.validate(plan) {
+                warn(format_args!("note: plan {number} was not run, since {error}"));
+                continue;
+            }
+            let checked = trial.run(plan, RunOptions::default()).and_then(|outcome| {
+                ran += 1;
+                operations += outcome.operations;
+                let failing = Reproducer::derived(&trial, plan.clone(), "corpus");
+                outcome.violation.map(|_| reporter.investigate_failing(&failing)).transpose()
+            });
+            match checked {
+                Ok(failure) => failures.extend(failure),
+                Err(error) => lose_result(format_args!("plan {number}: {error}")),
             }
         }
-        if ran == 0 {
-            return Err(Error::CannotTell(format!(
-                "{} has no plan that can be run",
-                path.display()
-            )));
+        if failures.is_empty() && (ran == 0 || ran < plans.len()) {
+            let all = count(plans.len(), "plan");
+            return Err(Error::CannotTell(format!("{ran} of {all} could be run, and none failed")));
         }
         failures.iter().for_each(|failure| self.tell_failure(failure));
         let all = count(plans.len(), "plan");

@@ -30,6 +30,12 @@ pub fn search(
     let mut searched = crashes::search(Workloads::Fixed(&workload), &possible, reporter)?;
 
     let not_tried = &mut searched.explored.not_tried;
+    if !options.fails_calls {
+        not_tried.push("calls that fail".to_owned());
+    }
+    if !options.tears_sectors {
+        not_tried.push("writes that tear inside a sector".to_owned());
+    }
     not_tried
         .push("any other order of the workload's threads, since it was recorded once".to_owned());
     if !crashes_recovery && program.check.is_some() {

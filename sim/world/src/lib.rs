@@ -3,8 +3,10 @@
 //! This is the only crate of crashlab that names madsim, or needs a compiler flag. Users reach it through
 //! `crashlab-sim`.
 //!
-//! A run has one thread. The locks exist to make handles `Send`, and none is held while code
-//! under test runs.
+//! A run has one thread. The locks exist to make handles `Send`, and none is held while a task is
+//! polled. A user's `Display` or inspecting closure can run under one, and must not call into the world.
+//! Recording an event can take the locks of the faults, the operations and the tasks, so none of those may be
+//! held at that time.
 
 mod bounds;
 mod clock;

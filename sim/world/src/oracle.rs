@@ -56,7 +56,7 @@ pub(crate) struct Oracle {
 
 impl Oracle {
     /// Records that the oracle is about to check what a power loss after a promise could have left.
-    fn suppose(
+    fn record_hypothetical_crash(
         &mut self,
         record: &mut Record,
         made: PromiseSite,
@@ -122,7 +122,7 @@ impl Node {
         for (survival, image, report) in images(&self.disk(), seed) {
             if let Err(violation) = check(&image) {
                 let made = self.record_promise();
-                world.0.oracle.lock().suppose(
+                world.0.oracle.lock().record_hypothetical_crash(
                     &mut world.0.state.lock().record,
                     made,
                     survival,
@@ -197,7 +197,12 @@ impl World {
                 });
                 {
                     let mut state = self.0.state.lock();
-                    self.0.oracle.lock().suppose(&mut state.record, promise.made, survival, report);
+                    self.0.oracle.lock().record_hypothetical_crash(
+                        &mut state.record,
+                        promise.made,
+                        survival,
+                        report,
+                    );
                     state.nodes[node.lane.0].disk = image;
                 }
                 node.run(&promise.check).await.unwrap_or(Ok(()))?;

@@ -191,9 +191,16 @@ impl<'a> Findings<'a> {
         {
             return Ok(());
         }
-        let shrunk = shrink(trial, plan, &Progress::hidden())?;
-        let text = trial.describe(&shrunk)?;
-        let explanation = explain(trial, &shrunk, &text)?;
+        let explained = shrink(trial, plan, &Progress::hidden()).and_then(|shrunk| {
+            let text = trial.describe(&shrunk)?;
+            let explanation = explain(trial, &shrunk, &text)?;
+            Ok((shrunk, text, explanation))
+        });
+        // Without a cause, nobody can say whether an accepted text would have matched.
+        if matches!(explained, Err(Error::Interrupted)) && self.accepted_texts.is_empty() {
+            self.failures.push(self.reporter.failure_of_run(failing, violation));
+        }
+        let (shrunk, text, explanation) = explained?;
         let appearance = Appearance::of(&shrunk, &explanation.outcome, &explanation.losses);
         if self.accepts(&explanation.cause) {
             self.accepted_causes.push(appearance);

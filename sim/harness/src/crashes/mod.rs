@@ -15,7 +15,7 @@ use crashlab_disk::random::mix;
 use crate::Error;
 use crate::plan::Plan;
 use crate::report::{Reporter, Reproducer, Source};
-use crate::search::{Coverage, Sweep, interrupted};
+use crate::search::{Coverage, Ending, Sweep, interrupted};
 use crate::terminal::Progress;
 use crate::trial::{Effort, Trial};
 use crate::words::count;
@@ -28,17 +28,17 @@ pub use results::{ExploreError, Explored, Finding, Searched, conclude};
 const DRAWN_WORKLOADS: u64 = 8;
 
 /// A trial, and the plan of its whole workload.
-pub type Workload<'a> = (Box<dyn Trial + 'a>, Plan);
+pub type TrialWithPlan<'a> = (Box<dyn Trial + 'a>, Plan);
 
 /// What a search crashes.
 pub enum Workloads<'a> {
     /// One workload. Each round takes another sample of its images.
     Fixed(&'a Reproducer<'a>),
     /// Each round has the workload that this gives for a seed.
-    Drawn(&'a dyn Fn(u32) -> Result<Workload<'a>, Error>),
+    Drawn(&'a dyn Fn(u32) -> Result<TrialWithPlan<'a>, Error>),
 }
 
-struct Search<'a> {
+struct CrashSearch<'a> {
     options: &'a CrashOptions,
     deadline: Option<Instant>,
     findings: Findings<'a>,
@@ -49,6 +49,8 @@ struct Search<'a> {
     ways_to_fail: u64,
     coverage: Coverage,
     whole_sweeps: u64,
+    /// How the latest sweep ended.
+    ending: Ending,
 }
 
 pub fn search(
@@ -60,7 +62,7 @@ pub fn search(
         return Err(Error::Usage("an empty text would accept every finding".to_owned()));
     }
     let deadline = options.time.and_then(|time| Instant::now().checked_add(time));
-    let mut search = Search {
+    let mut search = CrashSearch {
         options,
         deadline,
         findings: Findings::new(reporter, options, deadline),
@@ -70,6 +72,7 @@ pub fn search(
         ways_to_fail: 0,
         coverage: Coverage::default(),
         whole_sweeps: 0,
+        ending: Ending::Whole,
     };
     match workloads {
         Workloads::Fixed(workload) => search.sweep_fixed(workload)?,
@@ -78,12 +81,12 @@ pub fn search(
     search.conclude()
 }
 
-impl Search<'_> {
+impl CrashSearch<'_> {
     fn sweep_fixed(&mut self, workload: &Reproducer<'_>) -> Result<(), Error> {
         self.calls = workload.trial.calls_to_crash(&workload.plan)?;
         for round in 0.. {
             let coverage = self.sweep(workload, round, round == 0)?;
-            if self.options.time.is_none() || coverage.checks == 0 || self.is_over(&coverage) {
+            if self.options.time.is_none() || coverage.checks == 0 || self.is_over() {
                 break;
             }
         }
@@ -92,34 +95,33 @@ impl Search<'_> {
 
     fn sweep_drawn<'a>(
         &mut self,
-        draw: &dyn Fn(u32) -> Result<Workload<'a>, Error>,
+        draw: &dyn Fn(u32) -> Result<TrialWithPlan<'a>, Error>,
     ) -> Result<(), Error> {
         let rounds = if self.options.time.is_some() { u64::MAX } else { DRAWN_WORKLOADS };
         for round in 0..rounds {
             let (trial, plan) = draw(mix(self.options.seed.wrapping_add(round), 0) as u32)?;
-            let is_over = match trial.calls_to_crash(&plan) {
+            match trial.calls_to_crash(&plan) {
                 Ok(calls) => {
                     self.calls += calls;
                     let workload = Reproducer::derived(&*trial, plan, "sweep");
-                    let coverage = self.sweep(&workload, round, true)?;
-                    self.is_over(&coverage)
+                    self.sweep(&workload, round, true)?;
                 }
                 Err(refusal) if self.calls == 0 && round + 1 >= DRAWN_WORKLOADS => {
                     return Err(refusal);
                 }
                 // A strategy may well draw a workload that does nothing, as long as it does not always.
-                Err(_) => self.is_over(&Coverage::default()),
-            };
-            if is_over {
+                Err(_) => {}
+            }
+            if self.is_over() {
                 break;
             }
         }
         Ok(())
     }
 
-    fn is_over(&self, latest: &Coverage) -> bool {
+    fn is_over(&self) -> bool {
         let is_late = self.deadline.is_some_and(|deadline| Instant::now() >= deadline);
-        is_late || latest.jobs_left > 0 || self.findings.are_enough()
+        is_late || self.ending == Ending::Stopped || self.findings.are_enough()
     }
 
     /// `is_new` says that the workload has not been swept before.
@@ -134,12 +136,14 @@ impl Search<'_> {
         let effort = Effort { seed: effort.seed.wrapping_add(round), ..effort };
         let sweep = Sweep::new(*trial, plan, effort)?;
         let on_failure = &mut |plan| {
-            let source = if effort.goes_on { Source::OneOfMany } else { Source::Derived("sweep") };
+            let source =
+                if effort.many_failures { Source::OneOfMany } else { Source::Derived("sweep") };
             self.findings.add(Reproducer { plan, source, ..workload.clone() })
         };
-        let coverage =
+        let (coverage, ending) =
             sweep.run(*trial, self.options.jobs, self.deadline, &self.progress, on_failure)?;
-        self.whole_sweeps += u64::from(coverage.jobs_left == 0);
+        self.whole_sweeps += u64::from(ending == Ending::Whole);
+        self.ending = ending;
         if is_new {
             self.crash_points += sweep.crash_points();
             self.ways_to_fail += sweep.ways_to_fail();
@@ -174,12 +178,17 @@ impl Search<'_> {
     /// Why a search that has found nothing is no pass, if it is none.
     fn doubt(&self) -> Option<String> {
         let all = count(self.crash_points, "crash point");
-        if self.whole_sweeps > 0 {
+        if interrupted() {
+            return Some(Error::Interrupted.to_string());
+        } else if self.whole_sweeps > 0 {
             return (self.crash_points == 0).then(|| {
                 "the workload makes no disk call that a power loss could precede".to_owned()
             });
-        } else if interrupted() {
-            return Some(Error::Interrupted.to_string());
+        } else if self.ending == Ending::FailsWithoutCrash {
+            return Some(
+                "the workload has an accepted failure without any crash, so no crash was tried"
+                    .to_owned(),
+            );
         }
         let tried = self.coverage.crash_points;
         Some(format!(
@@ -188,8 +197,7 @@ impl Search<'_> {
     }
 
     fn not_tried(&self) -> Vec<String> {
-        let Coverage { crash_points, exhausted_points, failed_calls, jobs_left, .. } =
-            self.coverage;
+        let Coverage { crash_points, exhausted_points, failed_calls, .. } = self.coverage;
         let mut list = Vec::new();
         if let unreached @ 1.. = self.crash_points - crash_points {
             list.push(format!(
@@ -203,7 +211,7 @@ impl Search<'_> {
                 count(sampled, "crash point")
             ));
         }
-        if jobs_left > 0 && self.options.crashes_recovery {
+        if self.ending == Ending::Stopped && self.options.crashes_recovery {
             list.push("some of the crashes inside recovery that it had planned".to_owned());
         }
         if let unfailed @ 1.. = self.ways_to_fail.saturating_sub(failed_calls) {
@@ -211,12 +219,6 @@ impl Search<'_> {
                 "{unfailed} of the {} ways in which a call can fail",
                 self.ways_to_fail
             ));
-        }
-        if !self.options.fails_calls {
-            list.push("calls that fail".to_owned());
-        }
-        if !self.options.tears_sectors {
-            list.push("writes that tear inside a sector".to_owned());
         }
         list
     }

@@ -59,7 +59,7 @@ impl CrashOptions {
     }
 
     /// Whether a search may meet more than one failure, or run out of time.
-    pub fn goes_on(&self) -> bool {
+    pub fn may_meet_many_failures(&self) -> bool {
         self.keeps_going() || self.time.is_some() || !self.accepted.is_empty()
     }
 

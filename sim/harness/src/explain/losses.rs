@@ -114,8 +114,8 @@ fn all_losses(record: &Record) -> AllLosses<'_> {
 /// else at a later moment, and that is another failure.
 fn mends(original: &Outcome, run: &Outcome) -> bool {
     let last_loss = |run: &Outcome| run.record.incidents.last().map(|incident| incident.at);
-    let supposed = run.record.hypothetical_crash().is_some();
-    run.violation.is_none() || (supposed && last_loss(run) > last_loss(original))
+    let hypothetical = run.record.hypothetical_crash().is_some();
+    run.violation.is_none() || (hypothetical && last_loss(run) > last_loss(original))
 }
 
 /// The losses whose sparing alone mends the run. Sparing a change also spares those that it depends

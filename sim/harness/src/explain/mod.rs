@@ -54,7 +54,7 @@ pub struct Explanation {
     pub cause: String,
     /// The lost changes that the failure needs.
     pub(crate) losses: Vec<LossKey>,
-    /// In a campaign, the mildest crash that causes it.
+    /// In a search for many failures, the mildest crash that causes it.
     pub profile: Option<&'static str>,
     pub chain: Vec<Link>,
     pub suspects: Vec<Place>,
@@ -111,7 +111,8 @@ pub fn explain(trial: &dyn Trial, plan: &Plan, text: &PlanText) -> Result<Explan
     }
     cause.extend(losses.doubt());
     let crashes = plan.faults.iter().filter(|fault| fault.kind.is_crash()).count();
-    let mildest = (trial.effort().goes_on && crashes > 0).then(|| mildest::find(&lab, &losses));
+    let mildest =
+        (trial.effort().many_failures && crashes > 0).then(|| mildest::find(&lab, &losses));
     let (profile, sentence) = mildest.unzip();
     cause.extend(sentence);
     if crashes > 1 && sources.is_recorded() {

@@ -5,7 +5,7 @@
 use std::path::PathBuf;
 
 use crate::Error;
-use crate::crashes::{CrashOptions, Searched, Workload, Workloads, search};
+use crate::crashes::{CrashOptions, Searched, TrialWithPlan, Workloads, search};
 use crate::plan::Plan;
 use crate::report::{Case, Reporter, Reproducer};
 use crate::run::{WATCHDOG, abort, install_panic_hook};
@@ -40,16 +40,16 @@ impl Settings {
         let reporter = test_reporter(self.out.clone());
         let watchdog = &self.watchdog(&reporter)?;
         let options = self.options.with_variables()?;
-        let goes_on = options.goes_on() || is_drawn;
+        let many_failures = options.may_meet_many_failures() || is_drawn;
         let effort = options.effort(Effort {
             first: IMAGES,
             again: Images::FEW,
-            second_crashes: if goes_on { SECOND_CRASHES_PER_ROUND } else { usize::MAX },
+            second_crashes: if many_failures { SECOND_CRASHES_PER_ROUND } else { usize::MAX },
             fails_calls: false,
             seed: 0,
-            goes_on,
+            many_failures,
         });
-        let build_workload = |seed: u32| -> Result<Workload<'_>, Error> {
+        let build_workload = |seed: u32| -> Result<TrialWithPlan<'_>, Error> {
             let (code, operations) = bind(seed)?;
             let mut plan =
                 processes::plan(options.profile, options.tears_sectors, 1..=operations as u32);
@@ -101,7 +101,7 @@ impl Settings {
 
 /// Runs a case as it is, with no search and no shrinking.
 fn replay(
-    (trial, whole): Workload<'_>,
+    (trial, whole): TrialWithPlan<'_>,
     Case { plan, steps, .. }: Case,
     reporter: &Reporter,
 ) -> Result<Searched, Error> {

@@ -49,7 +49,7 @@ pub struct About {
     #[doc(hidden)]
     pub probes: Vec<Probe>,
     #[doc(hidden)]
-    pub shares: Vec<(Probe, &'static str)>,
+    pub hit_rates: Vec<(Probe, &'static str)>,
     #[doc(hidden)]
     pub bugs: Vec<(Bug, Invariant)>,
     /// The bugs that can be planted here, although other scenarios are the ones to catch them.
@@ -87,7 +87,7 @@ impl About {
             invariants: Vec::new(),
             faults: Vec::new(),
             probes: Vec::new(),
-            shares: Vec::new(),
+            hit_rates: Vec::new(),
             bugs: Vec::new(),
             other_bugs: Vec::new(),
             excuses: Vec::new(),
@@ -124,7 +124,7 @@ impl About {
     /// Adds a probe that a run hits at most once. A search prints the share of seeds that did, as
     /// "in 95.0% of seeds `words`".
     pub fn report_hit_rate(mut self, probe: Probe, words: &'static str) -> Self {
-        self.shares.push((probe, words));
+        self.hit_rates.push((probe, words));
         self.probes(&[probe])
     }
 

@@ -27,7 +27,7 @@ pub struct Failure {
     pub case: Option<PathBuf>,
     pub report: Option<PathBuf>,
     pub cause: Option<String>,
-    /// In a campaign over crashes, the mildest that causes it: `kill`, `ordered`, `ext4` or `posix`.
+    /// In a search for many failures, the mildest crash that causes it: `kill`, `ordered`, `ext4` or `posix`.
     pub profile: Option<String>,
     /// The events that led to the violation, in order.
     pub chain: Option<Vec<Link>>,

@@ -12,7 +12,7 @@ use crate::plan::{DrawOptions, Plan, PlanText};
 use crate::run::Outcome;
 use crate::search::FailedRun;
 use crate::terminal::{Progress, lose_result};
-use crate::trial::{Build, Suite, Trial, TrialId, divergence};
+use crate::trial::{Build, Suite, TrialId, divergence};
 use crate::verdict::is_untrusted;
 use crate::{Error, Invariant, Violation};
 

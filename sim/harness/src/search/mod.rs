@@ -26,7 +26,7 @@ pub use memory::use_one_arena;
 pub use parallel::in_order;
 pub use shard::{SHARDS_MAX, Shard};
 pub use summary::{Attempt, FailedRun, Summary, SymptomGroup};
-pub(crate) use sweep::{Coverage, Sweep};
+pub(crate) use sweep::{Coverage, Ending, Sweep};
 pub use symptom::{symptom, symptom_of};
 
 const BATCH_SEEDS: u64 = 16;
@@ -50,6 +50,8 @@ impl Search<'_> {
     }
 
     /// Each of `jobs` runs batches on a thread of its own. The summary covers the first seeds, with no gap.
+    ///
+    /// If a batch cannot be run after seeds have failed, the summary ends before that batch.
     pub fn run(
         &self,
         jobs: impl Iterator<Item = impl FnMut(&Batch) -> Result<Summary, Error> + Send>,
@@ -79,6 +81,6 @@ impl Search<'_> {
                 Err(failed) => error = Some(failed),
             },
         );
-        error.map_or(Ok(total), Err)
+        error.filter(|_| total.failed == 0).map_or(Ok(total), Err)
     }
 }

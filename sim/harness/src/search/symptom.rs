@@ -14,8 +14,9 @@ pub fn symptom_of(outcome: &Outcome) -> Option<String> {
 /// from seed to seed.
 pub fn symptom(invariant: &str, message: &str) -> String {
     let line = message.lines().next().unwrap_or_default();
-    let supposed = line.split_once(": ").filter(|(clause, _)| clause.contains(" loses power at "));
-    let claim = supposed.map_or(line, |(_, claim)| claim);
+    let hypothetical =
+        line.split_once(": ").filter(|(clause, _)| clause.contains(" loses power at "));
+    let claim = hypothetical.map_or(line, |(_, claim)| claim);
     let words = claim.split([';', '[', '{', '"']).next().unwrap_or_default().split_whitespace();
     let words = words
         .map(|word| word.trim_end_matches([',', '.', ':']).trim_end_matches('s'))
@@ -30,9 +31,9 @@ mod tests {
     #[test]
     fn particulars_do_not_count_and_claims_do() {
         let first = symptom("a", "region 2 lost 1 row at 850 µs; it ends at 4");
-        let supposed = "if n loses power at 3 ms, losing all: region 31 lost 5 rows at 1.20 s";
-        assert_eq!(first, symptom("a", supposed));
+        let hypothetical = "if n loses power at 3 ms, losing all: region 31 lost 5 rows at 1.20 s";
+        assert_eq!(first, symptom("a", hypothetical));
         assert_ne!(first, symptom("a", "region 2 gained 1 row at 850 µs"));
-        assert_ne!(first, symptom("b", supposed));
+        assert_ne!(first, symptom("b", hypothetical));
     }
 }

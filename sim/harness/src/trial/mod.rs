@@ -92,7 +92,7 @@ pub struct Effort {
     pub seed: u64,
     /// Whether the search goes on past a failure. Shrinking then takes care to keep each failure's own
     /// losses, since another cause may show the same symptom.
-    pub goes_on: bool,
+    pub many_failures: bool,
 }
 
 /// Which power losses are tried at one crash point.

@@ -18,7 +18,7 @@ const EFFORT: Effort = Effort {
     second_crashes: 6_000,
     fails_calls: false,
     seed: 0,
-    goes_on: false,
+    many_failures: false,
 };
 
 /// A scenario, with the seed and the planted bug that an ID names.

@@ -260,7 +260,14 @@ impl Trial for RecordedTrial<'_> {
     fn effort(&self) -> Effort {
         let first = Images::up_to(16);
         let again = Images::FEW;
-        Effort { first, again, second_crashes: 1_000, fails_calls: false, seed: 0, goes_on: true }
+        Effort {
+            first,
+            again,
+            second_crashes: 1_000,
+            fails_calls: false,
+            seed: 0,
+            many_failures: true,
+        }
     }
 
     fn shared(&self) -> Option<&(dyn Trial + Sync)> {

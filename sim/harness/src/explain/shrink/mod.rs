@@ -25,8 +25,8 @@ pub use sizes::lowered_settings;
 
 /// The budget, as [`Outcome::work`] counts.
 const WORK_MAX: u64 = 30_000_000;
-/// A campaign has several failures to shrink, and is charged the rest of the budget from the start.
-const CAMPAIGN_WORK_MAX: u64 = 3_000_000;
+/// A search that has many failures to shrink gives each only this much of the budget.
+const ONE_OF_MANY_WORK_MAX: u64 = 3_000_000;
 const WORK_PER_CHECK: u64 = 1_000;
 /// This many steps of a plan are simplified one by one.
 const SMALL: usize = 40;
@@ -45,12 +45,12 @@ const EXTRA_PASSES: u64 = 4;
 
 pub fn shrink(trial: &dyn Trial, plan: &Plan, progress: &Progress) -> Result<Plan, Error> {
     let outcome = trial.run(plan, RunOptions::default())?;
-    let work = if trial.effort().goes_on { WORK_MAX - CAMPAIGN_WORK_MAX } else { 0 };
+    let work = if trial.effort().many_failures { WORK_MAX - ONE_OF_MANY_WORK_MAX } else { 0 };
     let mut shrinker =
         Shrinker { trial, best: plan.clone(), outcome, work, extra_passes: 0, progress };
     if shrinker.outcome.violation.is_some() {
         shrinker.run();
-        if trial.effort().goes_on {
+        if trial.effort().many_failures {
             shrinker.narrow_losses();
         }
     }
@@ -69,8 +69,8 @@ struct Shrinker<'a> {
 
 impl Shrinker<'_> {
     fn run(&mut self) {
-        let supposed = self.outcome.record.hypothetical_crash().is_some();
-        self.edit(|plan| plan.world.oracle_budget = if supposed { EVERY_PROMISE } else { 0 });
+        let hypothetical = self.outcome.record.hypothetical_crash().is_some();
+        self.edit(|plan| plan.world.oracle_budget = if hypothetical { EVERY_PROMISE } else { 0 });
         self.name_probes();
         loop {
             let before = self.best.steps();
@@ -276,7 +276,7 @@ impl Shrinker<'_> {
             self.edit(|plan| plan.faults[index].when = When::AT_ONCE);
             self.edit(|plan| plan.faults[index].lasts = Micros(0));
             // Losing more could bring in another cause with the same symptom.
-            if self.trial.effort().goes_on {
+            if self.trial.effort().many_failures {
                 continue;
             }
             let fault = &self.best.faults[index];

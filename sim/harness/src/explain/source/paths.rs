@@ -83,10 +83,12 @@ pub fn within_crashlab(path: &Path) -> Option<String> {
     let tree = Some(source_tree(path)).filter(|tree| tree.ends_with("src"))?;
     let package = tree.parent()?;
     let checkout = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2)?;
+    // A published package's folder ends with its version. A vendored one's need not.
+    let published = package.file_name()?.to_str()?.strip_prefix("crashlab-");
+    let published = published.and_then(|rest| rest.split('-').next());
     let is_there = |folder: &&str| {
         let name = folder.trim_start_matches("sim/");
-        package == checkout.join(folder)
-            || package.ends_with(format!("crashlab-{name}-{}", env!("CARGO_PKG_VERSION")))
+        package == checkout.join(folder) || published == Some(name)
     };
     let name = CRASHLAB_FOLDERS.into_iter().find(is_there)?.trim_start_matches("sim/");
     Some(format!("{name}/{}", path.strip_prefix(tree).ok()?.display()))
@@ -135,8 +137,9 @@ mod tests {
         let name = |path: &str| within_crashlab(&checkout.join(path));
         assert!(CRASHLAB_FOLDERS.iter().all(|folder| checkout.join(folder).join("src").is_dir()));
         assert_eq!(name("sim/world/src/fs.rs").unwrap(), "world/fs.rs");
-        let packaged = format!("/registry/crashlab-env-{}/src/task.rs", env!("CARGO_PKG_VERSION"));
-        assert_eq!(name(&packaged).unwrap(), "env/task.rs");
+        for package in ["/registry/crashlab-env-0.1.7", "/vendor/crashlab-env"] {
+            assert_eq!(name(&format!("{package}/src/task.rs")).unwrap(), "env/task.rs");
+        }
         assert_eq!([name("core/src/task.rs"), name("sim/tests/explorer.rs")], [None, None]);
     }
 

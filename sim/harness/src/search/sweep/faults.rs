@@ -24,10 +24,10 @@ impl Sweep {
         let all = disk.survivals(images.attempts).filter(|all| all.len() <= images.most);
         let is_sample = all.is_none();
         let survivals = all.unwrap_or_else(|| {
-            let unsynced = if self.effort.goes_on { disk.unsynced() } else { Vec::new() };
+            let unsynced = if self.effort.many_failures { disk.unsynced() } else { Vec::new() };
             let random = (0..images.random as u64).map(|n| {
                 let random = Survival::Random(self.draw(point.call, n) >> 32);
-                // A campaign spends half of its sample on images in which one change alone is at risk.
+                // A search for many failures spends half of its sample on images in which one change alone is at risk.
                 match unsynced.get(scale(self.draw(point.call, !n), unsynced.len() as u64) as usize)
                 {
                     Some(change) if n % 2 == 1 => Survival::AllBut(vec![*change], random.into()),

@@ -44,7 +44,7 @@ pub(super) struct Done {
 
 impl Sweep {
     pub(super) fn jobs(&self) -> Vec<Job<'_>> {
-        if self.effort.goes_on { self.likeliest_first() } else { self.simplest_first() }
+        if self.effort.many_failures { self.likeliest_first() } else { self.simplest_first() }
     }
 
     /// The order of a sweep that ends at its first failure, so that this failure is the easiest to understand.
@@ -93,24 +93,23 @@ impl Sweep {
         trial: &dyn Trial,
         deadline: Option<Instant>,
     ) -> Done {
-        let mut worker = Worker { sweep: self, trial, deadline, done: Done::default() };
-        match worker.work(job) {
-            Err(Stop::Failing(plan)) => worker.done.failing.push(*plan),
-            result => worker.done.stop = result.err(),
+        let mut running = RunningJob { sweep: self, trial, deadline, done: Done::default() };
+        match running.work(job) {
+            Err(Stop::Failing(plan)) => running.done.failing.push(*plan),
+            result => running.done.stop = result.err(),
         }
-        worker.done
+        running.done
     }
 }
 
-/// One job in progress.
-struct Worker<'a> {
+struct RunningJob<'a> {
     sweep: &'a Sweep,
     trial: &'a dyn Trial,
     deadline: Option<Instant>,
     done: Done,
 }
 
-impl Worker<'_> {
+impl RunningJob<'_> {
     fn work(&mut self, job: &Job<'_>) -> Result<(), Stop> {
         let sweep @ Sweep { base, effort, .. } = self.sweep;
         match *job {
@@ -126,7 +125,7 @@ impl Worker<'_> {
                 let (crashes, is_sample) = sweep.crashes(base, point, effort.first);
                 self.try_each(crashes)?;
                 // In the other order, the point was counted with its extremes.
-                self.done.coverage.crash_points += u64::from(!effort.goes_on);
+                self.done.coverage.crash_points += u64::from(!effort.many_failures);
                 self.done.coverage.exhausted_points += u64::from(!is_sample);
             }
             Job::CrashTwice(point) => self.crash_twice(point)?,
@@ -143,7 +142,7 @@ impl Worker<'_> {
             match self.check(with(&self.sweep.base, crash)) {
                 Err(Stop::Failing(plan)) => {
                     self.done.failing.push(*plan);
-                    if is_kill || !self.sweep.effort.goes_on {
+                    if is_kill || !self.sweep.effort.many_failures {
                         break;
                     }
                 }
@@ -204,11 +203,15 @@ impl Worker<'_> {
         crashes.try_for_each(|crash| self.check(with(&plan, crash)))
     }
 
-    fn passes(&self, plan: &Plan, survey: bool) -> Result<Outcome, Stop> {
+    fn passes(&mut self, plan: &Plan, survey: bool) -> Result<Outcome, Stop> {
         if self.deadline.is_some_and(|deadline| Instant::now() >= deadline) || interrupted() {
             return Err(Stop::Late);
         }
-        match self.trial.run(plan, RunOptions { survey, ..RunOptions::default() }) {
+        let result = self.trial.run(plan, RunOptions { survey, ..RunOptions::default() });
+        // A survey runs again whether or not its image is new.
+        let is_new = !survey && result.as_ref().is_ok_and(|run| !run.reused);
+        self.done.coverage.checks += u64::from(is_new);
+        match result {
             Ok(outcome) if outcome.violation.is_none() => Ok(outcome),
             Ok(_) => Err(Stop::Failing(plan.clone().into())),
             Err(Error::Interrupted) => Err(Stop::Late),
@@ -216,13 +219,11 @@ impl Worker<'_> {
         }
     }
 
-    fn points_of(&self, plan: &Plan) -> Result<Vec<CrashPoint>, Stop> {
+    fn points_of(&mut self, plan: &Plan) -> Result<Vec<CrashPoint>, Stop> {
         Ok(self.passes(plan, true)?.crash_points)
     }
 
     fn check(&mut self, plan: Plan) -> Result<(), Stop> {
-        let outcome = self.passes(&plan, false)?;
-        self.done.coverage.checks += u64::from(!outcome.reused);
-        Ok(())
+        self.passes(&plan, false).map(drop)
     }
 }

@@ -37,8 +37,16 @@ pub(crate) struct Coverage {
     pub(crate) failed_calls: u64,
     /// The crashes that left a state which had not been checked before.
     pub(crate) checks: u64,
-    /// The jobs that were not finished, because time ran out or enough had been found.
-    pub(crate) jobs_left: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Ending {
+    /// Every job was done.
+    Whole,
+    /// Time ran out, the search was interrupted, or enough had been found.
+    Stopped,
+    /// The workload fails without any crash, so none was tried.
+    FailsWithoutCrash,
 }
 
 impl Coverage {
@@ -50,7 +58,6 @@ impl Coverage {
         self.recovery_points += other.recovery_points;
         self.failed_calls += other.failed_calls;
         self.checks += other.checks;
-        self.jobs_left += other.jobs_left;
     }
 }
 
@@ -104,12 +111,10 @@ impl Sweep {
     ) -> Result<(Coverage, Option<Plan>), Error> {
         let mut found = None;
         let keep = &mut |plan| {
-            Ok({
-                let _: () = found = Some(plan);
-                ControlFlow::Break(())
-            })
+            found = Some(plan);
+            Ok(ControlFlow::Break(()))
         };
-        let coverage = self.run(trial, NonZeroUsize::MIN, None, &Progress::hidden(), keep)?;
+        let (coverage, _) = self.run(trial, NonZeroUsize::MIN, None, &Progress::hidden(), keep)?;
         Ok((coverage, found))
     }
 
@@ -122,17 +127,22 @@ impl Sweep {
         deadline: Option<Instant>,
         progress: &Progress,
         on_failure: OnFailure<'_>,
-    ) -> Result<Coverage, Error> {
+    ) -> Result<(Coverage, Ending), Error> {
         let jobs = &self.jobs();
-        let mut total = Coverage { jobs_left: jobs.len() as u64, ..Coverage::default() };
+        let mut total = Coverage::default();
         if self.survey.violation.is_some() {
-            return on_failure(self.base.clone()).map(|_| total);
+            return on_failure(self.base.clone()).map(|_| (total, Ending::FailsWithoutCrash));
         }
-        progress.restart(total.jobs_left);
+        let count = jobs.len() as u64;
+        progress.restart(count);
+        let has_stopped = &AtomicBool::new(false);
         let mut take = |done: Done| -> Result<ControlFlow<()>, Error> {
             progress.advance(1);
             total.add(&done.coverage);
-            total.jobs_left -= u64::from(done.stop.is_none());
+            if !self.effort.many_failures && !done.failing.is_empty() {
+                // The other threads need not go on while the only failure is explained.
+                has_stopped.store(true, Ordering::Relaxed);
+            }
             for plan in done.failing {
                 if on_failure(plan)?.is_break() {
                     return Ok(ControlFlow::Break(()));
@@ -144,7 +154,6 @@ impl Sweep {
                 None => Ok(ControlFlow::Continue(())),
             }
         };
-        let has_stopped = &AtomicBool::new(false);
         let mut result = Ok(());
         let mut take_unless_stopped = |done| {
             if !has_stopped.load(Ordering::Relaxed) {
@@ -158,7 +167,6 @@ impl Sweep {
             let is_wanted = !has_stopped.load(Ordering::Relaxed);
             is_wanted.then(|| self.do_job(&jobs[job as usize], trial, deadline))
         };
-        let count = jobs.len() as u64;
         match trial.shared().filter(|_| threads.get() > 1) {
             Some(trial) => {
                 let worker = |job| work(trial, job).map(ControlFlow::Continue);
@@ -166,7 +174,9 @@ impl Sweep {
             }
             None => (0..count).map_while(|job| work(trial, job)).for_each(&mut take_unless_stopped),
         }
-        result.map(|()| total)
+        let ending =
+            if has_stopped.load(Ordering::Relaxed) { Ending::Stopped } else { Ending::Whole };
+        result.map(|()| (total, ending))
     }
 }
 
