@@ -21,7 +21,7 @@ use futures_util::future::BoxFuture;
 use tracing_subscriber::layer::SubscriberExt;
 
 use super::escape::DECLARE_TOKIO;
-use super::{World, engine};
+use super::{World, engine, heap};
 use lifecycle::run_world;
 use log::LogLayer;
 
@@ -71,7 +71,7 @@ pub(crate) fn execute(label: String, setup: Setup, scenario: Main) -> Outcome {
         let _logging = subscriber.map(tracing::subscriber::set_default);
         let seed = setup.world.schedule.into();
         let main = |engine| run_world(engine, setup, counter, scenario);
-        let outcome = match engine::block_on(seed, main) {
+        let outcome = match heap::reusing_blocks(|| engine::block_on(seed, main)) {
             Ok(finished) if finished.stray_tasks == 0 => finished.output,
             Ok(finished) => {
                 let why =
