@@ -25,6 +25,8 @@ pub struct RedoModel {
     pub backlog_taken: u64,
     /// The transactions and DDLs that rot has cut from open files.
     pub rotten: BTreeSet<Ts>,
+    /// Whether the owner has recovered, has collected what it could, and has nothing to publish.
+    pub is_owner_idle: bool,
     /// Damage keeps the capture from starting.
     pub given_up: bool,
 }

@@ -237,8 +237,8 @@ impl Run {
         } else {
             // A table has a task, and so has its reader. The owner, the idle tables, the sink and the
             // two logs have theirs.
-            let (sink, tables) =
-                (self.settings.sink(), self.feeds.source.model.lock().tables_at(Ts::MAX).count());
+            let sink = self.settings.sink();
+            let tables = self.feeds.tables_in_use().len();
             let of_feed = 2 * tables + 2 + (sink.encoder_count + 2 * sink.worker_count + 2) + 2;
             let calls = CALLS_PER_TABLE * u32::from(FEEDS) * (tables as u32 + 2);
             limits = RestLimits::default()
@@ -248,8 +248,9 @@ impl Run {
         }
         let of_captures = members.iter().map(|node| check_at_rest(node.clone(), limits, world));
         let damaged = {
+            let tables = self.feeds.tables_in_use();
             let model = self.feeds.source.model.lock();
-            model.tables_at(Ts::MAX).filter(|(table, _)| model.is_damaged(*table)).count()
+            tables.into_iter().filter(|table| model.is_damaged(*table)).count()
         };
         let blocked = readers.min(usize::from(FEEDS) * damaged);
         let of_source = self.feeds.source.check_at_rest(readers, blocked);

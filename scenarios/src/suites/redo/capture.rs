@@ -47,7 +47,10 @@ impl RedoProcess {
     }
 
     async fn main(self, env: SimEnv) -> Verdict {
-        let Err(error) = self.run_process(&env).await else { return Ok(()) };
+        self.shared.lock().is_owner_idle = false;
+        let ended = self.run_process(&env).await;
+        self.shared.lock().is_owner_idle = false;
+        let Err(error) = ended else { return Ok(()) };
         env.world().note(format_args!("the capture stops: {error}"));
         let (deadline, local) =
             (self.settings.options().retry_policy.deadline, self.store.is_none());
@@ -223,12 +226,14 @@ impl RedoProcess {
                 Some(highest(written, Meta { checkpoint: state.checkpoint, resolved }))
                     .filter(|next| *next != written)
             };
+            self.shared.lock().is_owner_idle = true;
             let next = loop {
                 match world.env().timeout(COLLECTION_INTERVAL, self.shared.until(next)).await {
                     Ok(next) => break next,
                     Err(_) => meta.collect().await?,
                 }
             };
+            self.shared.lock().is_owner_idle = false;
             if self.store.is_none() && next.resolved > written.resolved {
                 self.shared.lock().vouched = Some(next);
                 // The marks are a promise already, and storing the meta would sync the directory.

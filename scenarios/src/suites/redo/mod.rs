@@ -105,8 +105,10 @@ impl Scenario for Redo {
         published(&shared).await;
         shared.update(|state| state.checkpoint = state.published.resolved.max(state.checkpoint));
         let look = || match capture.file_names().iter().find(|name| name.ends_with(".log")) {
-            Some(log) if !shared.lock().given_up => Err(format!("{log} to be collected")),
-            _ => Ok(()),
+            _ if shared.lock().given_up => Ok(()),
+            Some(log) => Err(format!("{log} to be collected")),
+            None if !shared.lock().is_owner_idle => Err("the owner to finish its work".to_owned()),
+            None => Ok(()),
         };
         world.wait_until(LOOK_EVERY, look).await;
         if shared.lock().given_up {
@@ -119,24 +121,43 @@ impl Scenario for Redo {
     }
 }
 
+/// Counts the logs that have gone. Only so many can go while the meta stands still.
+#[derive(Default)]
+struct Collection {
+    files: BTreeSet<String>,
+    gone: usize,
+}
+
+impl Collection {
+    fn count(&mut self, names: Vec<String>) -> usize {
+        let files = BTreeSet::from_iter(names.into_iter().filter(|name| name.ends_with(".log")));
+        self.gone += self.files.difference(&files).count();
+        self.files = files;
+        self.gone
+    }
+}
+
 /// Bounds how long the meta may stand still behind the source, during the run and after it.
 fn watch_progress(world: &World, capture: &RedoProcess) {
     let (options, shared) = (capture.settings.options(), capture.shared.clone());
     let retry = options.flush_interval + longest_backoff(options.retry_policy) + RESTART_DELAY_MAX;
     let watched = world.clone();
+    let collection = Mutex::new(Collection::default());
+    let watched_process = capture.clone();
     world.bound_lag(2 * retry + Duration::from_secs(2), move || {
         // The capture tries a read again for a while, before it reports the damage and gives up.
         let since = watched.now().saturating_sub(retry);
         if watched.find_fault(since, |fault| fault.kind == FaultKind::BadBlock).is_some() {
             return Vec::new();
         }
+        let collected = collection.lock().count(watched_process.file_names());
         let RedoModel { published, source, given_up, rewinds, restarts, backlog_taken, .. } = &*shared.lock();
-        // A rewind or a restart puts the work off, and the meta must wait for a backlog.
+        // A rewind or a restart puts the work off, and the meta must wait for a backlog and for a collection.
         let tries = rewinds.values().sum::<u64>() + restarts;
         let (behind, meta) = (published.resolved < source.now && !given_up, at(published.resolved));
         Vec::from_iter(
             behind
-                .then(|| format!("the meta at {meta}, after {tries} rewinds and {backlog_taken} transactions of backlog,")),
+                .then(|| format!("the meta at {meta}, after {tries} rewinds, {backlog_taken} transactions of backlog and {collected} collected logs,")),
         )
     });
     let process = capture.clone();
