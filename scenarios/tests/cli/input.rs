@@ -23,7 +23,7 @@ fn bad_input_exits_2_with_the_cause() {
         ("run --shard 0/2 --start random", "all shards must have the same start"),
         ("run --set profile", "KEY=VALUE"),
         ("run --set profil=ext4", "nearest is `profile`"),
-        ("run --set profile=zfs", "expected one of `posix`"),
+        ("run --set profile=ntfs", "expected one of `posix`"),
         ("run wal --set regions=0", "regions must be from 1 to 16"),
         ("run --set segment_size=-1", "--set segment_size"),
         ("run --out file/below", "not a directory"),

@@ -190,9 +190,12 @@ pub(super) struct ReplayArgs {
     /// Stop in the debugger at the event with this number, inside the task that makes it
     #[arg(long, value_name = "EVENT", value_parser = event, conflicts_with = "until")]
     pub(super) r#break: Option<NonZeroU64>,
-    /// For a case of `exec`: leave the image in this new or empty folder
+    /// For a case of `exec`: leave the image in this new or empty folder, and run nothing without --trust
     #[arg(long, value_name = "DIR")]
     pub(super) keep: Option<PathBuf>,
+    /// For a case of `exec`: run its check, even if the case comes from somebody else
+    #[arg(long)]
+    pub(super) trust: bool,
     /// Run it twice, and show the first event that differs
     #[arg(long)]
     pub(super) check_determinism: bool,

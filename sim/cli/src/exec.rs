@@ -1,5 +1,6 @@
 //! `exec`, and `replay` of its cases.
 
+use std::io::{IsTerminal, stderr, stdin};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -33,11 +34,11 @@ pub(super) struct ExecArgs {
     #[arg(long, value_name = "DIR")]
     from: Option<PathBuf>,
     /// Runs in each crash image, and fails by its status. $CRASHLAB_ACKS names a file with what the
-    /// workload had printed [default: each file that lasts must have its old or its new bytes]
+    /// workload had printed [default: each file that lasts must have a complete version]
     #[arg(long, value_name = "CMD", value_parser = command)]
     check: Option<String>,
-    /// What the file system promises: posix, ext4 or ordered
-    #[arg(long, value_name = "P", default_value = "posix", value_parser = profile)]
+    /// What the file system promises: linux, one of ext4, xfs, btrfs and zfs, posix or ordered
+    #[arg(long, value_name = "P", default_value = "linux", value_parser = profile)]
     profile: Profile,
     /// Let a power loss cut a write inside a sector
     #[arg(long)]
@@ -51,6 +52,9 @@ pub(super) struct ExecArgs {
     /// Changes to these files make no new images
     #[arg(long, value_name = "GLOB")]
     ignore: Vec<String>,
+    /// Let the commands change this file or directory, outside their folder. No crash strikes it
+    #[arg(long, value_name = "PATH")]
+    allow: Vec<PathBuf>,
     /// Accept a known finding, whose message or cause contains this text
     #[arg(long, value_name = "TEXT", value_parser = command)]
     accept: Vec<String>,
@@ -74,7 +78,8 @@ fn command(text: &str) -> Result<String, &'static str> {
 }
 
 fn profile(text: &str) -> Result<Profile, String> {
-    let named = Profile::ALL.iter().map(|profile| (profile.name(), *profile));
+    let named = Profile::ALL.iter().chain(&Profile::FILE_SYSTEMS[1..]);
+    let named = named.map(|profile| (profile.name(), *profile));
     lookup("profile", text, named, |(name, _)| name)
         .map(|(_, profile)| profile)
         .map_err(|error| error.to_string())
@@ -90,6 +95,8 @@ impl ExecArgs {
             workload: Task::Shell(self.run.clone()),
             check: self.check.clone().map(Task::Shell),
             ignored: Ignored::new(&self.ignore)?,
+            allowed: self.allow.clone(),
+            fails_calls: self.fail_calls,
             timeout: self.timeout,
             test_file: "",
         })
@@ -186,14 +193,22 @@ impl Session<'_> {
         };
         if args.observes_one_run() || args.one.is_varied() {
             return Err(Error::Usage(
-                "a case of `exec` holds only an image, and takes no option but --keep".to_owned(),
+                "a case of `exec` holds only an image, and takes no option but --keep and --trust"
+                    .to_owned(),
             ));
         }
         if let Some(dir) = &args.keep {
-            image.keep_in(dir)?;
+            case.keep_in(dir)?;
             self.tell(format_args!("the image is in {}", dir.display()));
+            if !args.trust {
+                self.emit(&json!({ "id": image.name, "digest": case.case.digest, "kept": dir }));
+                return Ok(Some(Status::of(&[])));
+            }
         }
         if let SavedCheck::Shell(command) = &image.check {
+            if !args.trust && !image.is_own() {
+                confirm(command, &image.allowed)?;
+            }
             self.tell(format_args!("running the check: {command:?}"));
         }
         catch_interrupts();
@@ -204,6 +219,25 @@ impl Session<'_> {
         }
         self.emit(&json!({ "id": image.name, "digest": case.case.digest, "failures": failures }));
         Ok(Some(Status::of(&failures)))
+    }
+}
+
+/// Asks whether to run the command of a case that has come from elsewhere, if there is anyone to ask.
+fn confirm(command: &str, allowed: &[PathBuf]) -> Result<(), Error> {
+    let mut question = format!(
+        "this case does not come from a run of yours on this machine. Its check is {command:?}"
+    );
+    question.extend(allowed.iter().map(|path| format!(", and may change {path:?}")));
+    let mut answer = String::new();
+    if stdin().is_terminal() && stderr().is_terminal() {
+        warn(format_args!("{question}. Run it? [y/N]"));
+        stdin().read_line(&mut answer).map_err(Error::io("read", "stdin".as_ref()))?;
+    }
+    match answer.trim().to_lowercase().as_str() {
+        "y" | "yes" => Ok(()),
+        _ => Err(Error::Usage(format!(
+            "{question}. Give --trust to run that, or --keep DIR to get the files and run nothing"
+        ))),
     }
 }
 

@@ -6,7 +6,8 @@ use std::{fmt, io};
 
 use parking_lot::MutexGuard;
 
-use super::Site;
+use crate::random::hash_of;
+use crate::{Site, path_pattern};
 
 /// What a call does.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -26,6 +27,8 @@ pub enum Action {
     SymlinkTo(PathBuf),
     CreateUnnamed,
     SetMode(u32),
+    SetTimes,
+    Close,
     List,
     SyncDir,
     Lock,
@@ -71,6 +74,13 @@ pub struct Call {
     pub path: String,
 }
 
+impl Call {
+    /// A hash that calls share if they do the same kind of thing to the same kind of file.
+    pub fn likeness(&self) -> u64 {
+        hash_of((std::mem::discriminant(&self.action), path_pattern(&self.path)))
+    }
+}
+
 /// Saved explorer cases hold these words, and compare them when they are replayed.
 impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -86,6 +96,8 @@ impl fmt::Display for Call {
             Action::SymlinkTo(target) => write!(f, "symlink {path} to {}", target.display()),
             Action::CreateUnnamed => write!(f, "create an unnamed file"),
             Action::SetMode(mode) => write!(f, "set_mode {path} {mode:o}"),
+            Action::SetTimes => write!(f, "set_times {path}"),
+            Action::Close => write!(f, "close {path}"),
             Action::SyncRange(range) => write!(f, "sync {path} {range:?}"),
             Action::SyncEverything => write!(f, "sync everything"),
             Action::List => write!(f, "list {path}"),

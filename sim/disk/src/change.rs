@@ -128,18 +128,23 @@ impl Change {
     /// written in the same way have the same pattern.
     #[doc(hidden)]
     pub fn path_pattern(&self) -> String {
-        let is_serial = |word: &str| {
-            word.contains(|c: char| c.is_ascii_digit())
-                || word.len() == 2 && word != "db" && word.chars().all(|c| c.is_ascii_hexdigit())
-        };
-        let words = self.path.split_inclusive(|c: char| !c.is_alphanumeric());
-        let masked =
-            words.map(|word| match word.trim_end_matches(|c: char| !c.is_alphanumeric()) {
-                bare if is_serial(bare) => ["#", &word[bare.len()..]].concat(),
-                _ => word.to_owned(),
-            });
-        masked.collect()
+        path_pattern(&self.path)
     }
+}
+
+/// The path without the numbers and hashes in which the files of one kind differ.
+#[doc(hidden)]
+pub fn path_pattern(path: &str) -> String {
+    let is_serial = |word: &str| {
+        word.contains(|c: char| c.is_ascii_digit())
+            || word.len() == 2 && word != "db" && word.chars().all(|c| c.is_ascii_hexdigit())
+    };
+    let words = path.split_inclusive(|c: char| !c.is_alphanumeric());
+    let masked = words.map(|word| match word.trim_end_matches(|c: char| !c.is_alphanumeric()) {
+        bare if is_serial(bare) => ["#", &word[bare.len()..]].concat(),
+        _ => word.to_owned(),
+    });
+    masked.collect()
 }
 
 impl fmt::Display for Change {

@@ -52,13 +52,45 @@ impl Block {
     }
 }
 
+/// Images also share most of their files, so a file's blocks remember their hash too.
+#[derive(Debug, Default)]
+struct Blocks {
+    slots: Vec<Option<Arc<Block>>>,
+    /// It is 0 until it has been computed.
+    hash: AtomicU64,
+}
+
+impl Clone for Blocks {
+    fn clone(&self) -> Self {
+        Self { slots: self.slots.clone(), hash: AtomicU64::new(0) }
+    }
+}
+
+impl Blocks {
+    fn edit(blocks: &mut Option<Arc<Self>>) -> &mut Vec<Option<Arc<Block>>> {
+        let blocks = Arc::make_mut(blocks.get_or_insert_default());
+        *blocks.hash.get_mut() = 0;
+        &mut blocks.slots
+    }
+
+    fn hash(&self) -> u64 {
+        if self.hash.load(Ordering::Relaxed) == 0 {
+            let blocks = (0..).zip(&self.slots);
+            let hashes =
+                blocks.filter_map(|(index, block)| Some(mix(index, block.as_ref()?.hash()?)));
+            self.hash.store(hashes.fold(0, mix), Ordering::Relaxed);
+        }
+        self.hash.load(Ordering::Relaxed)
+    }
+}
+
 /// A block may be shorter than [`BLOCK`] or absent; the rest reads as zeros. No block holds bytes
 /// past `len`.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Data {
     len: u64,
     /// `None` until something is written, so that an empty file costs no allocation.
-    blocks: Option<Arc<Vec<Option<Arc<Block>>>>>,
+    blocks: Option<Arc<Blocks>>,
     /// The true value of each byte that rot has changed.
     rotten: Option<Arc<BTreeMap<u64, u8>>>,
     /// The offset and the bytes of the last large read, until the file changes.
@@ -78,7 +110,7 @@ impl Data {
     }
 
     fn slots(&self) -> &[Option<Arc<Block>>] {
-        self.blocks.as_deref().map_or(&[], Vec::as_slice)
+        self.blocks.as_deref().map_or(&[], |blocks| &blocks.slots)
     }
 
     /// The blocks that hold anything but zeros, with their offsets.
@@ -92,9 +124,7 @@ impl Data {
 
     /// It is the same for the same bytes, however they were written.
     pub(crate) fn hash(&self) -> u64 {
-        let blocks = (0..).zip(self.slots());
-        let hashes = blocks.filter_map(|(index, block)| Some(mix(index, block.as_ref()?.hash()?)));
-        hashes.fold(self.len, mix)
+        mix(self.len, self.blocks.as_deref().map_or(0, Blocks::hash))
     }
 
     /// The part of `range` that lies within the file.
@@ -145,7 +175,7 @@ impl Data {
         if let Some(rotten) = &mut self.rotten {
             Arc::make_mut(rotten).retain(|at, _| !range.contains(at));
         }
-        let blocks = Arc::make_mut(self.blocks.get_or_insert_default());
+        let blocks = Blocks::edit(&mut self.blocks);
         let needed = range.end.div_ceil(BLOCK) as usize;
         if blocks.len() < needed {
             blocks.resize(needed, None);
@@ -171,7 +201,7 @@ impl Data {
     pub(crate) fn resize(&mut self, len: u64) {
         self.forget_read();
         if len < self.len {
-            let blocks = Arc::make_mut(self.blocks.get_or_insert_default());
+            let blocks = Blocks::edit(&mut self.blocks);
             blocks.truncate(len.div_ceil(BLOCK) as usize);
             if let Some(Some(last)) = blocks.get_mut((len / BLOCK) as usize) {
                 Block::edit(last).truncate((len % BLOCK) as usize);

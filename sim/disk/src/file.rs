@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use bytes::Bytes;
 
@@ -21,6 +22,8 @@ pub(crate) struct FileNode {
     pub(crate) path: Arc<str>,
     /// The directory operation that gave it that name.
     pub(crate) named_by: ChangeId,
+    /// The latest edit that changed its length.
+    pub(crate) resized_by: ChangeId,
     /// Blocks that the cache holds as clean although the disk has other bytes.
     pub(crate) stale: BTreeSet<u64>,
     /// Whether the stale blocks leave the cache when the process dies.
@@ -33,6 +36,9 @@ pub(crate) struct FileNode {
     pub(crate) locked: bool,
     /// Its permissions, if they have been set.
     pub(crate) mode: Option<u16>,
+    /// When a recorded program last changed it, and that time as it was before the pending edits.
+    pub(crate) modified: Option<SystemTime>,
+    pub(crate) modified_before_edits: Option<SystemTime>,
     /// What it points to, if it is a symbolic link.
     pub(crate) target: Option<Arc<Path>>,
     /// Whether it was made without a name, and may yet be given one.
@@ -58,6 +64,11 @@ pub(crate) enum EditKind {
 impl Edit {
     pub(crate) fn resizes(&self) -> bool {
         self.len_before != self.len_after
+    }
+
+    /// Whether it changes only the length, as `set_len` and `allocate` do.
+    pub(crate) fn is_metadata(&self) -> bool {
+        !matches!(self.kind, EditKind::Write(..))
     }
 
     /// The bytes written; empty for a change of length.
@@ -102,6 +113,9 @@ impl FileNode {
         let len_before = self.cache.len();
         self.cache.write(offset, &data);
         let len_after = self.cache.len();
+        if len_after != len_before {
+            self.resized_by = id;
+        }
         let mut range = offset..offset + data.len() as u64;
         if !self.bad.is_empty() {
             // A block that is written whole is remapped.
@@ -120,7 +134,7 @@ impl FileNode {
             data = self.cache.read_sound(range).into();
         }
         let kind = EditKind::Write(offset, data);
-        self.pending.push(Edit { id, site, len_before, len_after, kind });
+        self.add(Edit { id, site, len_before, len_after, kind });
     }
 
     pub(crate) fn resize(&mut self, id: ChangeId, site: Site, len: u64, kind: EditKind) {
@@ -135,7 +149,22 @@ impl FileNode {
             self.bad.retain(|block| block * BLOCK < len);
         }
         self.cache.resize(len);
-        self.pending.push(Edit { id, site, len_before, len_after: len, kind });
+        self.resized_by = id;
+        self.add(Edit { id, site, len_before, len_after: len, kind });
+    }
+
+    fn add(&mut self, edit: Edit) {
+        if self.pending.is_empty() {
+            self.modified_before_edits = self.modified;
+        }
+        self.pending.push(edit);
+    }
+
+    /// Its time of change after a power loss that leaves `data`. The time goes back if no edit has survived.
+    pub(crate) fn modified_with(&self, data: &Data) -> Option<SystemTime> {
+        let modified = self.modified?;
+        let has_lost_all = !self.pending.is_empty() && data.hash() == self.durable.hash();
+        self.modified_before_edits.filter(|_| has_lost_all).or(Some(modified))
     }
 
     pub(crate) fn persist_through(&mut self, last: ChangeId) {

@@ -20,6 +20,7 @@ use super::change::{ChangeId, Site};
 use super::faults::eio;
 use super::names::Ino;
 use super::state::State;
+use super::sync::SyncKind;
 
 /// One process's access to a [`Disk`](super::Disk). Relative paths start at its root.
 ///
@@ -305,11 +306,18 @@ impl DiskFile {
         Ok(())
     }
 
-    /// Makes the data and length durable.
+    /// Makes the data and length durable, as `fdatasync` does.
     #[track_caller]
     pub fn sync(&self) -> io::Result<()> {
         let _turn = self.announce(Action::Sync)?;
-        self.sync_through(ChangeId::MAX)
+        self.sync_through(SyncKind::Data, ChangeId::MAX)
+    }
+
+    /// Syncs as `fsync` does. On Linux, that also saves a rename or a link of the file.
+    #[track_caller]
+    pub fn sync_all(&self) -> io::Result<()> {
+        let _turn = self.announce(Action::Sync)?;
+        self.sync_through(SyncKind::All, ChangeId::MAX)
     }
 
     /// Makes the pages of `range` durable, as a write under `O_DSYNC` or an `msync` does.
@@ -327,9 +335,9 @@ impl DiskFile {
     }
 
     #[doc(hidden)]
-    pub fn sync_through(&self, last: ChangeId) -> io::Result<()> {
+    pub fn sync_through(&self, kind: SyncKind, last: ChangeId) -> io::Result<()> {
         let mut state = self.mount.state()?;
-        let result = state.sync_file(self.ino, last);
+        let result = state.sync_file(self.ino, kind, last);
         let failures = state.file(self.ino)?.sync_failures;
         let heard = self.failures_heard.swap(failures, Ordering::Relaxed);
         result.and_then(|()| if heard == failures { Ok(()) } else { Err(eio()) })

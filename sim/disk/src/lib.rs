@@ -30,6 +30,7 @@ mod file;
 mod handle;
 mod links;
 mod names;
+mod profile;
 #[doc(hidden)]
 pub mod random;
 mod replay;
@@ -44,18 +45,21 @@ use std::{fmt, io};
 
 pub use crashlab_env::OpenMode;
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 
 pub use call::{Action, Call, Tap, Turn};
 pub use change::{Change, ChangeId, ChangeKind, CrashReport, Fate, FileAtCrash};
-pub use change::{Site, site_text};
+pub use change::{Site, path_pattern, site_text};
 pub use crash::Survival;
 pub use faults::{DiskFault, FileView, is_injected};
 pub use faults::{Notice, eio};
 pub use handle::{DiskFile, DiskLock, Mount};
+pub use profile::{Edition, Profile};
 pub use replay::{DiskOp, FileId, Replay};
 use state::State;
-pub use tree::{Tree, link_target, open_own};
+pub use sync::SyncKind;
+#[cfg(feature = "saved")]
+pub use tree::{DataFolder, SavedTree};
+pub use tree::{Layout, Mirror, Tree, open_own};
 
 /// The unit that a disk writes atomically, unless it [tears sectors](Disk::tear_sectors).
 pub const SECTOR: u64 = 512;
@@ -64,37 +68,6 @@ pub(crate) const BLOCK: u64 = 4096;
 /// Files cannot grow past this; a call that tries fails with `FileTooLarge`.
 pub const FILE_SIZE_MAX: u64 = 4 << 30;
 
-/// What a file system promises across a power loss. Each profile permits every outcome of those
-/// after it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
-pub enum Profile {
-    /// Only what POSIX promises: unsynced changes persist in any order, and a file's length can
-    /// run ahead of its data.
-    #[default]
-    Posix,
-    /// Linux ext4 in its default mode: directory operations keep their order, appends leave a
-    /// prefix, and syncing a file also saves its name.
-    Ext4,
-    /// Everything persists in program order, and any sync saves all that came before.
-    Ordered,
-}
-
-impl Profile {
-    /// Every profile, weakest first.
-    pub const ALL: &[Self] = &[Self::Posix, Self::Ext4, Self::Ordered];
-
-    #[doc(hidden)]
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Posix => "posix",
-            Self::Ext4 => "ext4",
-            Self::Ordered => "ordered",
-        }
-    }
-}
-
 /// A disk with its page cache. Clones share it; [`fork`](Self::fork) copies it.
 #[derive(Clone)]
 pub struct Disk(Arc<Mutex<State>>);
@@ -102,7 +75,12 @@ pub struct Disk(Arc<Mutex<State>>);
 impl Disk {
     /// An empty disk.
     pub fn new(profile: Profile) -> Self {
-        Self::holding(State::new(profile))
+        Self::of_edition(profile, Edition::LATEST)
+    }
+
+    #[doc(hidden)]
+    pub fn of_edition(profile: Profile, edition: Edition) -> Self {
+        Self::holding(State::new(profile.rules(edition)))
     }
 
     /// A disk that durably holds a copy of a real directory, with its links and permissions. Sockets,

@@ -5,9 +5,17 @@ use std::ffi::OsStr;
 use std::sync::Arc;
 
 use super::change::{Change, ChangeId, ChangeKind, Fate, Site};
+use super::profile::{NameOrder, Rules};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Ino(pub(crate) u64);
+
+impl Ino {
+    /// An inode has the number of the change that created it.
+    pub(crate) fn creation(self) -> ChangeId {
+        ChangeId(self.0)
+    }
+}
 
 pub(crate) const ROOT: Ino = Ino(0);
 
@@ -22,6 +30,10 @@ pub(crate) struct Dir {
     pub(crate) durable: Entries,
     /// Its permissions, if they have been set.
     pub(crate) mode: Option<u16>,
+    /// The operation that gave it its latest name.
+    pub(crate) named_by: ChangeId,
+    /// The latest operation on its entries or its own name.
+    pub(crate) changed_by: ChangeId,
 }
 
 /// A directory operation. Each half is taken out as it reaches the disk.
@@ -64,6 +76,7 @@ impl NameChange {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Names {
+    rules: Rules,
     pub(crate) dirs: BTreeMap<Ino, Dir>,
     pub(crate) journal: BTreeMap<ChangeId, Box<NameChange>>,
     /// The journal's entries by the name they touch. One name's changes persist in order.
@@ -71,9 +84,9 @@ pub(crate) struct Names {
 }
 
 impl Names {
-    pub(crate) fn new() -> Self {
+    pub(crate) fn new(rules: Rules) -> Self {
         let dirs = BTreeMap::from([(ROOT, Dir::default())]);
-        Self { dirs, journal: BTreeMap::new(), by_slot: BTreeMap::new() }
+        Self { rules, dirs, journal: BTreeMap::new(), by_slot: BTreeMap::new() }
     }
 
     pub(crate) fn lookup(&self, dir: Ino, name: &OsStr) -> Option<Ino> {
@@ -87,8 +100,13 @@ impl Names {
         }
         for (slot, ino) in change.links() {
             self.set(slot, Some(*ino), |dir| &mut dir.cache);
+            if let Some(moved) = self.dirs.get_mut(ino) {
+                moved.named_by = id;
+                moved.changed_by = id;
+            }
         }
         for slot in change.slots() {
+            self.dirs.entry(slot.0).and_modify(|dir| dir.changed_by = id);
             self.by_slot.entry(slot.clone()).or_default().push_back(id);
         }
         self.journal.insert(id, Box::new(change));
@@ -109,6 +127,7 @@ impl Names {
     pub(crate) fn persist_slot(&mut self, slot: &Slot, last: ChangeId) {
         let mut work = vec![(slot.clone(), last)];
         while let Some((slot, last)) = work.pop() {
+            let mut created = None;
             while let Some(id) = self.pop_due(&slot, last) {
                 let Some(change) = self.journal.get_mut(&id) else { continue };
                 let is_here = |(linked, _): &mut (Slot, Ino)| *linked == slot;
@@ -120,11 +139,28 @@ impl Names {
                     change.unlink = None;
                 }
                 let other_half = change.slots().next().cloned();
+                let moved = change.link.as_ref().map(|(_, ino)| *ino).filter(|_| linked.is_none());
+                let is_passing = self.rules.skips_passing_files
+                    && moved
+                        .is_some_and(|ino| created == Some(ino) && !self.dirs.contains_key(&ino))
+                    && self
+                        .by_slot
+                        .get(&slot)
+                        .and_then(VecDeque::front)
+                        .is_some_and(|next| *next <= last);
+                created = linked.filter(|ino| ino.creation() == id);
                 self.set(&slot, linked, |dir| &mut dir.durable);
+                let is_related = self.rules.names == NameOrder::Related;
+                if is_related && linked.is_some() {
+                    work.extend(self.name_if_new(slot.0, id));
+                }
                 match other_half {
                     None => drop(self.journal.remove(&id)),
+                    Some(_) if is_passing => {}
                     Some(other)
-                        if is_exchange || linked.is_none_or(|ino| self.dirs.contains_key(&ino)) =>
+                        if is_exchange
+                            || is_related && other.0 == slot.0
+                            || linked.is_none_or(|ino| self.dirs.contains_key(&ino)) =>
                     {
                         work.push((other, id));
                     }
@@ -132,6 +168,16 @@ impl Names {
                 }
             }
         }
+    }
+
+    /// If the creation of `dir` has not persisted, the name that it had at the change `at`, and the change
+    /// that gave it.
+    fn name_if_new(&self, dir: Ino, at: ChangeId) -> Option<(Slot, ChangeId)> {
+        self.journal.get(&dir.creation())?;
+        let latest = self.dirs.get(&dir)?.named_by;
+        let id = if latest <= at { latest } else { dir.creation() };
+        let (slot, _) = self.journal.get(&id)?.links().find(|(_, ino)| *ino == dir)?;
+        Some((slot.clone(), id))
     }
 
     fn pop_due(&mut self, slot: &Slot, last: ChangeId) -> Option<ChangeId> {

@@ -9,12 +9,14 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::panic::Location;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use bytes::Bytes;
 
 use super::names::Ino;
+use super::profile::NameOrder;
 use super::tree::data_ranges;
-use super::{Action, Call, ChangeId, Disk, OpenMode, Profile, SECTOR};
+use super::{Action, BLOCK, Call, ChangeId, Disk, OpenMode, SECTOR, SyncKind};
 
 /// Numbers the files that were there at the start in the order of [`Tree::files`](super::Tree::files),
 /// and then the others as they are created.
@@ -45,18 +47,22 @@ pub enum DiskOp {
     Allocate(FileId, u64),
     SetMode(FileId, u32),
     SetDirMode(PathBuf, u32),
-    Sync(FileId),
+    /// The time itself comes through [`Replay::set_modified`], as it does for any other change.
+    SetTimes(FileId),
+    Close(FileId),
+    Sync(FileId, SyncKind),
     SyncRange(FileId, Range<u64>),
     SyncDir(PathBuf),
     SyncEverything,
 }
 
 impl DiskOp {
-    fn file(&self) -> Option<FileId> {
+    pub fn file(&self) -> Option<FileId> {
         use DiskOp::{Allocate, Link, SetLen, SetMode, Sync, SyncRange, Write};
         match self {
             Link(file, _) | Write(file, ..) | SetLen(file, _) | Allocate(file, _) => Some(*file),
-            SetMode(file, _) | Sync(file) | SyncRange(file, _) => Some(*file),
+            SetMode(file, _) | Sync(file, _) | SyncRange(file, _) => Some(*file),
+            Self::SetTimes(file) | Self::Close(file) => Some(*file),
             _ => None,
         }
     }
@@ -94,6 +100,27 @@ impl Replay {
         self.inode(file).and_then(len).unwrap_or_default()
     }
 
+    pub fn set_modified(&mut self, file: FileId, time: SystemTime) {
+        if let Some(ino) = self.inode(file) {
+            self.disk.0.lock().files.entry(ino).and_modify(|file| file.modified = Some(time));
+        }
+    }
+
+    /// Each regular file at or below `path`, with the hash and the length of its bytes.
+    pub fn files_under(&self, path: &Path) -> Vec<(PathBuf, u64, u64)> {
+        let state = self.disk.0.lock();
+        let mut found = Vec::new();
+        let mut work = Vec::from_iter(state.find(path).map(|ino| (path.to_owned(), ino)));
+        while let Some((path, ino)) = work.pop() {
+            if let Some(dir) = state.names.dirs.get(&ino) {
+                work.extend(dir.cache.iter().map(|(name, ino)| (path.join(&**name), *ino)));
+            } else if let Some(file) = state.files.get(&ino).filter(|file| file.target.is_none()) {
+                found.push((path, file.cache.hash(), file.cache.len()));
+            }
+        }
+        found
+    }
+
     /// Whether the file was made without a name, and may yet be given one.
     pub fn awaits_name(&self, file: FileId) -> bool {
         self.inode(file).is_some_and(|ino| self.disk.0.lock().files[&ino].awaits_name)
@@ -117,7 +144,9 @@ impl Replay {
             DiskOp::Allocate(_, len) => (Action::Allocate(*len), None),
             DiskOp::SetMode(_, mode) => (Action::SetMode(*mode), None),
             DiskOp::SetDirMode(path, mode) => (Action::SetMode(*mode), Some(path)),
-            DiskOp::Sync(_) => (Action::Sync, None),
+            DiskOp::SetTimes(_) => (Action::SetTimes, None),
+            DiskOp::Close(_) => (Action::Close, None),
+            DiskOp::Sync(..) => (Action::Sync, None),
             DiskOp::SyncRange(_, range) => (Action::SyncRange(range.clone()), None),
             DiskOp::SyncDir(path) => (Action::SyncDir, Some(path)),
             DiskOp::SyncEverything => (Action::SyncEverything, None),
@@ -167,7 +196,8 @@ impl Replay {
             DiskOp::Allocate(_, len) => state.allocate(site, ino, *len)?,
             DiskOp::SetMode(_, mode) => state.set_mode(ino, *mode),
             DiskOp::SetDirMode(path, mode) => state.set_mode(state.find(from_root(path))?, *mode),
-            DiskOp::Sync(_) => state.sync_file(ino, ChangeId::MAX)?,
+            DiskOp::SetTimes(_) | DiskOp::Close(_) => {}
+            DiskOp::Sync(_, kind) => state.sync_file(ino, *kind, ChangeId::MAX)?,
             DiskOp::SyncRange(_, range) => state.sync_range(ino, range.clone())?,
             DiskOp::SyncDir(path) => state.sync_dir(from_root(path), ChangeId::MAX)?,
             DiskOp::SyncEverything => state.persist_all(ChangeId::MAX),
@@ -175,7 +205,7 @@ impl Replay {
         let change = Some(state.last_change).filter(|last| *last != before);
         if let Some(change) = change.filter(|_| is_durable) {
             state.persist_file(ino, change);
-            if state.profile == Profile::Posix {
+            if state.rules.names != NameOrder::Program {
                 state.names.persist_change(change);
             }
         }
@@ -188,7 +218,16 @@ impl Replay {
         let Some(known) = self.inode(file).and_then(known) else { return Ok(Vec::new()) };
         let len = real.metadata()?.len();
         let mut ops = Vec::from_iter((len != known.len()).then_some(DiskOp::SetLen(file, len)));
-        for range in data_ranges(real)? {
+        // A hole that has been punched since is among what the file is known to hold.
+        let mut ranges = data_ranges(real)?;
+        let is_data = |at: &u64| {
+            ranges
+                .get(ranges.partition_point(|range| range.end <= *at))
+                .is_some_and(|range| range.start <= *at)
+        };
+        let holes = known.blocks().map(|(at, _)| at).filter(|at| *at < len && !is_data(at));
+        ranges.extend(Vec::from_iter(holes.map(|at| at..len.min(at + BLOCK))));
+        for range in ranges {
             let mut found = vec![0; (range.end - range.start) as usize];
             let mut old = known.read(range.clone());
             real.read_exact_at(&mut found, range.start)?;

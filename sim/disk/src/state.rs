@@ -15,14 +15,15 @@ use super::data::{Data, pieces};
 use super::faults::{DiskFault, Notice, eio};
 use super::file::{EditKind, FileNode};
 use super::names::{Dir, Ino, NameChange, Names, ROOT, Slot};
-use super::{BLOCK, FILE_SIZE_MAX, Profile};
+use super::profile::Rules;
+use super::{BLOCK, FILE_SIZE_MAX};
 use crate::random::scale;
 
 const NAME_MAX: usize = 255;
 
 #[derive(Clone, Debug)]
 pub(crate) struct State {
-    pub(crate) profile: Profile,
+    pub(crate) rules: Rules,
     pub(crate) tears_sectors: bool,
     /// Advanced by each kill and power loss. Handles from an earlier epoch are dead.
     pub(crate) epoch: u64,
@@ -31,8 +32,10 @@ pub(crate) struct State {
     /// The files with pending edits.
     pub(crate) dirty: BTreeSet<Ino>,
     pub(crate) last_change: ChangeId,
-    /// The latest move of a directory, which ext4 commits along with any file's name.
+    /// The latest move of a directory.
     pub(crate) last_dir_move: ChangeId,
+    /// Where lengths are journalled, those that were set up to this change are durable.
+    pub(crate) committed: ChangeId,
     /// Bytes left on a disk that is filling up.
     pub(crate) space: Option<u64>,
     pub(crate) armed: Vec<(DiskFault, u64)>,
@@ -68,16 +71,17 @@ pub(crate) fn shown(path: &Path) -> Arc<str> {
 }
 
 impl State {
-    pub(crate) fn new(profile: Profile) -> Self {
+    pub(crate) fn new(rules: Rules) -> Self {
         Self {
-            profile,
+            rules,
             tears_sectors: false,
             epoch: 0,
-            names: Names::new(),
+            names: Names::new(rules),
             files: BTreeMap::new(),
             dirty: BTreeSet::new(),
             last_change: ChangeId::default(),
             last_dir_move: ChangeId::default(),
+            committed: ChangeId::default(),
             space: None,
             armed: Vec::new(),
             notices: Vec::new(),
@@ -97,7 +101,7 @@ impl State {
             armed: self.armed.clone(),
             spared: self.spared.clone(),
             damaged: self.damaged,
-            ..Self::new(self.profile)
+            ..Self::new(self.rules)
         }
     }
 
@@ -110,7 +114,7 @@ impl State {
         Ok(self.files.get_mut(&ino).ok_or(ErrorKind::IsADirectory)?.as_mut())
     }
 
-    fn dir(&self, ino: Ino) -> io::Result<&Dir> {
+    pub(crate) fn dir(&self, ino: Ino) -> io::Result<&Dir> {
         Ok(self.names.dirs.get(&ino).ok_or(ErrorKind::NotADirectory)?)
     }
 
@@ -193,8 +197,8 @@ impl State {
         if at.found.is_some() {
             return Err(ErrorKind::AlreadyExists.into());
         }
-        let (ino, _) = self.create(site, path, at.slot()?)?;
-        self.names.dirs.insert(ino, Dir::default());
+        let (ino, named_by) = self.create(site, path, at.slot()?)?;
+        self.names.dirs.insert(ino, Dir { named_by, changed_by: named_by, ..Dir::default() });
         Ok(())
     }
 

@@ -5,13 +5,25 @@ use std::io;
 use std::ops::Range;
 use std::path::Path;
 
+use super::BLOCK;
 use super::change::{ChangeId, Fate};
 use super::data::pieces;
 use super::faults::{DiskFault, Notice, eio, enospc};
-use super::names::Ino;
+use super::file::{Edit, FileNode};
+use super::names::{Dir, Ino};
+use super::profile::{DataOrder, DirSync, FileSync, NameOrder};
 use super::state::State;
-use super::{BLOCK, Profile};
 use crate::random::{Ratio, Rng, mix};
+
+/// Which of the two calls syncs a file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[doc(hidden)]
+pub enum SyncKind {
+    /// `fdatasync`.
+    Data,
+    /// `fsync`.
+    All,
+}
 
 impl State {
     pub(crate) fn has_unsynced(&self) -> bool {
@@ -19,16 +31,14 @@ impl State {
     }
 
     /// Syncs a file's changes up to `last`. Later ones raced with the call and are not covered.
-    pub(crate) fn sync_file(&mut self, ino: Ino, last: ChangeId) -> io::Result<()> {
+    pub(crate) fn sync_file(&mut self, ino: Ino, kind: SyncKind, last: ChangeId) -> io::Result<()> {
         if let Some(seed) = self.strike(DiskFault::SyncError) {
             return Err(self.fail_sync(ino, seed)?);
         }
-        let named_by = self.file(ino)?.named_by;
-        match self.profile {
-            Profile::Posix => {}
-            Profile::Ext4 => self.names.persist_through(named_by.max(self.last_dir_move).min(last)),
-            Profile::Ordered => self.persist_all(last),
+        if self.rules.data == DataOrder::Program {
+            self.persist_all(last);
         }
+        self.sync_names_of(ino, kind, last)?;
         self.persist_file(ino, last);
         Ok(())
     }
@@ -36,23 +46,50 @@ impl State {
     /// Syncs the pages of `range`, as a write under `O_DSYNC` or an `msync` does.
     pub(crate) fn sync_range(&mut self, ino: Ino, range: Range<u64>) -> io::Result<()> {
         let is_failing = self.armed.iter().any(|(fault, _)| *fault == DiskFault::SyncError);
-        let profile = self.profile;
+        let is_ordered = self.rules.data != DataOrder::Any;
         let file = self.file(ino)?;
         // A truncation cannot be settled in part, so then the whole file is synced.
         let has_shrunk = file.pending.iter().any(|edit| edit.len_after < edit.len_before);
-        if is_failing || has_shrunk || profile == Profile::Ordered {
-            return self.sync_file(ino, ChangeId::MAX);
+        if is_failing || has_shrunk || is_ordered {
+            return self.sync_file(ino, SyncKind::Data, ChangeId::MAX);
         } else if range.start < range.end.min(file.cache.len()) {
             file.persist_range(range);
         }
-        let named_by = file.named_by;
+        // A change of length that is still pending was not needed for the range.
+        let has_saved_length = !file.pending.iter().any(Edit::resizes);
         if file.pending.is_empty() {
             self.dirty.remove(&ino);
         }
-        if profile == Profile::Ext4 {
-            self.names.persist_through(named_by.max(self.last_dir_move));
+        let is_whole = has_saved_length || self.rules.file_sync == FileSync::ThroughAnyMove;
+        self.sync_names_of(
+            ino,
+            SyncKind::Data,
+            if is_whole { ChangeId::MAX } else { ino.creation() },
+        )
+    }
+
+    /// Saves the directory operations, up to `last`, that a sync of the file takes along.
+    fn sync_names_of(&mut self, ino: Ino, kind: SyncKind, last: ChangeId) -> io::Result<()> {
+        let FileNode { named_by, resized_by, .. } = *self.file(ino)?;
+        let saves_a_rename = kind == SyncKind::All || self.rules.data_sync_saves_a_rename;
+        // A new length takes the inode to the disk, with the name that it had by then.
+        let name = if saves_a_rename || named_by < resized_by { named_by } else { ino.creation() };
+        let name = if name <= last { name } else { ino.creation() };
+        match self.rules.file_sync {
+            FileSync::NoName => {}
+            FileSync::OwnName => self.names.persist_change(name),
+            FileSync::ThroughLastChange if resized_by <= last => self.commit(name.max(resized_by)),
+            FileSync::ThroughLastChange => self.commit(name),
+            FileSync::ThroughAnyMove => self.commit(named_by.max(self.last_dir_move).min(last)),
+            FileSync::AllNames => self.commit(last),
         }
         Ok(())
+    }
+
+    /// Commits the journal up to `last`.
+    fn commit(&mut self, last: ChangeId) {
+        self.names.persist_through(last);
+        self.committed = self.committed.max(last.min(self.last_change));
     }
 
     /// The changes that a power loss now could take, in program order.
@@ -71,10 +108,15 @@ impl State {
         if self.strike(DiskFault::SyncError).is_some() {
             return Err(eio());
         }
-        match self.profile {
-            Profile::Posix => self.names.persist_dir(dir, last),
-            Profile::Ext4 => self.names.persist_through(last),
-            Profile::Ordered => self.persist_all(last),
+        let Dir { named_by, changed_by, .. } = *self.dir(dir)?;
+        match self.rules.dir_sync {
+            _ if self.rules.data == DataOrder::Program => self.persist_all(last),
+            DirSync::OwnEntries => self.names.persist_dir(dir, last),
+            DirSync::ThroughLastChange => self.commit(changed_by.min(last)),
+            DirSync::AllNames => self.commit(last),
+        }
+        if self.rules.names == NameOrder::Related && named_by <= last {
+            self.names.persist_change(named_by);
         }
         Ok(())
     }
@@ -100,10 +142,10 @@ impl State {
     fn fail_sync(&mut self, ino: Ino, seed: u64) -> io::Result<io::Error> {
         let mut rng = Rng::new(seed);
         let every_block = rng.chance(Ratio(1, 2));
-        let garbage = rng.chance(Ratio(1, 2));
+        let garbage = rng.chance(Ratio(1, 2)) && self.rules.failed_sync_shows_garbage;
         let edits = std::mem::take(&mut self.file(ino)?.pending);
         self.dirty.remove(&ino);
-        if self.profile == Profile::Ordered {
+        if self.rules.data == DataOrder::Program {
             self.persist_all(ChangeId::MAX);
         }
         let spared = edits.iter().filter(|edit| self.spared.contains(&edit.id));

@@ -72,6 +72,8 @@ impl<'a> Exec<'a> {
             workload: Task::Function(Box::new(workload)),
             check: Some(Task::Function(Box::new(check))),
             ignored: Ignored::default(),
+            allowed: Vec::new(),
+            fails_calls: false,
             timeout: None,
             test_file: Location::caller().file(),
         };
@@ -84,7 +86,7 @@ impl<'a> Exec<'a> {
         self
     }
 
-    /// What the file system promises. By default only what POSIX does, which covers the others.
+    /// What the file system promises. By default it is [`Profile::Linux`].
     pub fn profile(mut self, profile: Profile) -> Self {
         self.options.profile = profile;
         self
@@ -99,6 +101,7 @@ impl<'a> Exec<'a> {
     /// Whether to run the workload again for each of its calls, with that call failing. Off by default.
     pub fn fail_calls(mut self, fails_calls: bool) -> Self {
         self.options.fails_calls = fails_calls;
+        self.program.fails_calls = fails_calls;
         self
     }
 
@@ -111,6 +114,13 @@ impl<'a> Exec<'a> {
     /// Changes to the files that match this glob make no new images.
     pub fn ignore(mut self, glob: impl Into<String>) -> Self {
         self.ignored.push(glob.into());
+        self
+    }
+
+    /// Lets the setup, the workload and the check change this file or directory, outside their folder. No crash
+    /// strikes it.
+    pub fn allow(mut self, path: impl Into<PathBuf>) -> Self {
+        self.program.allowed.push(path.into());
         self
     }
 

@@ -1,7 +1,7 @@
 //! Records a program and searches its crashes, or replays a case of one. The command line and the builder
 //! both come here.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crashlab_harness::Error;
 use crashlab_harness::crashes::{self, CrashOptions, Searched, Workloads};
@@ -45,6 +45,9 @@ pub fn search(
             if options.crashes_recovery { why } else { "" }
         ));
     }
+    if searched.failures.is_empty() {
+        searched.cannot_tell = trial.doubt.clone().or(searched.cannot_tell);
+    }
     searched.explored.notes.extend(trial.remarks());
     Ok(searched)
 }
@@ -65,6 +68,11 @@ impl ProgramCase {
         }
     }
 
+    /// Writes the image's files into a folder that is new or empty.
+    pub fn keep_in(&self, dir: &Path) -> Result<(), Error> {
+        self.image.keep_in(&self.path, dir)
+    }
+
     /// Runs the check on the image. `function` is the check of a test.
     pub fn replay(
         &self,
@@ -72,7 +80,7 @@ impl ProgramCase {
         reporter: &Reporter,
     ) -> Result<Option<Failure>, Error> {
         let Self { path, case, image } = self;
-        let Some(violation) = image.judge(function, interrupted)? else { return Ok(None) };
+        let Some(violation) = image.judge(path, function, interrupted)? else { return Ok(None) };
         let id = TrialId::Explorer(image.name.clone());
         let failure =
             reporter.failure(id, violation.invariant.name(), &violation.message, case.steps.len());

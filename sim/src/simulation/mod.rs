@@ -11,6 +11,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 
+use crate::disk::Profile;
 use crate::history::{LINEARIZABLE, Model};
 use crate::{About, FaultKind, Invariant, Suite};
 use client::{Client, ModelCalls, Requests};
@@ -97,7 +98,9 @@ impl Simulation {
     /// A simulation with a lower-case kebab-case name, which is the start of its seed IDs.
     #[track_caller]
     pub fn new(name: &'static str) -> Self {
-        let about = About::new(name, "Hosts that run tokio code, and their client").tokio();
+        let about = About::new(name, "Hosts that run tokio code, and their client");
+        let mut about = about.tokio();
+        about.profile = Some(Profile::default());
         let hosts = Hosts {
             mains: Vec::new(),
             checks: Vec::new(),
@@ -183,6 +186,12 @@ impl Simulation {
     /// faults outlast it, and the client abandons a call after ten times as long.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.hosts.timeout = timeout;
+        self
+    }
+
+    /// What the hosts' file systems promise. By default it is [`Profile::Linux`].
+    pub fn profile(mut self, profile: Profile) -> Self {
+        self.about.profile = Some(profile);
         self
     }
 

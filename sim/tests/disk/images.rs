@@ -17,6 +17,7 @@ enum Op {
     Rename(&'static str, &'static str),
     Remove(&'static str),
     Sync(&'static str),
+    SyncAll(&'static str),
     SyncDir,
 }
 
@@ -29,6 +30,7 @@ fn ops() -> impl Strategy<Value = Vec<Op>> {
         2 => (name(), name()).prop_map(|(from, to)| Op::Rename(from, to)),
         1 => name().prop_map(Op::Remove),
         1 => name().prop_map(Op::Sync),
+        1 => name().prop_map(Op::SyncAll),
         1 => Just(Op::SyncDir),
     ];
     prop::collection::vec(op, 0..5)
@@ -45,6 +47,7 @@ fn run(profile: Profile, ops: &[Op]) -> Disk {
             Op::Rename(from, to) => mount.rename(from, to),
             Op::Remove(f) => mount.remove_file(f),
             Op::Sync(f) => mount.open(f, OpenMode::Write).and_then(|file| file.sync()),
+            Op::SyncAll(f) => mount.open(f, OpenMode::Write).and_then(|file| file.sync_all()),
             Op::SyncDir => mount.sync_dir("/"),
         };
     }
@@ -74,8 +77,18 @@ proptest! {
     }
 
     #[test]
+    fn each_file_system_lies_between_linux_and_ordered(ops in ops()) {
+        let of = |profile| images(&run(profile, &ops));
+        let (Some(most), Some(least)) = (of(Profile::Linux), of(Profile::Ordered)) else { return Ok(()) };
+        for profile in Profile::FILE_SYSTEMS {
+            let own = of(*profile).unwrap();
+            prop_assert!(own.is_subset(&most) && least.is_subset(&own), "{profile:?}");
+        }
+    }
+
+    #[test]
     fn keeping_everything_or_syncing_everything_changes_nothing(ops in ops(), seed: u64) {
-        for profile in Profile::ALL {
+        for profile in Profile::ALL.iter().chain(Profile::FILE_SYSTEMS) {
             let disk = run(*profile, &ops);
             let before = contents(&disk);
             prop_assert_eq!(&contents(&disk.image(&Survival::Everything).0), &before);

@@ -6,6 +6,8 @@ mod images;
 #[cfg(target_os = "linux")]
 mod kernel;
 mod litmus;
+#[cfg(target_os = "linux")]
+mod real;
 
 use crashlab_sim::disk::{Disk, DiskFile, OpenMode, Profile};
 

@@ -110,9 +110,12 @@ fn a_recovery_that_is_not_safe_itself_is_found() {
 
 #[test]
 fn checks_that_get_in_each_others_way_raise_no_alarm() {
-    let check = "mkdir ~/busy || exit; sleep 0.05; rmdir ~/busy; test -f f";
-    let ran =
-        Home::new().exec(0, [OLD, "touch a b c", check], &["--jobs", "4", "--no-recovery-crashes"]);
+    let check = "mkdir $OUT/busy || exit; sleep 0.05; rmdir $OUT/busy; test -f f";
+    let ran = Home::new().exec(
+        0,
+        [OLD, "touch a b c", check],
+        &["--jobs", "4", "--no-recovery-crashes", "--allow", "busy"],
+    );
     assert!(ran.errors.contains("one at a time"), "{}", ran.errors);
 }
 
@@ -222,16 +225,104 @@ fn a_loss_that_a_kill_would_match_is_called_a_kill() {
 #[test]
 fn a_server_that_a_check_leaves_is_asked_to_end() {
     let home = Home::new();
-    let check = r#"sh -c 'trap "touch ~/asked; exit" TERM; touch ready; while :; do sleep 0.01; done' &
+    let check = r#"sh -c 'trap "touch $OUT/asked; exit" TERM; touch ready; while :; do sleep 0.01; done' &
         until test -f ready; do sleep 0.01; done; test -f f"#;
     let ran = home.exec(
         0,
         [OLD, "sh -c 'touch g; exec sleep 4711.3' & until test -f g; do :; done", check],
-        &["--no-recovery-crashes"],
+        &["--no-recovery-crashes", "--allow", "asked"],
     );
     assert!(
         home.path("asked").exists() && ran.errors.contains("left processes running"),
         "{}",
         ran.errors
     );
+}
+
+#[test]
+fn a_finding_names_its_file_systems_whatever_the_seed() {
+    let home = Home::new();
+    let torn = [
+        "head -c 16384 /dev/zero | tr '\\0' x > whole",
+        "dd if=whole of=f bs=16k conv=fsync status=none",
+        "test -f whole && { ! test -s f || cmp f whole; }",
+    ];
+    let zeros =
+        ["printf o > f", "printf o >> f", r#"test -s f && test "$(tr -d o < f | wc -c)" = 0"#];
+    let unrenamed = [
+        "echo o > f",
+        "mv f r && sync -d r && echo ok",
+        r#"test -e r || { test -e f && ! test -s "$CRASHLAB_ACKS"; }"#,
+    ];
+    let reordered = ["touch x", "touch a; touch b", "test -f x && { test -f a || ! test -f b; }"];
+    for (commands, expected) in
+        [(torn, "ext4 xfs btrfs zfs"), (zeros, "ext4"), (unrenamed, "ext4"), (reordered, "btrfs")]
+    {
+        for seed in ["0", "2", "5"] {
+            let ran = home.exec(1, commands, &["--start", seed, "--no-recovery-crashes"]);
+            let expected = Vec::from_iter(expected.split(' '));
+            assert_eq!(
+                ran.json["failures"][0]["file_systems"],
+                serde_json::json!(expected),
+                "{:#}",
+                ran.json
+            );
+        }
+    }
+}
+
+#[test]
+fn what_only_posix_allows_is_no_finding_by_default() {
+    let home = Home::new();
+    let commands = [
+        "touch x",
+        "echo 1 > log && sync log && echo 1",
+        &format!(r#"test -f x && {{ ! test -s "$CRASHLAB_ACKS" || {{ {LOG_HAS_ACKS}; }}; }}"#),
+    ];
+    home.exec(0, commands, &[]);
+    assert_eq!(home.exec(1, commands, &["--profile", "posix"]).each("profile"), ["posix"]);
+}
+
+#[test]
+fn each_step_that_a_kill_leaves_half_done_is_a_cause() {
+    let home = Home::new();
+    let commands = [
+        "for f in a b c; do echo old > $f; done",
+        "for f in a b c a; do seq 9 > $f; sync $f; done",
+        "test -s a && test -s b && test -s c",
+    ];
+    let ran = home.exec(1, commands, &[]);
+    let causes = ran.each("cause");
+    assert_eq!(causes.len(), 3, "{causes:#?}");
+    for file in ["a", "b", "c"] {
+        assert!(
+            causes.concat().contains(&format!("from the truncation of {file} by")),
+            "{causes:#?}"
+        );
+    }
+    assert_eq!(home.exec(1, commands, &["--accept", "the truncation of a"]).each("cause").len(), 2);
+}
+
+#[test]
+fn files_that_one_process_writes_in_bulk_have_one_cause() {
+    let setup = "mkdir from to; for f in a b c d e f g; do echo $f > from/$f; done";
+    let check = r#"test -d to && { ! test -s "$CRASHLAB_ACKS" || diff -r from to; }"#;
+    let ran = Home::new().exec(1, [setup, "cp from/* to && echo done", check], &[]);
+    assert!(
+        matches!(ran.each("cause")[..], [cause] if cause.contains("writes 7 files")),
+        "{:#?}",
+        ran.each("cause")
+    );
+}
+
+#[test]
+fn the_default_check_accepts_every_complete_version() {
+    let home = Home::new();
+    home.exec(0, [OLD, "for n in 1 2 3; do echo $n > t; sync t; mv t f; sync .; done", ""], &[]);
+    home.exec(
+        0,
+        [OLD, "for n in a b; do echo $n | dd of=f conv=notrunc,fsync status=none; done", ""],
+        &[],
+    );
+    home.exec(1, [OLD, ": > f; sync f; echo new >> f; sync f", ""], &["--profile", "ordered"]);
 }

@@ -8,7 +8,10 @@ use std::path::Path;
 
 use crashlab_sim::exec::{Acks, Exec};
 use crashlab_sim::explorer::{ExploreError, Finding, Verdict};
-use rustix::fs::{AtFlags, CWD, FallocateFlags, RenameFlags, fallocate, linkat, renameat_with};
+use rustix::fs::{
+    AtFlags, CWD, FallocateFlags, Mode, OFlags, RenameFlags, ResolveFlags, fallocate, linkat,
+    openat2, renameat_with,
+};
 
 fn finding(exec: Exec<'_>) -> Finding {
     let out = tempfile::tempdir().unwrap();
@@ -132,4 +135,76 @@ fn a_process_that_hides_its_descriptors_is_never_passed() {
         matches!(result, Err(ExploreError::CannotTell(_) | ExploreError::Failed(_))),
         "{result:?}"
     );
+}
+
+#[test]
+fn a_full_disk_and_a_failed_close_are_tried() {
+    let frees_room_carelessly = with_a_file(|dir, _| match fs::write(dir.join("new"), "x") {
+        Err(error) if error.kind() == std::io::ErrorKind::StorageFull => {
+            Ok(fs::remove_file(dir.join("f"))?)
+        }
+        other => Ok(other?),
+    });
+    let found = finding(frees_room_carelessly.fail_calls(true));
+    assert!(found.steps[0].contains("finds the disk full"), "{found}");
+
+    let gives_up_at_a_failed_close = with_a_file(|dir, _| {
+        let fd = std::os::fd::IntoRawFd::into_raw_fd(File::create(dir.join("new"))?);
+        // SAFETY: nothing else owns the descriptor.
+        #[allow(unsafe_code)]
+        let has_failed = unsafe { libc::close(fd) } != 0;
+        Ok(if has_failed { fs::remove_file(dir.join("f")) } else { Ok(()) }?)
+    });
+    let found = finding(gives_up_at_a_failed_close.fail_calls(true));
+    assert!(found.steps[0].contains("close new"), "{found}");
+}
+
+#[test]
+fn a_truncation_under_a_root_of_its_own_is_seen() {
+    let found = finding(
+        Exec::new(
+            "test",
+            |dir, _| {
+                let flags = OFlags::WRONLY | OFlags::TRUNC;
+                let file =
+                    openat2(File::open(dir)?, "/f", flags, Mode::empty(), ResolveFlags::IN_ROOT)?;
+                Ok(File::from(file).write_all(b"new")?)
+            },
+            |dir, _| {
+                assert_eq!(fs::read(dir.join("f"))?.len(), 3);
+                Ok(())
+            },
+        )
+        .setup(|dir| Ok(fs::write(dir.join("f"), "old")?)),
+    );
+    assert!(found.cause.contains("the truncation of f"), "{found}");
+}
+
+/// A recording is refused unless it accounts for every byte, so it is enough that this passes.
+#[allow(unsafe_code)]
+#[test]
+fn rarer_flags_and_mapped_calls_are_followed() {
+    let workload = |dir: &Path, _: &Acks<'_>| -> Verdict {
+        let file = File::options().read(true).append(true).open(dir.join("f"))?;
+        let mut bytes = *b"new";
+        let piece = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
+        // SAFETY: the piece is valid, and the mapping is as long as the file. Older kernels refuse some of these calls.
+        unsafe {
+            libc::pwritev2(file.as_raw_fd(), &raw const piece, 1, 0, libc::RWF_NOAPPEND);
+            let page = libc::mmap(
+                std::ptr::null_mut(),
+                8192,
+                libc::PROT_READ,
+                libc::MAP_SHARED,
+                file.as_raw_fd(),
+                0,
+            );
+            if libc::syscall(libc::SYS_pkey_mprotect, page, 8192, libc::PROT_WRITE, -1) == 0 {
+                page.cast::<u8>().write_volatile(b'x');
+                libc::madvise(page.add(4096), 4096, libc::MADV_REMOVE);
+            }
+        }
+        Ok(fs::write(dir.join("g"), "")?)
+    };
+    with_a_file(workload).run().unwrap();
 }

@@ -6,6 +6,7 @@ mod cases;
 mod commands;
 mod doubts;
 mod functions;
+mod surroundings;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -20,7 +21,7 @@ fn program() -> PathBuf {
     path
 }
 
-/// An empty working directory, which also holds the scratch folders.
+/// An empty working directory, which also holds the scratch folders. Commands know it as `$OUT`.
 struct Home(TempDir);
 
 struct Ran {
@@ -47,7 +48,11 @@ impl Home {
             .arg("--json")
             .current_dir(self.path(""))
             .env("TMPDIR", self.path("scratch"));
-        command.env("HOME", self.path("")).env_remove("CARGO");
+        command
+            .env("HOME", self.path(""))
+            .env("OUT", self.path(""))
+            .env_remove("CARGO")
+            .env_remove("XDG_STATE_HOME");
         command
     }
 

@@ -9,7 +9,7 @@ use std::{fmt, io};
 
 use bytes::Bytes;
 use crashlab_disk::random::{Ratio, hash_of};
-use crashlab_disk::{Action, DiskFile, DiskLock, Mount, Site};
+use crashlab_disk::{Action, DiskFile, DiskLock, Mount, Site, SyncKind};
 use crashlab_env::{CommitError, DirEntry, File, Fs, OpenMode};
 use crashlab_harness::record::{Origin, Payload, Stack};
 
@@ -377,10 +377,10 @@ impl SimFile {
         Ok(())
     }
 
-    pub(crate) async fn sync_from(&self, site: Site) -> io::Result<()> {
+    pub(crate) async fn sync_from(&self, site: Site, kind: SyncKind) -> io::Result<()> {
         let covered = self.fs.0.mount.last_change();
         let call = PendingCall::at(site, Action::Sync, On::file(&self.file));
-        self.fs.call(call, || self.file.sync_through(covered)).await
+        self.fs.call(call, || self.file.sync_through(kind, covered)).await
     }
 
     pub(crate) fn size_from(&self, site: Site) -> impl Future<Output = io::Result<u64>> {
@@ -436,12 +436,12 @@ impl File for SimFile {
         let site = Location::caller();
         async move {
             self.write_all_from(site, offset, data).await.map_err(CommitError::Write)?;
-            self.sync_from(site).await.map_err(CommitError::Sync)
+            self.sync_from(site, SyncKind::Data).await.map_err(CommitError::Sync)
         }
     }
 
     fn sync(&self) -> impl Future<Output = io::Result<()>> + Send {
-        self.sync_from(Location::caller())
+        self.sync_from(Location::caller(), SyncKind::Data)
     }
 
     fn set_len(&self, len: u64) -> impl Future<Output = io::Result<()>> + Send {

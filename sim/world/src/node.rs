@@ -176,7 +176,7 @@ impl World {
         let mut state = self.0.state.lock();
         Lane(state.record.lanes.iter().position(|known| known == name).unwrap_or_else(|| {
             let setup = &self.0.setup;
-            let disk = Disk::new(setup.world.profile);
+            let disk = setup.world.empty_disk();
             let lane = Lane(state.nodes.len());
             disk.spare(
                 setup.options.spared.iter().filter(|(on, _)| *on == lane).map(|(_, id)| *id),

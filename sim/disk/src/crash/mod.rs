@@ -12,12 +12,13 @@ pub use choice::Survival;
 use choice::{Aspect, Chooser};
 use contents::Contents;
 
+use super::BLOCK;
 use super::change::{Change, ChangeId, ChangeKind, CrashReport, Fate, FileAtCrash};
 use super::data::{Data, pieces};
-use super::file::FileNode;
+use super::file::{Edit, FileNode};
 use super::names::{Dir, Ino, Names};
+use super::profile::{DataOrder, NameOrder};
 use super::state::State;
-use super::{BLOCK, Profile};
 use crate::random::{derive, hash_of, mix};
 
 pub(super) fn crash(state: &State, survival: &Survival) -> (State, CrashReport) {
@@ -93,21 +94,37 @@ fn settle(state: &State, chooser: &mut Chooser<'_>) -> (State, Vec<Change>) {
     let mut changes = Vec::new();
     let mut contents = BTreeMap::new();
     let dirty = state.dirty.iter().filter_map(|ino| Some((*ino, &**state.files.get(ino)?)));
-    if state.profile == Profile::Ordered {
+    if state.rules.data == DataOrder::Program {
         let first_lost = choose_cut(state, chooser);
         names.to_mut().persist_through(ChangeId(first_lost.0 - 1));
         for (ino, file) in dirty {
-            contents.insert(ino, cut_file(file, first_lost, chooser, &mut changes));
+            contents.insert(ino, cut_file(file, first_lost, 0, chooser, &mut changes));
         }
     } else {
-        if !state.names.journal.is_empty() {
+        let mut committed = state.committed;
+        if state.rules.names == NameOrder::Program {
+            committed = choose_commit(state, chooser);
+            if state.names.journal.range(..=committed).next().is_some() {
+                names.to_mut().persist_through(committed);
+            }
+        } else if !state.names.journal.is_empty() {
             choose_names(state, names.to_mut(), chooser);
         }
         for (ino, file) in dirty {
             let key = ino.0;
-            let profile = state.profile;
-            let spared = &state.spared;
-            let data = Contents { file, key, profile, spared, chooser }.settle(&mut changes);
+            let State { rules, spared, .. } = state;
+            let data = if rules.data == DataOrder::WithinFile {
+                let is_moved =
+                    file.named_by != ino.creation() && !names.journal.contains_key(&file.named_by);
+                let is_sure =
+                    |edit: &Edit| spared.contains(&edit.id) || is_moved && edit.id < file.named_by;
+                let sure = file.pending.iter().rposition(is_sure).map_or(0, |last| last + 1);
+                let kept = chooser.pick(Aspect::Length, key, file.pending.len() + 1).max(sure);
+                let first_lost = file.pending.get(kept).map_or(ChangeId::MAX, |edit| edit.id);
+                cut_file(file, first_lost, key, chooser, &mut changes)
+            } else {
+                Contents { file, key, rules, committed, spared, chooser }.settle(&mut changes)
+            };
             contents.insert(ino, data);
         }
     }
@@ -125,16 +142,27 @@ fn settle(state: &State, chooser: &mut Chooser<'_>) -> (State, Vec<Change>) {
     (reboot(state, &names, &contents), changes)
 }
 
-fn choose_names(state: &State, names: &mut Names, chooser: &mut Chooser<'_>) {
-    let journal = &state.names.journal;
-    let spared = state.spared.iter().filter(|id| journal.contains_key(id));
-    if state.profile == Profile::Ext4 {
-        let kept = chooser.pick(Aspect::Name, 0, journal.len() + 1);
-        if let Some(last) = journal.keys().take(kept).chain(spared).max() {
-            names.persist_through(*last);
+/// The last change that a journal had committed.
+fn choose_commit(state: &State, chooser: &mut Chooser<'_>) -> ChangeId {
+    let mut ids = Vec::from_iter(state.names.journal.keys().copied());
+    let mut least = ids.iter().copied().rfind(|id| state.spared.contains(id));
+    if state.rules.journals_lengths {
+        for file in state.dirty.iter().filter_map(|ino| state.files.get(ino)) {
+            let last_spared = file.pending.iter().rfind(|edit| state.spared.contains(&edit.id));
+            let lengths = file.pending.iter().filter(|edit| edit.is_metadata());
+            for id in lengths.map(|edit| edit.id).filter(|id| *id > state.committed) {
+                ids.push(id);
+                least = least.max(last_spared.filter(|spared| id <= spared.id).map(|_| id));
+            }
         }
-        return;
+        ids.sort_unstable();
     }
+    let kept = chooser.pick(Aspect::Name, 0, ids.len() + 1);
+    ids[..kept].last().copied().max(least).unwrap_or_default().max(state.committed)
+}
+
+fn choose_names(state: &State, names: &mut Names, chooser: &mut Chooser<'_>) {
+    let spared = state.spared.iter().filter(|id| state.names.journal.contains_key(id));
     for (slot, ids) in &state.names.by_slot {
         let key = mix(slot.0.0, xxh3_64(slot.1.as_encoded_bytes()));
         if let Some(last) = chooser.pick(Aspect::Name, key, ids.len() + 1).checked_sub(1) {
@@ -142,6 +170,27 @@ fn choose_names(state: &State, names: &mut Names, chooser: &mut Chooser<'_>) {
         }
     }
     spared.for_each(|id| names.persist_change(*id));
+    if state.rules.names == NameOrder::Related {
+        order_removals(&state.names, names);
+    }
+}
+
+/// A name runs ahead of others when somebody syncs its file, and nobody can sync a file that is gone. So a removal
+/// takes the earlier ones of its directory along, unless a new file has taken the name.
+fn order_removals(before: &Names, after: &mut Names) {
+    let mut pulling = BTreeSet::new();
+    let removals =
+        before.journal.iter().rev().filter(|(_, change)| change.kind == ChangeKind::Remove);
+    for (id, slot) in removals.filter_map(|(id, change)| Some((id, change.unlink.as_ref()?))) {
+        let (dir, name) = slot;
+        if pulling.contains(dir) {
+            after.persist_change(*id);
+        } else if !after.journal.contains_key(id)
+            && after.dirs.get(dir).is_some_and(|dir| !dir.durable.contains_key(name))
+        {
+            pulling.insert(dir);
+        }
+    }
 }
 
 /// The first change that an ordered disk had not finished.
@@ -159,6 +208,7 @@ fn choose_cut(state: &State, chooser: &mut Chooser<'_>) -> ChangeId {
 fn cut_file(
     file: &FileNode,
     first_lost: ChangeId,
+    key: u64,
     chooser: &mut Chooser<'_>,
     changes: &mut Vec<Change>,
 ) -> Data {
@@ -169,9 +219,10 @@ fn cut_file(
             edit.apply(&mut data);
         } else if edit.id == first_lost {
             let mut blocks: Vec<_> = pieces(edit.range(), BLOCK).map(|(_, piece)| piece).collect();
-            let whole = chooser.pick(Aspect::Progress, 0, blocks.len());
+            let whole = chooser.pick(Aspect::Progress, key, blocks.len());
             let begun = blocks.get(whole).filter(|_| chooser.tears_sectors).map(|block| {
-                let bytes = chooser.pick(Aspect::Progress, 1, (block.end - block.start) as usize);
+                let bytes =
+                    chooser.pick(Aspect::Progress, key + 1, (block.end - block.start) as usize);
                 block.start..block.start + bytes as u64
             });
             blocks.truncate(whole);
@@ -193,6 +244,7 @@ fn reboot(before: &State, names: &Names, contents: &BTreeMap<Ino, Data>) -> Stat
         } else if let Some(file) = before.files.get(&ino) {
             let durable = contents.get(&ino).unwrap_or(&file.durable).clone();
             let bad = file.bad.iter().copied().filter(|b| b * BLOCK < durable.len()).collect();
+            let modified = file.modified_with(&durable);
             let cache = durable.clone();
             let path = path.into();
             let mode = file.mode;
@@ -205,6 +257,7 @@ fn reboot(before: &State, names: &Names, contents: &BTreeMap<Ino, Data>) -> Stat
                     path,
                     bad,
                     mode,
+                    modified,
                     target,
                     ..FileNode::default()
                 }),

@@ -1,6 +1,7 @@
 //! Everything that reads see on a disk, as a list of names. It is the way between a simulated disk, a
 //! real directory and a saved case.
 
+mod mirror;
 mod real;
 #[cfg(feature = "saved")]
 mod saved;
@@ -10,14 +11,18 @@ use std::hash::{Hash, Hasher};
 use std::io::{self, ErrorKind};
 use std::panic::Location;
 use std::path::{Component, Path, PathBuf};
+use std::time::SystemTime;
 
+pub use mirror::{Layout, Mirror};
 pub(super) use real::data_ranges;
-pub use real::{link_target, open_own};
+pub use real::open_own;
+#[cfg(feature = "saved")]
+pub use saved::{DataFolder, SavedTree};
 
 use super::data::Data;
 use super::names::{Ino, ROOT};
 use super::state::State;
-use super::{Disk, OpenMode, Profile};
+use super::{Disk, Edition, OpenMode, Profile};
 use crate::random::hash_of;
 
 const FILE_MODE: u16 = 0o644;
@@ -31,18 +36,20 @@ enum Node {
     File {
         mode: u16,
         data: Data,
+        modified: Option<SystemTime>,
     },
     Symlink(PathBuf),
     /// A further name of the file that comes earlier under this path.
     HardLink(PathBuf),
 }
 
+/// Times are left out, since the same change has another each time that it is made.
 impl Hash for Node {
     fn hash<H: Hasher>(&self, state: &mut H) {
         std::mem::discriminant(self).hash(state);
         match self {
             Self::Dir { mode } => mode.hash(state),
-            Self::File { mode, data } => (mode, data.hash()).hash(state),
+            Self::File { mode, data, .. } => (mode, data.hash()).hash(state),
             Self::Symlink(path) | Self::HardLink(path) => path.hash(state),
         }
     }
@@ -73,6 +80,7 @@ impl Tree {
                         _ => Node::File {
                             mode: file.mode.unwrap_or(FILE_MODE),
                             data: file.cache.clone(),
+                            modified: file.modified,
                         },
                     }
                 }
@@ -86,7 +94,7 @@ impl Tree {
     /// It refuses a name that is not inside one of its own directories, so that no tree which has
     /// been through a disk can lead out of the directory that it is written to.
     pub fn to_disk(&self, profile: Profile) -> io::Result<Disk> {
-        let mut state = State::new(profile);
+        let mut state = State::new(profile.rules(Edition::LATEST));
         let site = Location::caller();
         for (path, node) in &self.0 {
             if !path.components().all(|part| matches!(part, Component::Normal(_))) {
@@ -101,12 +109,13 @@ impl Tree {
                     state.create_dir(site, path)?;
                     state.set_mode(state.find(path)?, (*mode).into());
                 }
-                Node::File { mode, data } => {
+                Node::File { mode, data, modified } => {
                     let ino = state.open(site, path, OpenMode::CreateNew)?;
                     let file = state.file(ino)?;
                     file.cache = data.clone();
                     file.durable = data.clone();
                     file.mode = Some(*mode);
+                    file.modified = *modified;
                 }
                 Node::Symlink(target) => _ = state.symlink(site, target, path)?,
                 Node::HardLink(first) => state.link(site, state.find(first)?, path)?,
@@ -143,9 +152,38 @@ impl Tree {
         }
     }
 
-    /// A hash of all but the names that `is_ignored` picks.
+    /// A hash of all but the names that `is_ignored` picks. Of the files' times, only their order counts.
     pub fn fingerprint(&self, is_ignored: impl Fn(&Path) -> bool) -> u64 {
-        hash_of(Vec::from_iter(self.0.iter().filter(|(path, _)| !is_ignored(path))))
+        let mut nodes = Vec::from_iter(self.0.iter().filter(|(path, _)| !is_ignored(path)));
+        nodes.sort_by_key(
+            |(_, node)| if let Node::File { modified, .. } = node { *modified } else { None },
+        );
+        hash_of(nodes)
+    }
+
+    /// Whether `is_in` holds for the target of some link, or for a stretch of some file's bytes.
+    pub fn holds(&self, is_in: impl Fn(&[u8]) -> bool) -> bool {
+        self.0.values().any(|node| match node {
+            Node::File { data, .. } => real::runs(data).any(|(_, bytes)| is_in(&bytes)),
+            Node::Symlink(target) => is_in(target.as_os_str().as_encoded_bytes()),
+            Node::Dir { .. } | Node::HardLink(_) => false,
+        })
+    }
+
+    /// A tree with only this regular file, and the directories above it.
+    pub fn only(&self, file: &Path) -> Self {
+        let nodes = file.ancestors().filter_map(|path| match self.0.get(path)? {
+            Node::HardLink(first) => Some((path.to_owned(), self.0.get(first)?.clone())),
+            node => Some((path.to_owned(), node.clone())),
+        });
+        Self(nodes.collect())
+    }
+
+    /// Removes a directory that holds nothing.
+    pub fn remove_if_empty(&mut self, dir: &Path) {
+        if !self.0.keys().any(|path| path.parent() == Some(dir)) {
+            self.0.remove(dir);
+        }
     }
 
     /// The first name under which the two differ.

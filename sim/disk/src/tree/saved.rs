@@ -2,26 +2,39 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, UNIX_EPOCH};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use miniz_oxide::deflate::compress_to_vec;
 use miniz_oxide::inflate::decompress_to_vec_with_limit;
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
-use serde::de::Error;
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
-use super::real::{BYTES_MAX, runs};
+use super::real::{BYTES_MAX, read_file, runs};
 use super::{Node, Tree};
-use crate::data::Data;
+use crate::data::{Data, pieces};
 use crate::{FILE_SIZE_MAX, Profile};
 
 /// A name need not be UTF-8, so its other bytes are written as `%XX`.
 const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
 const COMPRESSION_LEVEL: u8 = 3;
 
-#[derive(Serialize, Deserialize)]
+/// The most bytes of a file that are compressed into the JSON, and the most text that all files may take there.
+const INLINE_FILE_MAX: usize = 16 << 20;
+const INLINE_TEXT_MAX: usize = 24 << 20;
+
+/// A tree as a case holds it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[doc(hidden)]
+pub struct SavedTree(BTreeMap<String, SavedNode>);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case", deny_unknown_fields)]
 enum SavedNode {
     Dir {
@@ -32,9 +45,76 @@ enum SavedNode {
         mode: u16,
         len: u64,
         runs: Vec<(u64, String)>,
+        /// Since the Unix epoch.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        modified_ns: Option<u64>,
+        /// In place of runs, the name of a file in the [`DataFolder`].
+        #[serde(skip_serializing_if = "Option::is_none")]
+        sha256: Option<String>,
     },
     Symlink(String),
     HardLink(String),
+}
+
+/// The folder beside a case that holds the files which are too large for it.
+#[doc(hidden)]
+pub struct DataFolder {
+    path: PathBuf,
+    text_used: usize,
+}
+
+impl DataFolder {
+    pub fn beside_case(case_folder: &Path) -> Self {
+        Self { path: case_folder.join("data"), text_used: 0 }
+    }
+
+    /// The file's runs as text, if there is room for them in the case.
+    fn inline(&mut self, data: &Data) -> Option<Vec<(u64, String)>> {
+        let size: usize = data.blocks().map(|(_, block)| block.len()).sum();
+        let pack = |(offset, bytes): (u64, Vec<u8>)| {
+            (offset, BASE64_STANDARD.encode(compress_to_vec(&bytes, COMPRESSION_LEVEL)))
+        };
+        let may_fit = size == 0 || size <= INLINE_FILE_MAX && self.text_used < INLINE_TEXT_MAX;
+        let packed = may_fit.then(|| Vec::from_iter(runs(data).map(pack)))?;
+        let text: usize = packed.iter().map(|(_, text)| text.len()).sum();
+        let fits = text == 0 || self.text_used + text <= INLINE_TEXT_MAX;
+        // Once one file does not fit, no time goes into compressing the others.
+        self.text_used = INLINE_TEXT_MAX.min(self.text_used + text);
+        fits.then_some(packed)
+    }
+
+    /// Gives the name of the copy.
+    fn store(&self, data: &Data) -> io::Result<String> {
+        let name = sha256(data);
+        fs::create_dir_all(&self.path)?;
+        let file = File::create(self.path.join(&name))?;
+        file.set_len(data.len())?;
+        runs(data).try_for_each(|(offset, bytes)| file.write_all_at(&bytes, offset))?;
+        file.sync_all()?;
+        File::open(&self.path)?.sync_all()?;
+        Ok(name)
+    }
+
+    fn load(&self, name: &str, room: &mut u64) -> Result<Data, String> {
+        if !name.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+            return Err(format!("{name:?} is not a hash"));
+        }
+        let path = self.path.join(name);
+        match File::open(&path).and_then(|file| read_file(file, room)) {
+            Ok(data) if sha256(&data) == name => Ok(data),
+            Ok(_) => Err(format!("{} has changed since the case was saved", path.display())),
+            Err(error) => {
+                Err(format!("{} belongs to the case, and cannot be read: {error}", path.display()))
+            }
+        }
+    }
+}
+
+/// The hash of the file's bytes, in hexadecimal.
+fn sha256(data: &Data) -> String {
+    let mut hasher = Sha256::new();
+    pieces(0..data.len(), 1 << 20).for_each(|(_, piece)| hasher.update(data.read(piece)));
+    format!("{:x}", hasher.finalize())
 }
 
 fn escaped(path: &Path) -> String {
@@ -45,69 +125,75 @@ fn unescaped(text: &str) -> PathBuf {
     OsString::from_vec(percent_decode_str(text).collect()).into()
 }
 
-impl From<&Node> for SavedNode {
-    fn from(node: &Node) -> Self {
-        let pack = |(offset, bytes): (u64, Vec<u8>)| {
-            (offset, BASE64_STANDARD.encode(compress_to_vec(&bytes, COMPRESSION_LEVEL)))
-        };
-        match node {
+impl SavedNode {
+    fn pack(node: &Node, folder: &mut DataFolder) -> io::Result<Self> {
+        Ok(match node {
             Node::Dir { mode } => Self::Dir { mode: *mode },
-            Node::File { mode, data } => {
-                Self::File { mode: *mode, len: data.len(), runs: runs(data).map(pack).collect() }
+            Node::File { mode, data, modified } => {
+                let runs = folder.inline(data);
+                let sha256 = runs.is_none().then(|| folder.store(data)).transpose()?;
+                let age = modified.and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+                let modified_ns = age.and_then(|age| age.as_nanos().try_into().ok());
+                Self::File {
+                    mode: *mode,
+                    len: data.len(),
+                    runs: runs.unwrap_or_default(),
+                    modified_ns,
+                    sha256,
+                }
             }
             Node::Symlink(target) => Self::Symlink(escaped(target)),
             Node::HardLink(first) => Self::HardLink(escaped(first)),
-        }
+        })
     }
-}
 
-impl SavedNode {
     /// `room` is how many bytes may still be unpacked.
-    fn unpack(self, room: &mut usize) -> Result<Node, String> {
+    fn unpack(&self, folder: &DataFolder, room: &mut u64) -> Result<Node, String> {
         Ok(match self {
-            Self::Dir { mode } => Node::Dir { mode },
-            Self::Symlink(target) => Node::Symlink(unescaped(&target)),
-            Self::HardLink(first) => Node::HardLink(unescaped(&first)),
-            Self::File { len, .. } if len > FILE_SIZE_MAX => {
+            Self::Dir { mode } => Node::Dir { mode: *mode },
+            Self::Symlink(target) => Node::Symlink(unescaped(target)),
+            Self::HardLink(first) => Node::HardLink(unescaped(first)),
+            Self::File { len, .. } if *len > FILE_SIZE_MAX => {
                 return Err("it is too long".to_owned());
             }
-            Self::File { mode, len, runs } => {
-                let mut data = Data::default();
+            Self::File { mode, len, runs, modified_ns, sha256 } => {
+                let stored = sha256.as_ref().map(|name| folder.load(name, room));
+                let mut data = stored.transpose()?.unwrap_or_default();
                 for (offset, text) in runs {
                     let packed = BASE64_STANDARD.decode(text).map_err(|error| error.to_string())?;
-                    let limit = (*room).min(len.saturating_sub(offset) as usize);
-                    let bytes = decompress_to_vec_with_limit(&packed, limit)
+                    let limit = (*room).min(len.saturating_sub(*offset));
+                    let bytes = decompress_to_vec_with_limit(&packed, limit as usize)
                         .map_err(|error| error.to_string())?;
-                    *room -= bytes.len();
-                    data.write(offset, &bytes);
+                    *room -= bytes.len() as u64;
+                    data.write(*offset, &bytes);
                 }
-                data.resize(len);
-                Node::File { mode, data }
+                data.resize(*len);
+                let modified = modified_ns.map(|age| UNIX_EPOCH + Duration::from_nanos(age));
+                Node::File { mode: *mode, data, modified }
             }
         })
     }
 }
 
-impl Serialize for Tree {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer
-            .collect_map(self.0.iter().map(|(path, node)| (escaped(path), SavedNode::from(node))))
+impl SavedTree {
+    pub fn pack(tree: &Tree, folder: &mut DataFolder) -> io::Result<Self> {
+        let nodes =
+            tree.0.iter().map(|(path, node)| Ok((escaped(path), SavedNode::pack(node, folder)?)));
+        nodes.collect::<io::Result<_>>().map(Self)
     }
-}
 
-impl<'de> Deserialize<'de> for Tree {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let mut tree = Self::default();
-        let mut room = BYTES_MAX as usize;
-        for (path, node) in BTreeMap::<String, SavedNode>::deserialize(deserializer)? {
+    /// An error is a reason in words.
+    pub fn unpack(&self, folder: &DataFolder) -> Result<Tree, String> {
+        let mut tree = Tree::default();
+        let mut room = BYTES_MAX;
+        for (path, node) in &self.0 {
             let node = node
-                .unpack(&mut room)
-                .map_err(|why| D::Error::custom(format!("the file {path:?}: {why}")))?;
-            tree.0.insert(unescaped(&path), node);
+                .unpack(folder, &mut room)
+                .map_err(|why| format!("the file {path:?}: {why}"))?;
+            tree.0.insert(unescaped(path), node);
         }
         let disk = tree.to_disk(Profile::Posix);
-        disk.map(|disk| disk.tree())
-            .map_err(|why| D::Error::custom(format!("its names do not form a tree: {why}")))
+        disk.map(|disk| disk.tree()).map_err(|why| format!("its names do not form a tree: {why}"))
     }
 }
 
@@ -128,28 +214,34 @@ mod tests {
             json!({ "link": { "symlink": ".." }, "link/a": file }),
             json!({ "a": { "hard-link": "../b" } }),
         ] {
-            let refusal = serde_json::from_value::<Tree>(tree).unwrap_err().to_string();
+            let saved = serde_json::from_value::<SavedTree>(tree).unwrap();
+            let refusal = saved.unpack(&DataFolder::beside_case("".as_ref())).unwrap_err();
             assert!(refusal.contains("do not form a tree"), "{refusal}");
         }
     }
 
     proptest! {
-            #![proptest_config(crate::seeded_cases())]
+        #![proptest_config(crate::seeded_cases())]
 
-            #[test]
-            fn a_tree_is_read_as_it_was_saved(
-                name in prop::collection::vec(48..=255_u8, 1..9),
-                writes in prop::collection::vec((0..20_000_u64, prop::collection::vec(0..3_u8, 0..6_000)), 0..4),
-            ) {
-    let disk = Disk::new(Profile::Posix);
-    let name = PathBuf::from(OsString::from_vec(name));
-                let file = disk.mount().open(&name, OpenMode::Create)?;
-                writes.iter().try_for_each(|(offset, bytes)| file.write_all_at(*offset, bytes))?;
-                disk.mount().hard_link(&name, "%41")?;
-                disk.mount().symlink(&name, "\n")?;
-                let read: Tree = serde_json::from_str(&serde_json::to_string(&disk.tree())?)?;
-                prop_assert_eq!(read.difference(&disk.tree()).map(Path::to_owned), None);
-                prop_assert_eq!(read.to_disk(Profile::Posix)?.mount().read(&name)?, disk.mount().read(&name)?);
-            }
+        #[test]
+        fn a_tree_is_read_as_it_was_saved(
+            name in prop::collection::vec(48..=255_u8, 1..9),
+            writes in prop::collection::vec((0..20_000_u64, prop::collection::vec(0..3_u8, 0..6_000)), 0..4),
+            has_room in prop::bool::weighted(0.9),
+        ) {
+            let disk = Disk::new(Profile::Posix);
+            let name = PathBuf::from(OsString::from_vec(name));
+            let file = disk.mount().open(&name, OpenMode::Create)?;
+            writes.iter().try_for_each(|(offset, bytes)| file.write_all_at(*offset, bytes))?;
+            disk.mount().hard_link(&name, "%41")?;
+            disk.mount().symlink(&name, "\n")?;
+            let beside = tempfile::tempdir()?;
+            let text_used = if has_room { 0 } else { INLINE_TEXT_MAX };
+            let mut folder = DataFolder { text_used, ..DataFolder::beside_case(beside.path()) };
+            let text = serde_json::to_string(&SavedTree::pack(&disk.tree(), &mut folder)?)?;
+            let read = serde_json::from_str::<SavedTree>(&text)?.unpack(&folder).unwrap();
+            prop_assert_eq!(read.difference(&disk.tree()).map(Path::to_owned), None);
+            prop_assert_eq!(read.to_disk(Profile::Posix)?.mount().read(&name)?, disk.mount().read(&name)?);
         }
+    }
 }

@@ -5,22 +5,24 @@
 
 use std::collections::BTreeSet;
 use std::ops::ControlFlow;
-use std::time::Instant;
+use std::time::Duration;
 
 use crashlab_disk::{Change, Fate, site_text};
 
 use super::CrashOptions;
 use crate::Error;
-use crate::explain::{KILL, LossKey, explain, shrink};
+use crate::explain::{LossKey, explain, shrink, step_before_the_crash};
 use crate::plan::Plan;
 use crate::report::{Failure, Reporter, Reproducer, Source};
 use crate::run::{Outcome, RunOptions};
-use crate::search::symptom_of;
+use crate::search::{Deadline, symptom_of};
 use crate::terminal::Progress;
 use crate::trial::Trial;
 
 /// A search ends once it has found this many causes.
-const CAUSES_MAX: usize = 10;
+const CAUSES_MAX: usize = 30;
+/// Without a time of its own, a search looks for further causes for this long after its first.
+const TIME_FOR_MORE_CAUSES: Duration = Duration::from_secs(30);
 
 /// Changes of one sort are made in the same way to files of the same pattern.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -31,12 +33,16 @@ struct Sort {
     site: String,
 }
 
-/// Each change that a run lost or tore, with its sort.
-fn losses(outcome: &Outcome) -> impl Iterator<Item = (LossKey, Sort)> {
-    let sort = |change: &Change| Sort {
+/// Each change that a run lost or tore, with its sort. With a trial, the files of a family share their sorts.
+fn losses<'a>(
+    outcome: &'a Outcome,
+    families: Option<&'a dyn Trial>,
+) -> impl Iterator<Item = (LossKey, Sort)> {
+    let sort = move |change: &Change| Sort {
         is_name: change.is_name(),
         shows_garbage: change.shows_garbage,
-        path_pattern: change.path_pattern(),
+        path_pattern: (families.and_then(|trial| trial.family_of(&change.path)))
+            .map_or_else(|| change.path_pattern(), str::to_owned),
         site: site_text(change.site),
     };
     outcome.record.incidents.iter().flat_map(move |incident| {
@@ -52,19 +58,26 @@ struct Appearance {
     faults: (usize, usize),
     /// The sorts of change that it loses.
     losses: BTreeSet<Sort>,
+    /// If it loses nothing, the likeness of the step that its last crash follows.
+    last_step: Option<u64>,
 }
 
 impl Appearance {
     /// Only the `needed` losses count, if there are any.
-    fn of(plan: &Plan, outcome: &Outcome, needed: &[LossKey]) -> Self {
-        let counted = losses(outcome).filter(|(key, _)| needed.is_empty() || needed.contains(key));
+    fn of(
+        plan: &Plan,
+        outcome: &Outcome,
+        needed: &[LossKey],
+        families: Option<&dyn Trial>,
+    ) -> Self {
+        let counted =
+            losses(outcome, families).filter(|(key, _)| needed.is_empty() || needed.contains(key));
         let crashes = plan.faults.iter().filter(|fault| fault.kind.is_crash()).count();
         let faults = (crashes, plan.faults.len() - crashes);
-        Self {
-            symptom: symptom_of(outcome),
-            faults,
-            losses: counted.map(|(_, sort)| sort).collect(),
-        }
+        let losses = BTreeSet::from_iter(counted.map(|(_, sort)| sort));
+        let last_step = step_before_the_crash(&outcome.record).filter(|_| losses.is_empty());
+        let last_step = last_step.map(|event| event.payload.likeness());
+        Self { symptom: symptom_of(outcome), faults, losses, last_step }
     }
 
     /// Of two failures with one cause, the one that needs less is easier to understand.
@@ -76,7 +89,10 @@ impl Appearance {
     fn accounts_for(&self, other: &Self) -> bool {
         let has_the_faults = self.faults.0 <= other.faults.0 && self.faults.1 <= other.faults.1;
         let has_a_loss = self.losses == other.losses || !self.losses.is_disjoint(&other.losses);
-        self.symptom == other.symptom && has_the_faults && has_a_loss
+        self.symptom == other.symptom
+            && has_the_faults
+            && has_a_loss
+            && self.last_step == other.last_step
     }
 }
 
@@ -84,8 +100,6 @@ impl Appearance {
 struct Cause {
     appearance: Appearance,
     fingerprint: String,
-    /// Whether a kill is enough. Whatever a power loss takes beside that is then no part of the cause.
-    needs_only_a_kill: bool,
     /// The index of the finding that stands for it. A failure with the same cause and fewer faults takes
     /// that place.
     finding: usize,
@@ -97,7 +111,8 @@ pub(super) struct Findings<'a> {
     accepted_texts: &'a [String],
     keeps_going: bool,
     /// Once this has passed and there is a finding, no further failure is explained.
-    deadline: Option<Instant>,
+    deadline: &'a Deadline,
+    has_own_time: bool,
     known: Vec<Cause>,
     /// The failures that have been accepted for their causes.
     accepted_causes: Vec<Appearance>,
@@ -110,13 +125,14 @@ impl<'a> Findings<'a> {
     pub(super) fn new(
         reporter: &'a Reporter,
         options: &'a CrashOptions,
-        deadline: Option<Instant>,
+        deadline: &'a Deadline,
     ) -> Self {
         Self {
             reporter,
             accepted_texts: &options.accepted,
             keeps_going: options.keeps_going(),
             deadline,
+            has_own_time: options.time.is_some(),
             known: Vec::new(),
             accepted_causes: Vec::new(),
             used_texts: BTreeSet::new(),
@@ -125,9 +141,14 @@ impl<'a> Findings<'a> {
     }
 
     /// A note for each accepted text that has matched nothing, since its finding may have been mended.
+    /// There is one more if the search has found as many causes as it reports.
     pub(super) fn notes(&self) -> Vec<String> {
         let unused = self.accepted_texts.iter().filter(|text| !self.used_texts.contains(text));
-        unused.map(|text| format!("no finding matched the accepted text {text:?}")).collect()
+        let unused = unused.map(|text| format!("no finding matched the accepted text {text:?}"));
+        let is_full = self.failures.len() >= CAUSES_MAX;
+        let full = is_full
+            .then(|| format!("the search ended at {CAUSES_MAX} causes, and there may be more"));
+        unused.chain(full).collect()
     }
 
     /// How many of the known findings have come up.
@@ -137,13 +158,17 @@ impl<'a> Findings<'a> {
 
     /// Whether the search should end.
     pub(super) fn are_enough(&self) -> bool {
-        let is_late = self.deadline.is_some_and(|deadline| Instant::now() >= deadline);
+        let is_late = self.deadline.has_passed();
         self.failures.len() >= if self.keeps_going && !is_late { CAUSES_MAX } else { 1 }
     }
 
     /// Takes a plan that has failed, and says whether the search should go on.
     pub(super) fn add(&mut self, failing: Reproducer<'_>) -> Result<ControlFlow<()>, Error> {
-        match self.examine(&failing) {
+        let examined = self.examine(&failing);
+        if !self.failures.is_empty() && !self.has_own_time {
+            self.deadline.bring_within(TIME_FOR_MORE_CAUSES);
+        }
+        match examined {
             Err(Error::Interrupted) => Ok(ControlFlow::Break(())),
             Ok(()) if self.are_enough() => Ok(ControlFlow::Break(())),
             examined => examined.map(ControlFlow::Continue),
@@ -163,12 +188,12 @@ impl<'a> Findings<'a> {
         plan: &Plan,
         outcome: &Outcome,
     ) -> Result<bool, Error> {
-        let appearance = Appearance::of(plan, outcome, &[]);
+        let appearance = Appearance::of(plan, outcome, &[], None);
         let alike =
             self.accepted_causes.iter().filter(|accepted| accepted.accounts_for(&appearance));
         let sorts = BTreeSet::from_iter(alike.flat_map(|accepted| &accepted.losses));
         let spared = Vec::from_iter(
-            losses(outcome).filter(|(_, sort)| sorts.contains(sort)).map(|(key, _)| key),
+            losses(outcome, None).filter(|(_, sort)| sorts.contains(sort)).map(|(key, _)| key),
         );
         Ok(!spared.is_empty()
             && trial.run(plan, RunOptions { spared, ..RunOptions::default() })?.violation.is_none())
@@ -176,7 +201,7 @@ impl<'a> Findings<'a> {
 
     fn examine(&mut self, failing: &Reproducer<'_>) -> Result<(), Error> {
         let Reproducer { trial, ref plan, ref source, .. } = *failing;
-        let outcome = trial.run(plan, RunOptions::default())?;
+        let outcome = trial.record(plan)?;
         // A plan that passes this time has still failed once, and the reporter says so.
         let Some(violation) =
             outcome.violation.as_ref().filter(|_| matches!(source, Source::OneOfMany))
@@ -184,7 +209,9 @@ impl<'a> Findings<'a> {
             self.failures.push(self.reporter.investigate_failing(failing)?);
             return Ok(());
         };
-        let appearance = Appearance::of(plan, &outcome, &[]);
+        // To accept the loss of one file is not to accept that of its whole family.
+        let families = self.accepted_texts.is_empty().then_some(trial);
+        let appearance = Appearance::of(plan, &outcome, &[], families);
         if self.known.iter().any(|known| known.appearance.accounts_for(&appearance))
             || self.accepts(&violation.message)
             || self.has_accepted_cause(trial, plan, &outcome)?
@@ -201,17 +228,16 @@ impl<'a> Findings<'a> {
             self.failures.push(self.reporter.failure_of_run(failing, violation));
         }
         let (shrunk, text, explanation) = explained?;
-        let appearance = Appearance::of(&shrunk, &explanation.outcome, &explanation.losses);
+        let appearance =
+            Appearance::of(&shrunk, &explanation.outcome, &explanation.losses, families);
         if self.accepts(&explanation.cause) {
             self.accepted_causes.push(appearance);
             return Ok(());
         }
-        let needs_only_a_kill = explanation.profile == Some(KILL);
         let is_same = |known: &&Cause| {
             let has_the_faults = known.appearance.faults == appearance.faults;
             let has_the_symptom = known.appearance.symptom == appearance.symptom;
             known.fingerprint == explanation.fingerprint && (has_the_faults || has_the_symptom)
-                || known.needs_only_a_kill && needs_only_a_kill && has_the_faults && has_the_symptom
         };
         let same = Vec::from_iter(self.known.iter().filter(is_same));
         let finding = same.first().map_or(self.failures.len(), |known| known.finding);
@@ -224,7 +250,7 @@ impl<'a> Findings<'a> {
             }
         }
         let fingerprint = explanation.fingerprint;
-        self.known.push(Cause { appearance, fingerprint, needs_only_a_kill, finding });
+        self.known.push(Cause { appearance, fingerprint, finding });
         Ok(())
     }
 }

@@ -8,14 +8,12 @@ mod findings;
 mod options;
 mod results;
 
-use std::time::Instant;
-
 use crashlab_disk::random::mix;
 
 use crate::Error;
 use crate::plan::Plan;
 use crate::report::{Reporter, Reproducer, Source};
-use crate::search::{Coverage, Ending, Sweep, interrupted};
+use crate::search::{Coverage, Deadline, Ending, Sweep, interrupted};
 use crate::terminal::Progress;
 use crate::trial::{Effort, Trial};
 use crate::words::count;
@@ -40,7 +38,7 @@ pub enum Workloads<'a> {
 
 struct CrashSearch<'a> {
     options: &'a CrashOptions,
-    deadline: Option<Instant>,
+    deadline: &'a Deadline,
     findings: Findings<'a>,
     progress: Progress,
     /// A workload counts once in these, however many rounds it has.
@@ -61,7 +59,8 @@ pub fn search(
     if options.accepted.iter().any(|text| text.trim().is_empty()) {
         return Err(Error::Usage("an empty text would accept every finding".to_owned()));
     }
-    let deadline = options.time.and_then(|time| Instant::now().checked_add(time));
+    let deadline = &Deadline::default();
+    options.time.inspect(|time| deadline.bring_within(*time));
     let mut search = CrashSearch {
         options,
         deadline,
@@ -74,11 +73,17 @@ pub fn search(
         whole_sweeps: 0,
         ending: Ending::Whole,
     };
-    match workloads {
-        Workloads::Fixed(workload) => search.sweep_fixed(workload)?,
-        Workloads::Drawn(draw) => search.sweep_drawn(draw)?,
+    let swept = match workloads {
+        Workloads::Fixed(workload) => search.sweep_fixed(workload),
+        Workloads::Drawn(draw) => search.sweep_drawn(draw),
+    };
+    let mut searched = search.conclude();
+    match swept {
+        Err(error) if searched.failures.is_empty() => return Err(error),
+        Err(error) => searched.explored.notes.push(format!("the search ended early: {error}")),
+        Ok(()) => {}
     }
-    search.conclude()
+    Ok(searched)
 }
 
 impl CrashSearch<'_> {
@@ -120,8 +125,7 @@ impl CrashSearch<'_> {
     }
 
     fn is_over(&self) -> bool {
-        let is_late = self.deadline.is_some_and(|deadline| Instant::now() >= deadline);
-        is_late || self.ending == Ending::Stopped || self.findings.are_enough()
+        self.deadline.has_passed() || self.ending == Ending::Stopped || self.findings.are_enough()
     }
 
     /// `is_new` says that the workload has not been swept before.
@@ -155,7 +159,7 @@ impl CrashSearch<'_> {
         Ok(coverage)
     }
 
-    fn conclude(self) -> Result<Searched, Error> {
+    fn conclude(self) -> Searched {
         let Coverage { crash_points, exhausted_points, checks, .. } = self.coverage;
         let explored = Explored {
             calls: self.calls,
@@ -172,7 +176,7 @@ impl CrashSearch<'_> {
             notes: self.findings.notes(),
         };
         let cannot_tell = self.findings.failures.is_empty().then(|| self.doubt()).flatten();
-        Ok(Searched { explored, failures: self.findings.failures, cannot_tell })
+        Searched { explored, failures: self.findings.failures, cannot_tell }
     }
 
     /// Why a search that has found nothing is no pass, if it is none.
@@ -199,7 +203,7 @@ impl CrashSearch<'_> {
     fn not_tried(&self) -> Vec<String> {
         let Coverage { crash_points, exhausted_points, failed_calls, .. } = self.coverage;
         let mut list = Vec::new();
-        if let unreached @ 1.. = self.crash_points - crash_points {
+        if let unreached @ 1.. = self.crash_points.saturating_sub(crash_points) {
             list.push(format!(
                 "{}, which the search ended before it reached",
                 count(unreached, "crash point")

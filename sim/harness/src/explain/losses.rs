@@ -5,17 +5,15 @@
 //! only if sparing it mends the run on other schedules too.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
 
 use crashlab_disk::{Action, Call, Change, ChangeId, ChangeKind, Fate, site_text};
 
 use super::experiments::{Lab, Schedule, Variation};
 use super::source::Sources;
 use crate::plan::{FaultKind, Plan};
-use crate::record::{
-    Caller, Entity, Event, EventId, Incident, IncidentKind, Lane, Payload, Record,
-};
+use crate::record::{Caller, Entity, EventId, Incident, IncidentKind, Lane, Payload, Record};
 use crate::run::Outcome;
+use crate::trial::Trial;
 use crate::words::count;
 
 /// The most losses that are tried one by one. The latest are chosen.
@@ -186,15 +184,26 @@ impl Losses {
     }
 
     /// The lines whose work was lost. In a recorded program, they are the syncs that are missing.
-    pub(super) fn lines(&self, record: &Record, sources: &Sources) -> BTreeSet<String> {
+    pub(super) fn lines(
+        &self,
+        trial: &dyn Trial,
+        record: &Record,
+        sources: &Sources,
+    ) -> BTreeSet<String> {
         let line = |loss: &Loss<'_>| match loss.caller(record) {
+            Some(_) if let Some(family) = trial.family_of(&loss.change.path) => family.to_owned(),
             Some(_) => format!("{} {}", loss.change.is_name(), loss.change.path_pattern()),
             None => loss.line(record, sources),
         };
         self.each(record).iter().map(line).collect()
     }
 
-    pub(super) fn sentences(&self, record: &Record, sources: &Sources) -> Vec<String> {
+    pub(super) fn sentences(
+        &self,
+        trial: &dyn Trial,
+        record: &Record,
+        sources: &Sources,
+    ) -> Vec<String> {
         let all = self.each(record);
         let mut lines = Vec::from_iter(all.iter().take(SHOWN).map(|l| l.sentence(record, sources)));
         if all.len() > SHOWN {
@@ -207,13 +216,9 @@ impl Losses {
             }
             _ => lines.push("The failure goes if any one of these survives.".into()),
         }
+        let families = all.iter().filter_map(|loss| trial.family_of(&loss.change.path));
+        lines.extend(BTreeSet::from_iter(families).into_iter().map(str::to_owned));
         lines
-    }
-
-    /// Whether a recorded program lost the data of a file that replaces another.
-    pub(super) fn include_a_replacement(&self, record: &Record) -> bool {
-        let is_one = |loss: &Loss<'_>| loss.caller(record).is_some() && loss.is_replacement(record);
-        self.each(record).iter().any(is_one)
     }
 
     pub(super) fn doubt(&self) -> Option<String> {
@@ -263,21 +268,6 @@ pub(super) struct Loss<'a> {
 impl Loss<'_> {
     fn caller<'a>(&self, record: &'a Record) -> Option<&'a Caller> {
         record[self.call?].origin.caller()
-    }
-
-    /// Whether it is data of a file that has replaced another, by a rename or by a truncation.
-    fn is_replacement(&self, record: &Record) -> bool {
-        let path = self.change.path.as_str();
-        let replaces = |(id, event): (EventId, &Event)| match &event.payload {
-            Payload::Disk(Call { action: Action::RenameTo(to), .. }, _) => {
-                to == Path::new(path) && Some(id) > self.call
-            }
-            Payload::Disk(Call { action: Action::SetLen(0), path: truncated }, _) => {
-                truncated == path && Some(id) < self.call
-            }
-            _ => false,
-        };
-        !self.change.is_name() && record.iter().any(replaces)
     }
 
     /// Who made the change, and where.

@@ -9,6 +9,7 @@ mod cause;
 mod chain;
 mod experiments;
 mod graph;
+mod half_done;
 mod leads;
 mod losses;
 mod mildest;
@@ -21,6 +22,7 @@ mod suspects;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
+use crashlab_disk::Profile;
 use crashlab_disk::random::derive;
 
 use crate::Error;
@@ -36,8 +38,8 @@ use source::Sources;
 use suspects::{Facts, Ranking, Spectrum};
 
 pub use chain::Link;
+pub(crate) use half_done::step_before_the_crash;
 pub use losses::LossKey;
-pub use mildest::KILL;
 pub use nearest::NearestPass;
 pub use shrink::{lowered_settings, perturbed, shrink};
 pub use source::within_crashlab;
@@ -54,8 +56,9 @@ pub struct Explanation {
     pub cause: String,
     /// The lost changes that the failure needs.
     pub(crate) losses: Vec<LossKey>,
-    /// In a search for many failures, the mildest crash that causes it.
+    /// For blocking code and recorded programs, the mildest crash that causes it, and where it can happen.
     pub profile: Option<&'static str>,
+    pub file_systems: Option<Vec<Profile>>,
     pub chain: Vec<Link>,
     pub suspects: Vec<Place>,
     /// The source round each suspect, where it can be read.
@@ -105,20 +108,21 @@ pub fn explain(trial: &dyn Trial, plan: &Plan, text: &PlanText) -> Result<Explan
     let ranking =
         Ranking::new(&Facts { run, leads: &leads, stuck: &stuck, spectrum, sources: &sources });
     let chain = chain::links(run, text, &graph, &leads, &ranking, &sources);
-    let mut cause = losses.sentences(&run.record, &sources);
-    if cause.is_empty() {
+    let crashes = plan.faults.iter().filter(|fault| fault.kind.is_crash()).count();
+    let mildest = (!trial.is_scheduled() && crashes > 0).then(|| mildest::find(&lab, &losses));
+    let fatal_kill = mildest.as_ref().and_then(|mildest| mildest.fatal_kill.as_ref());
+    let half_done = fatal_kill.and_then(|kill| half_done::find(&lab, kill));
+    let mut cause = losses.sentences(trial, &run.record, &sources);
+    if cause.is_empty() && half_done.is_none() {
         cause.push(faults.sentence(&lab, text));
     }
     cause.extend(losses.doubt());
-    let crashes = plan.faults.iter().filter(|fault| fault.kind.is_crash()).count();
-    let mildest =
-        (trial.effort().many_failures && crashes > 0).then(|| mildest::find(&lab, &losses));
-    let (profile, sentence) = mildest.unzip();
-    cause.extend(sentence);
+    cause.extend(half_done.as_ref().map(|step| step.sentence.clone()));
+    cause.extend(mildest.as_ref().map(|mildest| mildest.sentence.clone()));
     if crashes > 1 && sources.is_recorded() {
         cause.push(
             "The second crash strikes the check, which stands for the program's recovery. If only the check's \
-             own files are at fault, keep them outside its folder or give --no-recovery-crashes."
+             own files are at fault, give --ignore for them or --no-recovery-crashes."
                 .to_owned(),
         );
     }
@@ -126,7 +130,10 @@ pub fn explain(trial: &dyn Trial, plan: &Plan, text: &PlanText) -> Result<Explan
     cause.extend(stuck::sentences(&stuck, &run.record, &sources));
 
     let suspects = ranking.suspects();
-    let mut identity = losses.lines(&run.record, &sources);
+    let mut identity = match half_done {
+        Some(step) => BTreeSet::from([step.likeness.to_string()]),
+        None => losses.lines(trial, &run.record, &sources),
+    };
     if identity.is_empty() {
         let function = suspects.first().map(|top| format!("{} {}", top.file, top.function));
         identity.extend(function.or_else(|| symptom_of(run)));
@@ -140,7 +147,8 @@ pub fn explain(trial: &dyn Trial, plan: &Plan, text: &PlanText) -> Result<Explan
     Ok(Explanation {
         cause: cause.join("\n"),
         losses: losses.keys,
-        profile,
+        profile: mildest.as_ref().map(|mildest| mildest.name),
+        file_systems: mildest.map(|mildest| mildest.file_systems),
         chain,
         excerpts: suspects.iter().map(|place| sources.excerpt(place)).collect(),
         suspects,

@@ -126,7 +126,7 @@ impl<'a, Op: Clone + Debug> Explorer<'a, Op> {
         Self { setup: Box::new(setup), ..self }
     }
 
-    /// What the file system promises. By default only what POSIX does, which covers the others.
+    /// What the file system promises. By default it is [`Profile::Linux`].
     pub fn profile(mut self, profile: Profile) -> Self {
         self.settings.options.profile = profile;
         self

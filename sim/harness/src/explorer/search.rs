@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use crate::Error;
 use crate::crashes::{CrashOptions, Searched, TrialWithPlan, Workloads, search};
-use crate::plan::Plan;
+use crate::plan::{Plan, WorldSettings};
 use crate::report::{Case, Reporter, Reproducer};
 use crate::run::{WATCHDOG, abort, install_panic_hook};
 use crate::terminal::warn;
@@ -47,6 +47,7 @@ impl Settings {
             second_crashes: if many_failures { SECOND_CRASHES_PER_ROUND } else { usize::MAX },
             fails_calls: false,
             seed: 0,
+            fills_disk: false,
             many_failures,
         });
         let build_workload = |seed: u32| -> Result<TrialWithPlan<'_>, Error> {
@@ -105,7 +106,10 @@ fn replay(
     Case { plan, steps, .. }: Case,
     reporter: &Reporter,
 ) -> Result<Searched, Error> {
-    let has_same_settings = plan.world == whole.world && plan.settings == whole.settings;
+    // A case is run on the disk that it was saved with, whatever the test asks for now.
+    let WorldSettings { profile, profile_edition, .. } = plan.world;
+    let has_same_settings = plan.world == WorldSettings { profile, profile_edition, ..whole.world }
+        && plan.settings == whole.settings;
     // The case of a run that hung has no words to compare.
     if !has_same_settings || !steps.is_empty() && trial.describe(&plan)?.lines() != steps {
         return Err(Error::Usage(format!(

@@ -75,6 +75,9 @@ pub struct About {
     pub test_seeds: u64,
     #[doc(hidden)]
     pub uses_tokio: bool,
+    /// The profile of every seed. Without one, each seed draws its own.
+    #[doc(hidden)]
+    pub profile: Option<crashlab_disk::Profile>,
 }
 
 impl About {
@@ -100,6 +103,7 @@ impl About {
             converge_limit: Duration::from_secs(60),
             test_seeds: 500,
             uses_tokio: false,
+            profile: None,
         }
     }
 

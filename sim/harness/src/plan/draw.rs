@@ -1,7 +1,7 @@
 //! From a seed to a plan: settings, then operations with their pacing, then faults.
 
-use crashlab_disk::Profile;
 use crashlab_disk::random::{Ratio, Rng, derive};
+use crashlab_disk::{Edition, Profile};
 use proptest::strategy::{Strategy, ValueTree};
 use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 use serde::Serialize;
@@ -13,7 +13,10 @@ use super::{About, DrawOptions, Micros, Plan, Step, StepId, Tactic, Target, Worl
 use crate::Error;
 
 // A seed takes one entry of each list, so an entry that stands twice is twice as likely.
-const PROFILES: [Profile; 4] = [Profile::Posix, Profile::Posix, Profile::Ext4, Profile::Ordered];
+const PROFILES: [Profile; 8] = {
+    use Profile::{Ext4, Linux, Ordered, Posix};
+    [Posix, Posix, Posix, Posix, Linux, Ext4, Ordered, Ordered]
+};
 const DISK_LATENCIES_US: [u32; 4] = [50, 500, 500, 3_000];
 const BUGGIFY_PERCENTS: [u8; 3] = [0, 5, 25];
 const LATE_EFFECTS: Ratio = Ratio(3, 4);
@@ -61,7 +64,7 @@ impl<'a> Draw<'a> {
         targets: &[Target],
     ) -> Result<Plan, Error> {
         let mut rng = Rng::new(derive(self.seed, "world"));
-        let world = world_settings(&mut rng, self.options)?;
+        let world = world_settings(&mut rng, about, self.options)?;
         let operations = paced(operations, &mut rng, about);
         let mut plan = Plan { world, settings: Value::Null, operations, faults: Vec::new() };
         plan.faults = draw_faults(derive(self.seed, "faults"), about, self.options, &plan, targets);
@@ -74,10 +77,15 @@ impl<'a> Draw<'a> {
     }
 }
 
-fn world_settings(rng: &mut Rng, options: &DrawOptions) -> Result<WorldSettings, Error> {
+fn world_settings(
+    rng: &mut Rng,
+    about: &About,
+    options: &DrawOptions,
+) -> Result<WorldSettings, Error> {
     let oracle_budget = WorldSettings::default().oracle_budget;
     options.pin(WorldSettings {
-        profile: rng.one_of(PROFILES),
+        profile: about.profile.unwrap_or(rng.one_of(PROFILES)),
+        profile_edition: Edition::LATEST,
         disk_latency: Micros(rng.one_of(DISK_LATENCIES_US)),
         late_effects: rng.chance(LATE_EFFECTS),
         small_limits: rng.chance(SMALL_LIMITS),

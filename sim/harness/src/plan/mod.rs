@@ -11,7 +11,7 @@ mod text;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use crashlab_disk::Profile;
+use crashlab_disk::{Disk, Edition, Profile};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -62,6 +62,9 @@ pub struct Plan {
 #[serde(default, deny_unknown_fields)]
 pub struct WorldSettings {
     pub profile: Profile,
+    /// A case that names no edition was saved under the first.
+    #[serde(default)]
+    pub profile_edition: Edition,
     /// The usual time of a sync. Other disk calls take a tenth of it.
     #[serde(rename = "disk_latency_us")]
     pub disk_latency: Micros,
@@ -77,10 +80,17 @@ pub struct WorldSettings {
     pub schedule: u32,
 }
 
+impl WorldSettings {
+    pub fn empty_disk(&self) -> Disk {
+        Disk::of_edition(self.profile, self.profile_edition)
+    }
+}
+
 impl Default for WorldSettings {
     fn default() -> Self {
         Self {
             profile: Profile::Posix,
+            profile_edition: Edition::LATEST,
             disk_latency: Micros(500),
             late_effects: false,
             small_limits: false,

@@ -166,6 +166,14 @@ impl Kind {
 }
 
 impl Payload {
+    /// A hash that events of one kind share. Disk calls must also be on the same kind of file.
+    pub(crate) fn likeness(&self) -> u64 {
+        match self {
+            Self::Disk(call, _) => call.likeness(),
+            other => crashlab_disk::random::hash_of(std::mem::discriminant(other)),
+        }
+    }
+
     pub fn kind(&self) -> Kind {
         match self {
             Self::Invoked(_) | Self::Replied(..) => Kind::Op,

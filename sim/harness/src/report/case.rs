@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crashlab_disk::Survival;
+use crashlab_disk::{Edition, Survival};
 use serde::{Deserialize, Serialize};
 
 use super::stored::{self, JsonFile};
@@ -15,7 +15,7 @@ use crate::trial::{Build, SeedId, Trial, TrialId, processes};
 /// versions of their own.
 const SCENARIO_FORMAT: u64 = 1;
 const EXPLORER_FORMAT: u64 = 2;
-const PROGRAM_FORMAT: u64 = 1;
+const PROGRAM_FORMAT: u64 = 2;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -56,8 +56,8 @@ impl Case {
         options: &DrawOptions,
         plan: Plan,
         outcome: &Outcome,
+        image: Option<serde_json::Value>,
     ) -> Result<Self, Error> {
-        let image = trial.image(&plan)?;
         let (format, id, explorer, steps) = match trial.id() {
             _ if image.is_some() => (PROGRAM_FORMAT, None, None, trial.describe(&plan)?.lines()),
             TrialId::Seed(id) => (SCENARIO_FORMAT, Some(id), None, Vec::new()),
@@ -105,6 +105,8 @@ impl Case {
     pub fn load(path: &Path) -> Result<Self, Error> {
         let file = JsonFile::read(path, "case")?;
         match file.value.get("explorer") {
+            // Version 2 only adds fields.
+            None if file.value.get("image").is_some() && file.value["format"] == 1 => file.parse(1),
             None if file.value.get("image").is_some() => file.parse(PROGRAM_FORMAT),
             None => file.parse(SCENARIO_FORMAT),
             Some(_) if file.value["format"] == 1 => file.parse::<ExplorerCaseV1>(1)?.migrate(),
@@ -155,6 +157,7 @@ impl ExplorerCaseV1 {
         let operations = story.operations.iter().map(|index| u32::from(*index) + 1);
         let mut plan =
             processes::plan(profile, setting("tear_sectors=") == Some("true"), operations);
+        plan.world.profile_edition = Edition::First;
         let mut after = Anchor::Start;
         for CallV1 { call, variant, survival } in story.bad_call.into_iter().chain(story.crashes) {
             // Version 1 does not say what kind of call fails. The trial fails whichever it meets.

@@ -112,7 +112,7 @@ impl Corpus<'_> {
             return Err(Error::Usage(format!("{id} fails without its bug too: {violation}")));
         }
         let outcome = trial.run(&plan, RunOptions::default())?;
-        Case::new(&self.suite.build, trial, &reproducer.options, plan, &outcome)
+        Case::new(&self.suite.build, trial, &reproducer.options, plan, &outcome, None)
     }
 
     /// The first seed from `start` on that fails with `bug` planted.

@@ -3,6 +3,7 @@
 use std::fmt::{self, Display};
 use std::path::PathBuf;
 
+use crashlab_disk::Profile;
 use serde::{Deserialize, Serialize};
 
 use crate::Violation;
@@ -27,8 +28,10 @@ pub struct Failure {
     pub case: Option<PathBuf>,
     pub report: Option<PathBuf>,
     pub cause: Option<String>,
-    /// In a search for many failures, the mildest crash that causes it: `kill`, `ordered`, `ext4` or `posix`.
+    /// For blocking code and recorded programs, the mildest crash that causes it: `kill`, or a profile.
     pub profile: Option<String>,
+    /// For the same, the profiles of the real file systems on which it was found to happen.
+    pub file_systems: Option<Vec<String>>,
     /// The events that led to the violation, in order.
     pub chain: Option<Vec<Link>>,
     /// Where to look, best first.
@@ -59,6 +62,8 @@ impl Failure {
     pub(super) fn add(&mut self, explanation: &Explanation) {
         self.cause = Some(explanation.cause.clone());
         self.profile = explanation.profile.map(str::to_owned);
+        let names = |all: &Vec<Profile>| all.iter().map(|one| one.name().to_owned()).collect();
+        self.file_systems = explanation.file_systems.as_ref().map(names);
         self.chain = Some(explanation.chain.clone());
         self.suspects = Some(explanation.suspects.clone());
         self.nearest_pass = explanation.nearest_pass.as_ref().map(|pass| pass.text.clone());

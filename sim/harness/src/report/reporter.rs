@@ -36,6 +36,7 @@ impl Reporter {
             report: None,
             cause: None,
             profile: None,
+            file_systems: None,
             chain: None,
             suspects: None,
             nearest_pass: None,
@@ -188,14 +189,11 @@ impl Reporter {
     ) -> Result<(), Error> {
         let Reproducer { trial, options, plan, source } = reproducer;
         let name = if shrunk.is_some() { "case.json" } else { "unshrunk.json" };
-        let path = self.directory(reproducer).join(name);
-        let case = Case::new(
-            &self.build,
-            *trial,
-            options,
-            shrunk.unwrap_or_else(|| plan.clone()),
-            outcome,
-        )?;
+        let folder = self.directory(reproducer);
+        let path = folder.join(name);
+        let plan = shrunk.unwrap_or_else(|| plan.clone());
+        let image = trial.image(&plan, &folder)?;
+        let case = Case::new(&self.build, *trial, options, plan, outcome, image)?;
         failure.case = kept(case.save(&path), path);
         if let (Source::Derived(_) | Source::OneOfMany, Some(path)) = (source, &failure.case) {
             failure.replay = self.invocation.replay_file(path);

@@ -69,6 +69,8 @@ pub struct CrashPoint {
     pub operations: u64,
     /// Whether something has just been acknowledged, or the process has ended.
     pub follows_promise: bool,
+    /// A hash that points share if the same kinds of event come before and after them.
+    pub likeness: u64,
     pub disk: LazyDisk,
 }
 

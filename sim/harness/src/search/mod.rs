@@ -4,6 +4,7 @@
 //! the first, do not depend on the number of jobs.
 
 mod batch;
+mod deadline;
 mod interrupt;
 mod memory;
 mod parallel;
@@ -21,6 +22,7 @@ use crate::terminal::Progress;
 use crate::trial::Suite;
 
 pub use batch::Batch;
+pub(crate) use deadline::Deadline;
 pub use interrupt::{INTERRUPTED, interrupted};
 pub use memory::use_one_arena;
 pub use parallel::in_order;

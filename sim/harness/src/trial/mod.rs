@@ -10,6 +10,8 @@ pub mod processes;
 mod scenario;
 mod suite;
 
+use std::path::Path;
+
 use serde_json::Value;
 
 use crate::Error;
@@ -55,9 +57,15 @@ pub trait Trial {
     fn source_file(&self) -> &'static str;
 
     /// For a recorded program, the files that the plan's last crash leaves. A case holds those, since
-    /// the program might not make the same calls again.
-    fn image(&self, _plan: &Plan) -> Result<Option<Value>, Error> {
+    /// the program might not make the same calls again. Large files go into `_folder`, which is the case's.
+    fn image(&self, _plan: &Plan, _folder: &Path) -> Result<Option<Value>, Error> {
         Ok(None)
+    }
+
+    /// If this is one of many files that a recorded process writes and never syncs, a sentence that says so.
+    /// Their losses have one cause.
+    fn family_of(&self, _path: &str) -> Option<&str> {
+        None
     }
 
     /// The trial itself, if several threads may run it at once.
@@ -88,6 +96,8 @@ pub struct Effort {
     pub second_crashes: usize,
     /// Whether each call is also made to fail.
     pub fails_calls: bool,
+    /// Whether a call that fails may do so for lack of space.
+    pub fills_disk: bool,
     /// Decides the samples.
     pub seed: u64,
     /// Whether the search goes on past a failure. Shrinking then takes care to keep each failure's own

@@ -18,6 +18,7 @@ const EFFORT: Effort = Effort {
     second_crashes: 6_000,
     fails_calls: false,
     seed: 0,
+    fills_disk: false,
     many_failures: false,
 };
 

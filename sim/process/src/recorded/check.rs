@@ -1,8 +1,8 @@
 //! Gives the verdict on an image: by the user's check in a folder of its own, or by comparing bytes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use crashlab_disk::Tree;
@@ -11,22 +11,24 @@ use crashlab_harness::trial::processes::RECOVERABLE;
 use crashlab_harness::words::{count, shortened};
 use crashlab_harness::{Error, Invariant, Violation};
 use parking_lot::{Mutex, RwLock};
-use serde::{Deserialize, Serialize};
 
 use super::program::{Ending, Finished, Ignored, Launch, Task, printable};
 use super::scratch::{Folder, Scratch};
 use super::tracer;
 
-const OLD_OR_NEW: Invariant =
-    Invariant::new("old-or-new", "After any crash, each file holds its old or its new bytes");
+const OLD_OR_NEW: Invariant = Invariant::new(
+    "old-or-new",
+    "After any crash, each file holds a complete version that the workload gave it",
+);
 const LAST_LINE_SHOWN: usize = 100;
 
 /// The files before and after the workload.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Versions {
+#[derive(Clone, Debug)]
+pub(super) struct Versions {
     pub(super) old: Tree,
     pub(super) new: Tree,
+    /// The hashes of the complete versions that each file had in between.
+    pub(super) between: BTreeSet<(PathBuf, u64)>,
 }
 
 impl Versions {
@@ -37,14 +39,22 @@ impl Versions {
         old.filter_map(|(path, old)| Some((path.to_owned(), [old, *new.get(path)?]))).collect()
     }
 
-    fn judge(&self, image: &Tree, ignored: &Ignored) -> Option<Violation> {
+    /// The first lasting file of which the image has no complete version.
+    pub(super) fn first_broken(&self, image: &Tree, ignored: &Ignored) -> Option<PathBuf> {
         let found = image.contents();
-        let lasting = self.lasting();
         let is_whole = |path: &Path, hashes: &[u64; 2]| {
-            found.get(path).is_some_and(|hash| hashes.contains(hash))
+            found.get(path).is_some_and(|hash| {
+                hashes.contains(hash) || self.between.contains(&(path.to_owned(), *hash))
+            })
         };
-        let (path, _) =
-            lasting.iter().find(|(path, hashes)| !is_whole(path, hashes) && !ignored.has(path))?;
+        let mut lasting = self.lasting().into_iter();
+        lasting
+            .find(|(path, hashes)| !is_whole(path, hashes) && !ignored.has(path))
+            .map(|(path, _)| path)
+    }
+
+    fn judge(&self, image: &Tree, ignored: &Ignored) -> Option<Violation> {
+        let path = &self.first_broken(image, ignored)?;
         let [old, new] = [&self.old, &self.new].map(|tree| tree.len_of(path).unwrap_or_default());
         let state =
             image.len_of(path).map_or("is missing".to_owned(), |len| format!("has {len} B"));
@@ -64,7 +74,12 @@ pub(super) enum Rule<'a> {
 pub(super) struct Checker {
     pub(super) scratch: Scratch,
     pub(super) ignored: Ignored,
+    pub(super) allowed: Vec<PathBuf>,
     pub(super) timeout: Duration,
+    /// Whether the check is known to pass although it is stopped from changing something outside its folder.
+    pub(super) tolerates_stops: bool,
+    /// Whether the files name the recorded folder, so that no check can run in another.
+    pub(super) needs_recorded_path: AtomicBool,
     pub(super) is_interrupted: fn() -> bool,
     /// By the hash of an image and its acknowledgements.
     verdicts: Mutex<BTreeMap<u64, Option<Violation>>>,
@@ -78,13 +93,18 @@ pub(super) struct Checker {
 
 impl Checker {
     pub(super) fn new(
+        scratch: Scratch,
         ignored: Ignored,
+        allowed: &[PathBuf],
         timeout: Duration,
         is_interrupted: fn() -> bool,
     ) -> Result<Self, Error> {
         let (verdicts, machine, running, started, disturbed) = Default::default();
         Ok(Self {
-            scratch: Scratch::new()?,
+            scratch,
+            allowed: allowed.iter().map(|path| resolved(path)).collect::<Result<_, _>>()?,
+            tolerates_stops: false,
+            needs_recorded_path: AtomicBool::new(false),
             ignored,
             timeout,
             is_interrupted,
@@ -117,7 +137,7 @@ impl Checker {
     }
 
     /// Checks can get in each other's way, as when each starts a server on the same port. So a failure
-    /// counts only if it comes when the check runs alone.
+    /// counts only if it comes when the check runs alone, and at the path that the workload had.
     pub(super) fn judge(
         &self,
         rule: Rule<'_>,
@@ -128,22 +148,35 @@ impl Checker {
             Rule::OldOrNew(versions) => return Ok(versions.judge(image, &self.ignored)),
             Rule::Check(task) => task,
         };
-        let run = || self.run(task, &self.scratch.folder(image)?, acks);
+        let at_recorded_path = || {
+            let (folder, _turn) = self.scratch.recorded_folder(image)?;
+            self.run(task, folder, acks)
+        };
+        let anywhere = || self.scratch.in_any_folder(image, |folder| self.run(task, folder, acks));
         let mut has_failed_beside_others = false;
-        if !self.were_checks_disturbed() {
-            let (finished, was_alone) = self.beside_others(run);
-            match finished? {
-                finished if was_alone || finished.ending == Ending::SUCCESS => {
-                    return Ok(violation(&finished, acks));
-                }
-                _ => has_failed_beside_others = true,
+        if !self.were_checks_disturbed() && !self.needs_recorded_path.load(Ordering::Relaxed) {
+            let (result, was_alone) = self.beside_others(anywhere);
+            let (finished, was_at_recorded_path) = result?;
+            if was_alone && was_at_recorded_path || finished.ending == Ending::SUCCESS {
+                return self.verdict(&finished, acks);
             }
+            has_failed_beside_others = true;
         }
         let _alone = self.machine.write();
-        let verdict = violation(&run()?, acks);
+        let verdict = self.verdict(&at_recorded_path()?, acks)?;
         self.disturbed
             .fetch_add(u64::from(has_failed_beside_others && verdict.is_none()), Ordering::Relaxed);
         Ok(verdict)
+    }
+
+    /// A check that fails after it was stopped may fail only for that reason.
+    fn verdict(&self, finished: &Finished, acks: &[u8]) -> Result<Option<Violation>, Error> {
+        match (violation(finished, acks), finished.trespass("check")) {
+            (Some(_), Some(why)) if !self.tolerates_stops => {
+                Err(Error::CannotTell(format!("after a crash, {why}")))
+            }
+            (violation, _) => Ok(violation),
+        }
     }
 
     /// Runs a process of the user's. Also says whether no other one ran in that time.
@@ -159,7 +192,7 @@ impl Checker {
     }
 
     pub(super) fn launch<'a>(
-        &self,
+        &'a self,
         task: &'a Task<'a>,
         folder: &'a Folder,
         acks: &'a [u8],
@@ -168,6 +201,7 @@ impl Checker {
             role: "check",
             task,
             folder,
+            allowed: &self.allowed,
             acks: Some(acks),
             limit: self.timeout,
             is_interrupted: self.is_interrupted,
@@ -182,6 +216,16 @@ impl Checker {
     ) -> Result<Finished, Error> {
         tracer::run(&self.launch(task, folder, acks))
     }
+}
+
+/// The path as the kernel names it. It need not exist, but its directory must.
+fn resolved(path: &Path) -> Result<PathBuf, Error> {
+    let in_its_directory = |error| {
+        let whole = std::path::absolute(path)?;
+        let (dir, name) = whole.parent().zip(whole.file_name()).ok_or(error)?;
+        Ok(dir.canonicalize()?.join(name))
+    };
+    path.canonicalize().or_else(in_its_directory).map_err(Error::io("allow", path))
 }
 
 fn violation(finished: &Finished, acks: &[u8]) -> Option<Violation> {

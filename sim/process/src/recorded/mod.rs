@@ -4,8 +4,10 @@
 //! is [played back](playback) onto a simulated disk, which gives the images that a crash could leave.
 //! Each image is written to a real folder, where the [`check`] runs.
 
+mod authorship;
 mod cache;
 mod check;
+mod families;
 mod image;
 mod playback;
 mod prepare;
@@ -20,12 +22,14 @@ mod trace;
 #[cfg_attr(not(all(target_os = "linux", target_arch = "x86_64")), path = "tracer/absent.rs")]
 mod tracer;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use crashlab_disk::random::hash_of;
-use crashlab_disk::{Disk, Tree};
+use crashlab_disk::{DataFolder, Disk, SavedTree, Tree};
 use crashlab_harness::Error;
 use crashlab_harness::plan::{FaultKind, Plan, PlanText, When};
 use crashlab_harness::run::{Outcome, RunOptions};
@@ -46,8 +50,15 @@ pub use program::{Ignored, Program, Surroundings, Task};
 #[derive(Clone, Copy, Hash)]
 struct FailedCall {
     number: u32,
-    /// A write takes only a part of its bytes, and does not fail.
-    is_short: bool,
+    kind: FaultKind,
+}
+
+/// How the recorder treats the calls of one run.
+#[derive(Clone, Copy, Default)]
+struct Faults {
+    /// Whether closing a file that is open for writing is a call of the trace, so that it can fail.
+    counts_closes: bool,
+    failure: Option<FailedCall>,
 }
 
 pub(crate) struct RecordedTrial<'a> {
@@ -63,6 +74,9 @@ pub(crate) struct RecordedTrial<'a> {
     traces: Cache<Arc<Trace>>,
     recordings: Cache<Arc<Recording>>,
     remarks: Mutex<BTreeSet<String>>,
+    families: BTreeMap<String, Arc<str>>,
+    /// Why a search that finds nothing would prove nothing, if that is so.
+    pub(crate) doubt: Option<String>,
 }
 
 /// A plan that has been run as far as its last check.
@@ -87,7 +101,7 @@ impl RecordedTrial<'_> {
         if self.checker.were_checks_disturbed() {
             self.remark(
                 "a check failed beside another and passed alone, so from then on they ran one at a time. \
-                 They may share a port or a file outside their folders.",
+                 They may share a port, or need the path that the workload had.",
             );
         }
         self.remarks.lock().iter().cloned().collect()
@@ -104,12 +118,37 @@ impl RecordedTrial<'_> {
     /// Records one more process. If that cannot be trusted, it is left out and the user is told.
     fn further_trace(
         &self,
-        launch: &Launch<'_>,
+        task: &Task<'_>,
+        acks: Option<&[u8]>,
         files: &Tree,
         failure: Option<FailedCall>,
     ) -> Result<Arc<Trace>, Error> {
-        match self.checker.beside_others(|| tracer::record(launch, files, failure)).0 {
-            Ok((_, trace, _)) => Ok(Arc::new(trace)),
+        let record = || {
+            let (folder, _turn) = self.checker.scratch.recorded_folder(files)?;
+            match acks {
+                Some(acks) => tracer::record(
+                    &self.checker.launch(task, folder, acks),
+                    files,
+                    Faults::default(),
+                ),
+                None => {
+                    let launch = self.checker.launch(task, folder, &[]);
+                    let launch = Launch {
+                        role: "workload",
+                        acks: None,
+                        limit: self.workload_limit,
+                        ..launch
+                    };
+                    tracer::record(&launch, files, Faults { counts_closes: true, failure })
+                }
+            }
+        };
+        match self.checker.beside_others(record).0 {
+            Ok((_, trace, _)) => {
+                let names_the_path = trace.holds(|bytes| self.checker.scratch.is_named_in(bytes));
+                self.checker.needs_recorded_path.fetch_or(names_the_path, Ordering::Relaxed);
+                Ok(Arc::new(trace))
+            }
             Err(Error::CannotTell(why) | Error::Usage(why)) => {
                 let what = if failure.is_some() {
                     "a run with a failed call"
@@ -125,18 +164,8 @@ impl RecordedTrial<'_> {
 
     fn workload_trace(&self, failure: Option<FailedCall>) -> Result<(u64, Arc<Trace>), Error> {
         let key = hash_of(failure);
-        let files = &self.versions.old;
-        let record = || {
-            let task = &self.program.workload;
-            let folder = &self.checker.scratch.folder(files)?;
-            let limit = self.workload_limit;
-            let is_interrupted = self.checker.is_interrupted;
-            self.further_trace(
-                &Launch { role: "workload", task, folder, acks: None, limit, is_interrupted },
-                files,
-                failure,
-            )
-        };
+        let record =
+            || self.further_trace(&self.program.workload, None, &self.versions.old, failure);
         Ok((
             key,
             if failure.is_some() { self.traces.get_or(key, record)? } else { self.trace.clone() },
@@ -148,8 +177,7 @@ impl RecordedTrial<'_> {
         let key = hash_of((files.fingerprint(|_| false), acks));
         let record = || {
             let Some(check) = &self.program.check else { return Ok(Arc::default()) };
-            let folder = self.checker.scratch.folder(&files)?;
-            self.further_trace(&self.checker.launch(check, &folder, acks), &files, None)
+            self.further_trace(check, Some(acks), &files, None)
         };
         Ok((key, self.traces.get_or(key, record)?))
     }
@@ -159,9 +187,7 @@ impl RecordedTrial<'_> {
         self.validate(plan)?;
         let fault = plan.faults.iter().find(|fault| !fault.kind.is_crash());
         let failure = fault.and_then(|fault| match fault.when {
-            When::Call(number) => {
-                Some(FailedCall { number, is_short: fault.kind == FaultKind::ShortWrite })
-            }
+            When::Call(number) => Some(FailedCall { number, kind: fault.kind }),
             _ => None,
         });
         let (key, trace) = self.workload_trace(failure)?;
@@ -265,6 +291,7 @@ impl Trial for RecordedTrial<'_> {
             again,
             second_crashes: 1_000,
             fails_calls: false,
+            fills_disk: true,
             seed: 0,
             many_failures: true,
         }
@@ -282,24 +309,43 @@ impl Trial for RecordedTrial<'_> {
         self.program.test_file
     }
 
-    fn image(&self, plan: &Plan) -> Result<Option<Value>, Error> {
+    fn family_of(&self, path: &str) -> Option<&str> {
+        self.families.get(path).map(Arc::as_ref)
+    }
+
+    fn image(&self, plan: &Plan, folder: &Path) -> Result<Option<Value>, Error> {
         let Crashed { image, acks, .. } = self.crash(plan, &RunOptions::default())?;
+        let Some(files) = image.as_ref().map(Disk::tree) else { return Ok(None) };
+        let mut data = DataFolder::beside_case(folder);
+        let mut pack =
+            |tree: &Tree| SavedTree::pack(tree, &mut data).map_err(Error::io("write to", folder));
         let check = match &self.program.check {
             Some(Task::Shell(command)) => SavedCheck::Shell(command.clone()),
             Some(Task::Function(_)) => SavedCheck::Function,
-            None => SavedCheck::OldOrNew(self.versions.clone()),
+            None => {
+                let broken =
+                    self.versions.first_broken(&files, &self.checker.ignored).unwrap_or_default();
+                let old = pack(&self.versions.old.only(&broken))?;
+                SavedCheck::OldOrNew { old, new: pack(&self.versions.new.only(&broken))? }
+            }
         };
-        let name = self.program.name.clone();
-        let ignored = self.checker.ignored.globs();
-        let timeout_ms = self.checker.timeout.as_millis() as u64;
-        let image = image.map(|image| Image {
-            name,
+        let image = Image {
+            name: self.program.name.clone(),
             check,
-            timeout_ms,
-            ignored,
+            timeout_ms: self.checker.timeout.as_millis() as u64,
+            ignored: self.checker.ignored.globs(),
+            allowed: self.checker.allowed.clone(),
+            scratch: Some(self.checker.scratch.root.clone()),
             acks,
-            files: image.tree(),
-        });
-        Ok(image.map(serde_json::to_value).transpose()?)
+            files: pack(&files)?,
+        };
+        if let SavedCheck::Shell(_) = image.check
+            && let Err(error) = image.mark_as_own()
+        {
+            self.remark(format!(
+                "`replay` will ask before it runs the check of these cases, since {error}."
+            ));
+        }
+        Ok(Some(serde_json::to_value(image)?))
     }
 }

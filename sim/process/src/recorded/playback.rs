@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crashlab_disk::{ChangeId, Disk, DiskFault, LazyDisk, Notice, Replay};
+use crashlab_disk::{Action, ChangeId, Disk, DiskFault, LazyDisk, Notice, Replay};
 use crashlab_harness::plan::StepId;
 use crashlab_harness::record::{Operation, Origin, Payload, Reply, Stack};
 use crashlab_harness::trial::processes::{Entry, OpsState, Recording, Snapshot};
@@ -34,6 +34,7 @@ impl Player {
             Manner::Plain | Manner::Unordered => {}
         }
         let change = replay.apply(op, self.ignored.has_all_of(call)).ok().flatten();
+        step.modified.inspect(|(file, time)| replay.set_modified(*file, *time));
         replay.disk.heal();
         change
     }
@@ -43,7 +44,11 @@ impl Player {
     fn adds_images(&self, step: &Step) -> bool {
         match &step.kind {
             StepKind::Call { manner: Manner::Failed, .. } | StepKind::Printed(_) => true,
-            StepKind::Call { call, .. } => !call.action.is_sync() && !self.ignored.has_all_of(call),
+            StepKind::Call { call, .. } => {
+                !call.action.is_sync()
+                    && call.action != Action::Close
+                    && !self.ignored.has_all_of(call)
+            }
         }
     }
 }

@@ -10,7 +10,8 @@ use crashlab_harness::words::shortened;
 
 use super::check::{Checker, Versions};
 use super::program::{Ending, Launch, Program, Task, printable};
-use super::{RecordedTrial, Rule, tracer};
+use super::scratch::Scratch;
+use super::{Faults, RecordedTrial, Rule, families, tracer};
 
 /// The longest that the setup, the workload and the first check may each take.
 const TIME_MAX: Duration = Duration::from_secs(600);
@@ -24,34 +25,42 @@ fn time_limit(took: Duration) -> Duration {
 impl<'a> RecordedTrial<'a> {
     pub fn record(program: &'a Program<'a>, is_interrupted: fn() -> bool) -> Result<Self, Error> {
         tracer::refuse_if_absent()?;
+        let timeout = program.timeout.unwrap_or(TIME_MAX);
         let mut checker = Checker::new(
+            Scratch::new()?,
             program.ignored.clone(),
-            program.timeout.unwrap_or(TIME_MAX),
+            &program.allowed,
+            timeout,
             is_interrupted,
         )?;
         let read = |dir: &Path| Tree::read(dir).map_err(Error::io("read", dir));
-        let folder = checker
-            .scratch
-            .folder(&program.from.as_deref().map(read).transpose()?.unwrap_or_default())?;
+        let start = program.from.as_deref().map(read).transpose()?.unwrap_or_default();
+        let (folder, turn) = checker.scratch.recorded_folder(&start)?;
+        let allowed = &checker.allowed;
         let launch = |role, task| Launch {
             role,
             task,
-            folder: &folder,
+            folder,
+            allowed,
             acks: None,
             limit: TIME_MAX,
             is_interrupted,
         };
         if let Some(setup) = &program.setup {
-            tracer::run(&launch("setup", setup))?
-                .failure("setup")
-                .map_or(Ok(()), |why| Err(Error::Usage(why)))?;
+            let finished = tracer::run(&launch("setup", setup))?;
+            finished.trespass("setup").map_or(Ok(()), |why| Err(Error::CannotTell(why)))?;
+            finished.failure("setup").map_or(Ok(()), |why| Err(Error::Usage(why)))?;
         }
-        let old = Tree::read_own(&folder.dir).map_err(|error| {
+        let old = folder.read().map_err(|error| {
             Error::Usage(format!("cannot read the folder after the setup: {error}"))
         })?;
+        let faults = Faults { counts_closes: program.fails_calls, failure: None };
         let (finished, trace, new) =
-            tracer::record(&launch("workload", &program.workload), &old, None)?;
-        drop(folder);
+            tracer::record(&launch("workload", &program.workload), &old, faults)?;
+        drop(turn);
+        finished.trespass("workload").map_or(Ok(()), |why| Err(Error::CannotTell(why)))?;
+        let is_in = |bytes: &[u8]| checker.scratch.is_named_in(bytes);
+        checker.needs_recorded_path = (trace.holds(is_in) || old.holds(is_in)).into();
         checker.ignored.heed_sources_of(trace.calls());
         if let Some(why) = finished.failure("workload") {
             let printed = String::from_utf8_lossy(&trace.printed);
@@ -65,10 +74,11 @@ impl<'a> RecordedTrial<'a> {
                 notes
                     .fold(format!("with no fault at all, {why}"), |text, note| text + "\n" + &note),
             ));
-        } else if trace
-            .calls()
-            .all(|call| call.action.is_sync() || checker.ignored.has_all_of(call))
-        {
+        } else if trace.calls().all(|call| {
+            call.action.is_sync()
+                || call.action == Action::Close
+                || checker.ignored.has_all_of(call)
+        }) {
             return Err(Error::CannotTell(
                 "the workload changed nothing in the folder that it was started in, ignored files apart. \
                  It must keep its files there, and name them by relative paths"
@@ -78,7 +88,9 @@ impl<'a> RecordedTrial<'a> {
         let mut trial = Self {
             program,
             checker,
-            versions: Versions { old, new },
+            versions: Versions { old, new, between: trace.complete_versions.clone() },
+            families: families::find(&trace),
+            doubt: None,
             workload_limit: time_limit(finished.took),
             trace: Arc::new(trace),
             is_check_repeatable: false,
@@ -120,24 +132,37 @@ impl<'a> RecordedTrial<'a> {
         };
         let acks = &self.trace.printed;
         let checker = &mut self.checker;
-        let folder = checker.scratch.folder(&self.versions.new)?;
-        let finished = checker.run(check, &folder, acks)?;
+        let (folder, turn) = checker.scratch.recorded_folder(&self.versions.new)?;
+        let finished = checker.run(check, folder, acks)?;
         if let Some(why) = finished.failure("check") {
             return cannot_tell(format!(
-                "with no crash at all, {why}\nIt ran on a copy of the workload's folder, which has another path, \
-                 and has no times, owners, sockets or pipes."
+                "with no crash at all, {why}\nIt ran on a copy of the workload's folder, which has no owners, sockets or pipes."
             ));
         }
         checker.timeout = self.program.timeout.unwrap_or(time_limit(finished.took));
-        self.is_check_repeatable = checker.run(check, &folder, acks)?.ending == Ending::SUCCESS;
-        match checker.judge(Rule::Check(check), &Tree::default(), acks)? {
-            Some(_) => Ok(()),
-            None => cannot_tell(
+        self.is_check_repeatable = checker.run(check, folder, acks)?.ending == Ending::SUCCESS;
+        drop(turn);
+        checker.tolerates_stops = true;
+        let passes_on = |files: &Tree| {
+            checker.judge(Rule::Check(check), files, acks).map(|found| found.is_none())
+        };
+        self.doubt = match &self.trace.relay {
+            _ if passes_on(&Tree::default())? => Some(
                 "the check passes in an empty folder, so it would pass whatever a crash had lost. It must \
                  read the folder that it is started in, and fail if what was acknowledged is missing"
                     .to_owned(),
             ),
-        }
+            // A check that passes with all of the workload's changes missing asks nothing of the acknowledgements.
+            Some((writer, printer)) if !passes_on(&self.versions.old)? => Some(format!(
+                "what `{writer}` prints goes through a pipe, and `{printer}` passes it on later. So the check was not told \
+                 of every acknowledgement that came before a crash. Let `{writer}` print to its own stdout, and filter \
+                 $CRASHLAB_ACKS in the check"
+            )),
+            _ => None,
+        };
+        checker.tolerates_stops = !finished.outside.is_empty();
+        finished.trespass("check").inspect(|why| self.remark(format!("{why}.")));
+        Ok(())
     }
 
     fn remark_on_trace(&self) {
@@ -147,13 +172,6 @@ impl<'a> RecordedTrial<'a> {
         {
             self.remark(
                 "the workload printed nothing to stdout, so $CRASHLAB_ACKS was always empty.",
-            );
-        }
-        let can_buffer = matches!(self.program.workload, Task::Shell(_));
-        if can_buffer && self.trace.prints_only_at_the_end() && self.program.check.is_some() {
-            self.remark(
-                "the workload printed nothing before its last change. If it buffers its output, the check \
-                 cannot know what was acknowledged before the end.",
             );
         }
     }

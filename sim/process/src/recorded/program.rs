@@ -9,6 +9,7 @@ use std::time::Duration;
 use crashlab_disk::{Action, Call};
 use crashlab_harness::Error;
 use crashlab_harness::trial::blocking::Verdict;
+use crashlab_harness::words::count;
 use glob::Pattern;
 
 use super::scratch::Folder;
@@ -44,6 +45,10 @@ pub struct Program<'a> {
     /// Without one, each file must hold its old or its new bytes.
     pub check: Option<Task<'a>>,
     pub ignored: Ignored,
+    /// The files and directories outside the folder that its processes may change.
+    pub allowed: Vec<PathBuf>,
+    /// Whether calls will be made to fail. Only then is it recorded when a file is closed.
+    pub fails_calls: bool,
     /// How long a check may take. By default that follows from how long it takes with no crash.
     pub timeout: Option<Duration>,
     /// The file of the test, if there is one.
@@ -115,6 +120,8 @@ pub(super) struct Launch<'a> {
     pub(super) role: &'static str,
     pub(super) task: &'a Task<'a>,
     pub(super) folder: &'a Folder,
+    /// What it may change outside its folder.
+    pub(super) allowed: &'a [PathBuf],
     /// For a check, what the workload had printed.
     pub(super) acks: Option<&'a [u8]>,
     pub(super) limit: Duration,
@@ -148,6 +155,8 @@ pub(super) struct Finished {
     pub(super) took: Duration,
     /// The names of the processes that it left running.
     pub(super) left_running: BTreeSet<String>,
+    /// The paths outside its folder at which it has tried to keep or change something.
+    pub(super) outside: BTreeSet<PathBuf>,
 }
 
 impl Finished {
@@ -165,7 +174,25 @@ impl Finished {
                 format!("the {role} does not end within {limit}")
             }
         };
-        Some(self.output.iter().fold(headline, |text, line| format!("{text}\n  | {line}")))
+        let text = self.output.iter().fold(headline, |text, line| format!("{text}\n  | {line}"));
+        Some(
+            self.trespass(role)
+                .into_iter()
+                .fold(text, |text, note| format!("{text}\nNote that {note}")),
+        )
+    }
+
+    /// What it was stopped from doing outside its folder, if anything.
+    pub(super) fn trespass(&self, role: &str) -> Option<String> {
+        let first = printable(&self.outside.first()?.to_string_lossy());
+        let others = match self.outside.len() - 1 {
+            0 => String::new(),
+            more => format!(" and {}", count(more, "other path")),
+        };
+        Some(format!(
+            "the {role} was stopped from changing {first}{others}, outside the disk under test. \
+             Keep its data in the folder, under $HOME or under $TMPDIR. If a path holds no data, allow it with --allow"
+        ))
     }
 }
 

@@ -1,19 +1,23 @@
 //! The folders in which recorded programs and their checks run. They are in memory where that is
 //! possible, and they are removed however this process ends.
 
-use std::fs::{self, DirBuilder, File, Permissions};
+use std::fs::{self, DirBuilder, File};
 use std::hash::{BuildHasher, RandomState};
 use std::io::Write;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crashlab_disk::Tree;
+use crashlab_disk::{Layout, Mirror, Tree};
 use crashlab_harness::Error;
+use parking_lot::{Mutex, MutexGuard};
 use rustix::fs::{StatVfsMountFlags, statvfs};
 
+/// The variables that name further directories on the disk under test, and what an image calls those.
+pub(super) const ANNEXES: [(&str, &str); 2] = [("HOME", "$HOME"), ("TMPDIR", "$TMPDIR")];
+const PREFIX: &str = "crashlab-";
 const MEMORY: &str = "/dev/shm";
 /// Containers often have a much smaller one, which a few images would fill.
 const MEMORY_FREE_MIN: u64 = 1 << 30;
@@ -27,8 +31,14 @@ const UNFIT: StatVfsMountFlags = StatVfsMountFlags::RDONLY;
 const REMOVAL: &str = r#"read -r told || sleep 1; chmod -R u+rwx "$0"; rm -rf "$0""#;
 
 pub(super) struct Scratch {
-    root: PathBuf,
+    pub(super) root: PathBuf,
     remover: Child,
+    /// The folder in which the workload is recorded.
+    first: Folder,
+    /// Held by whoever uses the first folder.
+    turn: Mutex<()>,
+    /// Further folders, for checks that run side by side.
+    idle: Mutex<Vec<Folder>>,
     next_number: AtomicU64,
 }
 
@@ -44,7 +54,20 @@ impl Scratch {
     pub(super) fn new() -> Result<Self, Error> {
         let parent = parent();
         let parent = parent.canonicalize().map_err(Error::io("find", &parent))?;
-        let root = parent.join(format!("crashlab-{:08x}", RandomState::new().hash_one(0) >> 32));
+        Self::create(parent.join(format!("{PREFIX}{:08x}", RandomState::new().hash_one(0) >> 32)))
+    }
+
+    /// The scratch folder of an earlier run again, if it can be made. A case gives the path, so only one
+    /// that `new` could have chosen is taken.
+    pub(super) fn again(root: &Path) -> Option<Self> {
+        let number = root.file_name()?.to_str()?.strip_prefix(PREFIX)?;
+        let is_ours = number.len() == 8 && number.bytes().all(|byte| byte.is_ascii_hexdigit());
+        let parent = root.parent()?;
+        (is_ours && parent.canonicalize().ok()? == parent)
+            .then(|| Self::create(root.to_owned()).ok())?
+    }
+
+    fn create(root: PathBuf) -> Result<Self, Error> {
         DirBuilder::new().mode(0o700).create(&root).map_err(Error::io("create", &root))?;
         let mut remover = Command::new("/bin/sh");
         remover.args(["-c", REMOVAL]).arg(&root).current_dir("/").process_group(0);
@@ -53,17 +76,48 @@ impl Scratch {
         let remover = remover
             .map_err(Error::io("run", "/bin/sh".as_ref()))
             .inspect_err(|_| _ = fs::remove_dir(&root))?;
-        Ok(Self { root, remover, next_number: AtomicU64::new(0) })
+        let first = Folder::new(&root, 0);
+        Ok(Self {
+            root,
+            remover,
+            first,
+            turn: Mutex::default(),
+            idle: Mutex::default(),
+            next_number: AtomicU64::new(1),
+        })
     }
 
-    /// A new folder that holds these files.
-    pub(super) fn folder(&self, tree: &Tree) -> Result<Folder, Error> {
-        let home = self.root.join(self.next_number.fetch_add(1, Ordering::Relaxed).to_string());
-        let folder = Folder { dir: home.join("disk"), home };
-        fs::create_dir_all(&folder.dir)
-            .and_then(|()| tree.write(&folder.dir))
-            .map_err(Error::io("write", &folder.dir))?;
-        Ok(folder)
+    /// Whether these bytes name a path in here. A program that stores one must find its files there again.
+    pub(super) fn is_named_in(&self, bytes: &[u8]) -> bool {
+        let name = self.root.file_name().unwrap_or_default();
+        memchr::memmem::find(bytes, name.as_encoded_bytes()).is_some()
+    }
+
+    /// The folder in which the workload is recorded, with these files. It waits until that is free.
+    pub(super) fn recorded_folder(
+        &self,
+        tree: &Tree,
+    ) -> Result<(&Folder, MutexGuard<'_, ()>), Error> {
+        let turn = self.turn.lock();
+        self.first.fill(tree).map(|()| (&self.first, turn))
+    }
+
+    /// Runs `work` in any free folder that holds these files. Also says whether that was the recorded one.
+    pub(super) fn in_any_folder<T>(
+        &self,
+        tree: &Tree,
+        work: impl FnOnce(&Folder) -> Result<T, Error>,
+    ) -> Result<(T, bool), Error> {
+        if let Some(_turn) = self.turn.try_lock() {
+            self.first.fill(tree)?;
+            return Ok((work(&self.first)?, true));
+        }
+        let new = || Folder::new(&self.root, self.next_number.fetch_add(1, Ordering::Relaxed));
+        let folder = self.idle.lock().pop().unwrap_or_else(new);
+        folder.fill(tree)?;
+        let result = work(&folder)?;
+        self.idle.lock().push(folder);
+        Ok((result, false))
     }
 }
 
@@ -75,16 +129,38 @@ impl Drop for Scratch {
     }
 }
 
-/// The folder of one process, with room beside it for files that are not part of the disk.
+/// The folder of one process at a time, with room beside it for files that are not part of the disk.
 pub(super) struct Folder {
-    pub(super) dir: PathBuf,
-    home: PathBuf,
+    pub(super) layout: Layout,
+    /// It holds all of the layout, and the files beside that.
+    pub(super) outer: PathBuf,
+    mirror: Mutex<Mirror>,
 }
 
 impl Folder {
-    /// A directory that outlasts this folder.
+    fn new(scratch: &Path, number: u64) -> Self {
+        let outer = scratch.join(number.to_string());
+        let annexes = ANNEXES.map(|(variable, name)| (name, outer.join(variable.to_lowercase())));
+        let layout = Layout { root: outer.join("disk"), annexes: annexes.into() };
+        Self { mirror: Mutex::new(Mirror::new(layout.clone())), layout, outer }
+    }
+
+    fn fill(&self, tree: &Tree) -> Result<(), Error> {
+        self.mirror.lock().write(tree).map_err(Error::io("write", &self.layout.root))
+    }
+
+    pub(super) fn read(&self) -> std::io::Result<Tree> {
+        self.mirror.lock().read()
+    }
+
+    /// Takes note that a process may have written these files.
+    pub(super) fn forget(&self, inodes: impl IntoIterator<Item = u64>) {
+        self.mirror.lock().forget(inodes);
+    }
+
+    /// A directory that no later process changes.
     pub(super) fn shelf(&self) -> &Path {
-        self.home.parent().unwrap_or(&self.home)
+        self.outer.parent().unwrap_or(&self.outer)
     }
 
     pub(super) fn file_beside(
@@ -92,27 +168,9 @@ impl Folder {
         name: &str,
         contents: &[u8],
     ) -> Result<(PathBuf, File), Error> {
-        let path = self.home.join(name);
+        let path = self.outer.join(name);
         let file = fs::write(&path, contents)
             .and_then(|()| File::options().read(true).append(true).open(&path));
         file.map_err(Error::io("write", &path)).map(|file| (path, file))
     }
-}
-
-impl Drop for Folder {
-    fn drop(&mut self) {
-        if fs::remove_dir_all(&self.home).is_err() {
-            allow_removal(&self.home);
-            // What is still left goes with the whole scratch folder.
-            _ = fs::remove_dir_all(&self.home);
-        }
-    }
-}
-
-fn allow_removal(dir: &Path) {
-    _ = fs::set_permissions(dir, Permissions::from_mode(0o700));
-    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
-    entries
-        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
-        .for_each(|entry| allow_removal(&entry.path()));
 }

@@ -1,16 +1,24 @@
 //! What a recorded process did to its folder and printed, in order.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::SystemTime;
 
-use crashlab_disk::{Call, DiskOp};
+use crashlab_disk::{Call, DiskOp, FileId};
 use crashlab_harness::record::Caller;
 
 /// The most calls in a trace, and the most bytes that they write and print.
 pub(crate) const CALLS_MAX: usize = 100_000;
 pub(crate) const BYTES_MAX: usize = 512 << 20;
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct ProcessId(pub(super) i32);
+
 pub(super) struct Step {
+    pub(super) process: ProcessId,
+    /// The file that it has changed, with the time that the kernel then gave that.
+    pub(super) modified: Option<(FileId, SystemTime)>,
     pub(super) caller: Arc<Caller>,
     pub(super) kind: StepKind,
 }
@@ -41,6 +49,10 @@ pub(super) struct Trace {
     pub(super) printed: Vec<u8>,
     /// What the recorder has denied the program.
     pub(super) refusals: BTreeSet<&'static str>,
+    /// The hash of each file's bytes whenever the program was done with them.
+    pub(super) complete_versions: BTreeSet<(PathBuf, u64)>,
+    /// If what is printed comes through a pipe from a process that changes the folder, that process and the one that prints.
+    pub(super) relay: Option<(Arc<str>, Arc<str>)>,
 }
 
 impl Trace {
@@ -51,13 +63,15 @@ impl Trace {
         })
     }
 
-    /// Whether it printed something, but only once it had made all its changes.
-    pub(super) fn prints_only_at_the_end(&self) -> bool {
-        let mut after_first_print =
-            self.steps.iter().skip_while(|step| !matches!(step.kind, StepKind::Printed(_)));
-        !self.printed.is_empty()
-            && !after_first_print.any(
-                |step| matches!(&step.kind, StepKind::Call { call, .. } if !call.action.is_sync()),
-            )
+    /// Whether `is_in` holds for something that it has written or printed.
+    pub(super) fn holds(&self, is_in: impl Fn(&[u8]) -> bool) -> bool {
+        is_in(&self.printed)
+            || self.steps.iter().any(|step| match &step.kind {
+                StepKind::Call { op: DiskOp::Write(.., data), .. } => is_in(data),
+                StepKind::Call { op: DiskOp::Symlink { target, .. }, .. } => {
+                    is_in(target.as_os_str().as_encoded_bytes())
+                }
+                _ => false,
+            })
     }
 }

@@ -209,6 +209,7 @@ impl World {
                 before: None,
                 operations,
                 follows_promise: false,
+                likeness: 0,
                 disk,
             });
         }

@@ -10,6 +10,8 @@
 )]
 mod coverage;
 mod functions;
+#[cfg(all(feature = "lines", target_os = "linux", target_arch = "x86_64"))]
+mod go;
 mod paths;
 mod recorded;
 
@@ -276,7 +278,7 @@ impl Sources {
         let unread = suspects.iter().find(|place| !self.can_read(place));
         let limit = match unread {
             _ if !self.has_debug_info && self.is_recorded => {
- Some("the program has no debug information, so no lines of its source are known.".to_owned()) }
+ Some("the program is interpreted or has no debug information, so no lines of its source are known.".to_owned()) }
             _ if !self.has_debug_info => Some(
                 "this build has no line tables, so only the lines of calls are known, and no task's stack. \
                  Set `debug = \"line-tables-only\"` in its Cargo profile, and do not strip it."

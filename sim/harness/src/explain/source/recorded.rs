@@ -12,6 +12,8 @@ use crate::record::Caller;
 pub(super) struct Binaries {
     #[cfg(all(feature = "lines", target_os = "linux", target_arch = "x86_64"))]
     loaders: BTreeMap<Arc<Path>, Option<addr2line::Loader>>,
+    #[cfg(all(feature = "lines", target_os = "linux", target_arch = "x86_64"))]
+    go_tables: BTreeMap<Arc<Path>, Option<super::go::LineTable>>,
     frames: BTreeMap<(Arc<Path>, u64), Rc<[Frame]>>,
 }
 
@@ -31,6 +33,11 @@ impl Binaries {
 
     #[cfg(all(feature = "lines", target_os = "linux", target_arch = "x86_64"))]
     fn look_up(&mut self, (path, address): &(Arc<Path>, u64)) -> Option<Vec<Frame>> {
+        let go =
+            self.go_tables.entry(path.clone()).or_insert_with(|| super::go::LineTable::read(path));
+        if let Some(go) = go {
+            return Some(Vec::from_iter(go.own_frame(*address)));
+        }
         let loader = self
             .loaders
             .entry(path.clone())

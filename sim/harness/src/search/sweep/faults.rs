@@ -84,9 +84,15 @@ impl Sweep {
                 action if action.only_reads() => &[FaultKind::ReadError],
                 _ => &[FaultKind::WriteError],
             };
+            let needs_space = !call.action.only_reads()
+                && !matches!(
+                    call.action,
+                    Action::RemoveFile | Action::RemoveDir | Action::SetLen(0)
+                );
+            let full = (self.effort.fills_disk && needs_space).then_some(&FaultKind::DiskFull);
             let id = self.base.next_id();
             let node = self.survey.record.name(event.lane);
-            failures.extend((0..).zip(kinds).map(|(variant, kind)| Fault {
+            failures.extend((0..).zip(kinds.iter().chain(full)).map(|(variant, kind)| Fault {
                 seed: at << 8 | variant,
                 ..Fault::new(id, *kind, node, Anchor::Start, When::Call(at))
             }));

@@ -1,6 +1,6 @@
 //! The jobs of a sweep, their order, and how each is done.
 
-use std::time::Instant;
+use std::collections::BTreeMap;
 
 use crashlab_disk::Survival;
 
@@ -8,7 +8,7 @@ use super::{Coverage, Sweep, with};
 use crate::Error;
 use crate::plan::{Anchor, Fault, FaultKind, Plan, When};
 use crate::run::{CrashPoint, Outcome, RunOptions};
-use crate::search::interrupted;
+use crate::search::{Deadline, interrupted};
 use crate::trial::{Images, Trial};
 
 /// After a failed call, crashes strike this many of the next points, and the last one.
@@ -58,7 +58,16 @@ impl Sweep {
     /// something, and spreads the rest evenly over the workload.
     fn likeliest_first(&self) -> Vec<Job<'_>> {
         let mut points = Vec::from_iter(&self.survey.crash_points);
-        points.sort_by_key(|point| (!point.follows_promise, self.draw(point.call, 0)));
+        points.sort_by_key(|point| self.draw(point.call, 0));
+        // Every kind of point gets a turn before any kind gets its next.
+        let mut turns = BTreeMap::<u64, u64>::new();
+        let mut ranked = Vec::from_iter(points.into_iter().map(|point| {
+            let turn = turns.entry(point.likeness).or_default();
+            *turn += 1;
+            ((*turn, !point.follows_promise), point)
+        }));
+        ranked.sort_by_key(|(rank, _)| *rank);
+        let mut points = Vec::from_iter(ranked.into_iter().map(|(_, point)| point));
         let mut failures = Vec::from_iter(&self.failures);
         failures.sort_by_key(|fault| self.draw(fault.seed, 0));
         // The earliest promise has the shortest story, and the last has the most at stake.
@@ -87,12 +96,7 @@ impl Sweep {
         jobs
     }
 
-    pub(super) fn do_job(
-        &self,
-        job: &Job<'_>,
-        trial: &dyn Trial,
-        deadline: Option<Instant>,
-    ) -> Done {
+    pub(super) fn do_job(&self, job: &Job<'_>, trial: &dyn Trial, deadline: &Deadline) -> Done {
         let mut running = RunningJob { sweep: self, trial, deadline, done: Done::default() };
         match running.work(job) {
             Err(Stop::Failing(plan)) => running.done.failing.push(*plan),
@@ -105,7 +109,7 @@ impl Sweep {
 struct RunningJob<'a> {
     sweep: &'a Sweep,
     trial: &'a dyn Trial,
-    deadline: Option<Instant>,
+    deadline: &'a Deadline,
     done: Done,
 }
 
@@ -204,7 +208,7 @@ impl RunningJob<'_> {
     }
 
     fn passes(&mut self, plan: &Plan, survey: bool) -> Result<Outcome, Stop> {
-        if self.deadline.is_some_and(|deadline| Instant::now() >= deadline) || interrupted() {
+        if self.deadline.has_passed() || interrupted() {
             return Err(Stop::Late);
         }
         let result = self.trial.run(plan, RunOptions { survey, ..RunOptions::default() });

@@ -9,8 +9,8 @@ mod jobs;
 use std::num::NonZeroUsize;
 use std::ops::ControlFlow;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Instant;
 
+use super::Deadline;
 use super::parallel::in_order;
 use crate::Error;
 use crate::plan::{Anchor, Fault, FaultKind, Plan, When};
@@ -114,7 +114,8 @@ impl Sweep {
             found = Some(plan);
             Ok(ControlFlow::Break(()))
         };
-        let (coverage, _) = self.run(trial, NonZeroUsize::MIN, None, &Progress::hidden(), keep)?;
+        let (coverage, _) =
+            self.run(trial, NonZeroUsize::MIN, &Deadline::default(), &Progress::hidden(), keep)?;
         Ok((coverage, found))
     }
 
@@ -124,7 +125,7 @@ impl Sweep {
         &self,
         trial: &dyn Trial,
         threads: NonZeroUsize,
-        deadline: Option<Instant>,
+        deadline: &Deadline,
         progress: &Progress,
         on_failure: OnFailure<'_>,
     ) -> Result<(Coverage, Ending), Error> {

@@ -69,7 +69,7 @@ impl<'a> BlockingTrial<'a> {
         let spared = options.spared.iter().filter(|_| failure.is_some()).map(|(_, change)| *change);
         let key = hash_of((steps(plan), failure, spared.clone().collect::<Vec<_>>()));
         let work = || {
-            let disk = Disk::new(plan.world.profile);
+            let disk = plan.world.empty_disk();
             disk.tear_sectors(processes::tears_sectors(plan));
             self.program.work(disk, &steps(plan), failure, spared, options)
         };

@@ -21,9 +21,9 @@ pub const RECOVERABLE: Invariant =
 
 /// The name of the one lane, which every fault targets.
 pub(crate) const MACHINE: &str = "the machine";
-const FAULTS: [FaultKind; 6] = {
-    use FaultKind::{Kill, PowerLoss, ReadError, ShortWrite, SyncError, WriteError};
-    [Kill, PowerLoss, ReadError, ShortWrite, SyncError, WriteError]
+const FAULTS: [FaultKind; 7] = {
+    use FaultKind::{DiskFull, Kill, PowerLoss, ReadError, ShortWrite, SyncError, WriteError};
+    [DiskFull, Kill, PowerLoss, ReadError, ShortWrite, SyncError, WriteError]
 };
 const TEAR_SECTORS: &str = "tear_sectors";
 

@@ -1,5 +1,6 @@
 //! Joins the recordings of a trial's processes into the outcome of one run.
 
+use crashlab_disk::random::hash_of;
 use crashlab_disk::{Action, ChangeId, CrashReport, Disk};
 
 use super::MACHINE;
@@ -100,6 +101,10 @@ impl Timeline {
                 follows_promise: last_entry
                     .is_some_and(|entry| matches!(entry.payload, Payload::Replied(..)))
                     || index + 1 == snapshots.len(),
+                likeness: hash_of(
+                    [last_entry, process.entries.get(snapshot.entries)]
+                        .map(|entry| Some(entry?.payload.likeness())),
+                ),
                 disk: snapshot.disk.clone(),
             });
         }
@@ -130,7 +135,11 @@ impl Timeline {
             {
                 let is_short = fault.kind == FaultKind::ShortWrite
                     && matches!(failed.action, Action::Write(_));
-                let how = if is_short { "takes only a prefix" } else { "fails" };
+                let how = match fault.kind {
+                    _ if is_short => "takes only a prefix",
+                    FaultKind::DiskFull => "finds the disk full, and fails",
+                    _ => "fails",
+                };
                 self.add_fault(at, &fault, || format!("{at}: {failed} {how}"));
                 if !process.dropped.is_empty() {
                     let report = CrashReport::of_changes(process.dropped.clone());

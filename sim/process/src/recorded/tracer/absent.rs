@@ -3,7 +3,7 @@
 use crashlab_disk::Tree;
 use crashlab_harness::Error;
 
-use super::FailedCall;
+use super::Faults;
 use super::program::{Finished, Launch};
 use super::trace::Trace;
 
@@ -22,7 +22,7 @@ pub(super) fn run(_: &Launch<'_>) -> Result<Finished, Error> {
 pub(super) fn record(
     _: &Launch<'_>,
     _: &Tree,
-    _: Option<FailedCall>,
+    _: Faults,
 ) -> Result<(Finished, Trace, Tree), Error> {
     Err(refusal())
 }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crashlab_disk::SyncKind;
 use libc::{AT_FDCWD, c_long};
 
 use super::sys::Registers;
@@ -13,6 +14,8 @@ pub(super) struct PathArg {
     pub(super) address: u64,
     /// Whether a symbolic link at its end is followed.
     pub(super) follows: bool,
+    /// Whether that directory stands for the root, as under `RESOLVE_IN_ROOT`.
+    pub(super) is_confined: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -31,19 +34,16 @@ pub(super) enum Offset {
     End,
 }
 
-pub(super) enum Flags {
-    Given(i32),
-    /// They are stored at this address.
-    StoredAt(u64),
-}
-
+#[derive(Clone)]
 pub(super) enum Request {
     Write {
         fd: i32,
         offset: Offset,
         is_synced: bool,
+        /// Whether `O_APPEND` counts.
+        may_append: bool,
     },
-    Open(PathArg, Flags),
+    Open(PathArg, i32),
     /// Makes a directory, a symbolic link or a special file.
     Create(PathArg),
     Link {
@@ -63,7 +63,9 @@ pub(super) enum Request {
         range: Range<u64>,
     },
     SetMode(Subject),
-    Sync(i32),
+    SetTimes(Subject),
+    Close(i32),
+    Sync(i32, SyncKind),
     SyncEverything,
     /// Syncs the file system that holds this descriptor.
     SyncFileSystem(i32),
@@ -75,33 +77,63 @@ pub(super) enum Request {
     MapCode,
     MakeWritable(Range<u64>),
     SyncMapping(Range<u64>),
+    /// Punches a hole through a mapping.
+    RemoveMapped(Range<u64>),
+    /// Changes a file, or how it is synced, in a way that cannot be recorded.
+    Control(i32),
+    /// Changes what paths mean.
+    Mount,
     Reflink(i32),
     AsyncIo,
 }
 
+impl Request {
+    /// The file whose time of change it may set.
+    pub(super) fn subject(&self) -> Option<Subject> {
+        match *self {
+            Self::Write { fd, .. } | Self::Allocate { fd, .. } => Some(Subject::Fd(fd)),
+            Self::Open(path, _) => Some(Subject::Path(path)),
+            Self::SetLen(subject, _) | Self::SetTimes(subject) => Some(subject),
+            _ => None,
+        }
+    }
+}
+
+const SYS_SETXATTRAT: c_long = 463;
+/// The types and numbers of the requests that free, zero or exchange ranges: `FS_IOC_UNRESVSP` and its 64-bit form,
+/// `FS_IOC_ZERO_RANGE`, `XFS_IOC_EXCHANGE_RANGE` and `XFS_IOC_COMMIT_RANGE`.
+const UNRECORDED_CONTROLS: [u16; 5] = [0x5829, 0x582b, 0x5839, 0x5881, 0x5883];
+/// The attributes of `chattr +S` and `chattr +D`.
+const SYNC_ATTRIBUTES: u64 = 0x8 | 0x1_0000;
+
 macro_rules! traced {
-    ($($call:ident),* $(,)?) => {
-        /// The calls that stop a recorded program. `sync_file_range` is not among them, since it promises
-        /// nothing.
-        pub(super) const TRACED: &[c_long] = &[$(libc::$call),*];
+    (guarded: $($guarded:ident),*; recorded: $($recorded:ident),*;) => {
+        /// The calls that stop every program, since they can change a file that it has not opened yet.
+        pub(super) const GUARDED: &[c_long] = &[SYS_SETXATTRAT, $(libc::$guarded),*];
+        /// The further calls that stop a recorded program. `sync_file_range` is not among them, since it
+        /// promises nothing.
+        pub(super) const RECORDED: &[c_long] = &[$(libc::$recorded),*];
 
         pub(super) fn name(registers: &Registers) -> &'static str {
             match registers.orig_rax as c_long {
-                $(libc::$call => &stringify!($call)["SYS_".len()..],)*
-                _ => "an unknown call",
+                $(libc::$guarded => &stringify!($guarded)["SYS_".len()..],)*
+                $(libc::$recorded => &stringify!($recorded)["SYS_".len()..],)*
+                libc::SYS_close => "close",
+                _ => "setxattrat",
             }
         }
     };
 }
 
 traced! {
-    SYS_write, SYS_pwrite64, SYS_writev, SYS_pwritev, SYS_pwritev2, SYS_sendfile, SYS_splice,
-    SYS_copy_file_range, SYS_open, SYS_openat, SYS_openat2, SYS_creat, SYS_mkdir, SYS_mkdirat, SYS_mknod,
-    SYS_mknodat, SYS_symlink, SYS_symlinkat, SYS_link, SYS_linkat, SYS_rename, SYS_renameat, SYS_renameat2,
-    SYS_unlink, SYS_unlinkat, SYS_rmdir, SYS_truncate, SYS_ftruncate, SYS_fallocate, SYS_chmod, SYS_fchmod,
-    SYS_fchmodat, SYS_fchmodat2, SYS_fsync, SYS_fdatasync, SYS_sync, SYS_syncfs, SYS_mmap, SYS_mprotect,
-    SYS_msync, SYS_ioctl, SYS_io_setup, SYS_io_uring_setup, SYS_setxattr, SYS_lsetxattr, SYS_fsetxattr,
-    SYS_chown, SYS_lchown, SYS_fchown, SYS_fchownat,
+    guarded: SYS_open, SYS_openat, SYS_openat2, SYS_creat, SYS_mkdir, SYS_mkdirat, SYS_mknod, SYS_mknodat,
+        SYS_symlink, SYS_symlinkat, SYS_link, SYS_linkat, SYS_rename, SYS_renameat, SYS_renameat2, SYS_unlink,
+        SYS_unlinkat, SYS_rmdir, SYS_truncate, SYS_chmod, SYS_fchmod, SYS_fchmodat, SYS_fchmodat2, SYS_setxattr,
+        SYS_lsetxattr, SYS_fsetxattr, SYS_chown, SYS_lchown, SYS_fchown, SYS_fchownat, SYS_utime, SYS_utimes,
+        SYS_futimesat, SYS_utimensat, SYS_io_uring_setup, SYS_chroot, SYS_pivot_root, SYS_mount, SYS_move_mount;
+    recorded: SYS_write, SYS_pwrite64, SYS_writev, SYS_pwritev, SYS_pwritev2, SYS_sendfile, SYS_splice,
+        SYS_copy_file_range, SYS_ftruncate, SYS_fallocate, SYS_fsync, SYS_fdatasync, SYS_sync, SYS_syncfs,
+        SYS_mmap, SYS_mprotect, SYS_pkey_mprotect, SYS_madvise, SYS_msync, SYS_ioctl, SYS_io_setup;
 }
 
 /// Whether the third argument of the call is its number of bytes, so that it can be shortened.
@@ -114,16 +146,35 @@ pub(super) fn can_block(registers: &Registers) -> bool {
     registers.orig_rax as c_long == libc::SYS_splice
 }
 
-/// `None` if, with these arguments, the call changes no file.
-pub(super) fn decode(registers: &Registers) -> Option<Request> {
+/// `None` if, with these arguments, the call changes no file. `word_at` reads the program's memory.
+pub(super) fn decode(
+    registers: &Registers,
+    word_at: impl Fn(u64) -> Option<u64>,
+) -> Option<Request> {
     let Registers { rdi: a, rsi: b, rdx: c, r10: d, r8: e, r9: f, .. } = *registers;
-    let at = |dir: u64, address| PathArg { dir: dir as i32, address, follows: false };
+    let at = |dir: u64, address| PathArg {
+        dir: dir as i32,
+        address,
+        follows: false,
+        is_confined: false,
+    };
     let here = |address| at(AT_FDCWD as u64, address);
     let followed = |path| PathArg { follows: true, ..path };
     let has = |flags: u64, flag: i32| flags as i32 & flag != 0;
-    let write = |fd: u64, offset| Request::Write { fd: fd as i32, offset, is_synced: false };
+    let write = |fd: u64, offset| Request::Write {
+        fd: fd as i32,
+        offset,
+        is_synced: false,
+        may_append: true,
+    };
     let stored_at =
         |address| if address == 0 { Offset::Current } else { Offset::StoredAt(address) };
+    let set_mode_at = |flags| {
+        Request::SetMode(Subject::Path(PathArg {
+            follows: !has(flags, libc::AT_SYMLINK_NOFOLLOW),
+            ..at(a, b)
+        }))
+    };
     let range = |start: u64, len| start..start.saturating_add(len);
     Some(match registers.orig_rax as c_long {
         libc::SYS_write | libc::SYS_writev | libc::SYS_sendfile => write(a, Offset::Current),
@@ -138,14 +189,19 @@ pub(super) fn decode(registers: &Registers) -> Option<Request> {
                 fd: a as i32,
                 offset,
                 is_synced: has(f, libc::RWF_DSYNC | libc::RWF_SYNC),
+                may_append: !has(f, libc::RWF_NOAPPEND),
             }
         }
         libc::SYS_splice | libc::SYS_copy_file_range => write(c, stored_at(d)),
-        libc::SYS_open => Request::Open(followed(here(a)), Flags::Given(b as i32)),
-        libc::SYS_openat => Request::Open(followed(at(a, b)), Flags::Given(c as i32)),
-        libc::SYS_openat2 => Request::Open(followed(at(a, b)), Flags::StoredAt(c)),
+        libc::SYS_open => Request::Open(followed(here(a)), b as i32),
+        libc::SYS_openat => Request::Open(followed(at(a, b)), c as i32),
+        libc::SYS_openat2 => {
+            // The fields of `open_how` are the flags, the mode and the rules of resolution.
+            let is_confined = word_at(c.checked_add(16)?)? & libc::RESOLVE_IN_ROOT != 0;
+            Request::Open(PathArg { is_confined, ..followed(at(a, b)) }, word_at(c)? as i32)
+        }
         libc::SYS_creat => {
-            Request::Open(followed(here(a)), Flags::Given(libc::O_CREAT | libc::O_TRUNC))
+            Request::Open(followed(here(a)), libc::O_WRONLY | libc::O_CREAT | libc::O_TRUNC)
         }
         libc::SYS_mkdir | libc::SYS_mknod => Request::Create(here(a)),
         libc::SYS_mkdirat | libc::SYS_mknodat => Request::Create(at(a, b)),
@@ -171,18 +227,19 @@ pub(super) fn decode(registers: &Registers) -> Option<Request> {
             Request::Allocate { fd: a as i32, mode: b as i32, range: range(c, d) }
         }
         // A new owner or a new access control list can change the mode too.
-        libc::SYS_chmod
-        | libc::SYS_chown
-        | libc::SYS_lchown
-        | libc::SYS_setxattr
-        | libc::SYS_lsetxattr => Request::SetMode(Subject::Path(followed(here(a)))),
+        libc::SYS_chmod | libc::SYS_chown | libc::SYS_setxattr => {
+            Request::SetMode(Subject::Path(followed(here(a))))
+        }
+        libc::SYS_lchown | libc::SYS_lsetxattr => Request::SetMode(Subject::Path(here(a))),
         libc::SYS_fchmod | libc::SYS_fchown | libc::SYS_fsetxattr => {
             Request::SetMode(Subject::Fd(a as i32))
         }
-        libc::SYS_fchmodat | libc::SYS_fchmodat2 | libc::SYS_fchownat => {
-            Request::SetMode(Subject::Path(followed(at(a, b))))
-        }
-        libc::SYS_fsync | libc::SYS_fdatasync => Request::Sync(a as i32),
+        libc::SYS_fchmodat => Request::SetMode(Subject::Path(followed(at(a, b)))),
+        libc::SYS_fchmodat2 => set_mode_at(d),
+        libc::SYS_fchownat => set_mode_at(e),
+        SYS_SETXATTRAT => set_mode_at(c),
+        libc::SYS_fsync => Request::Sync(a as i32, SyncKind::All),
+        libc::SYS_fdatasync => Request::Sync(a as i32, SyncKind::Data),
         libc::SYS_sync => Request::SyncEverything,
         libc::SYS_syncfs => Request::SyncFileSystem(a as i32),
         libc::SYS_mmap if has(d, libc::MAP_SHARED) && !has(d, libc::MAP_ANONYMOUS) => {
@@ -191,10 +248,32 @@ pub(super) fn decode(registers: &Registers) -> Option<Request> {
         libc::SYS_mmap if has(c, libc::PROT_EXEC) && !has(d, libc::MAP_ANONYMOUS) => {
             Request::MapCode
         }
-        libc::SYS_mprotect if has(c, libc::PROT_WRITE) => Request::MakeWritable(range(a, b)),
+        libc::SYS_madvise if c as i32 == libc::MADV_REMOVE => Request::RemoveMapped(range(a, b)),
+        libc::SYS_mprotect | libc::SYS_pkey_mprotect if has(c, libc::PROT_WRITE) => {
+            Request::MakeWritable(range(a, b))
+        }
         libc::SYS_msync if has(c, libc::MS_SYNC) => Request::SyncMapping(range(a, b)),
         libc::SYS_ioctl if [libc::FICLONE, libc::FICLONERANGE].contains(&(b as u32 as _)) => {
             Request::Reflink(a as i32)
+        }
+        libc::SYS_ioctl if UNRECORDED_CONTROLS.contains(&(b as u16)) => Request::Control(a as i32),
+        libc::SYS_ioctl
+            if b as u32 == libc::FS_IOC_SETFLAGS as u32 && word_at(c)? & SYNC_ATTRIBUTES != 0 =>
+        {
+            Request::Control(a as i32)
+        }
+        libc::SYS_utimensat | libc::SYS_futimesat if b == 0 => {
+            Request::SetTimes(Subject::Fd(a as i32))
+        }
+        libc::SYS_utimensat => Request::SetTimes(Subject::Path(PathArg {
+            follows: !has(d, libc::AT_SYMLINK_NOFOLLOW),
+            ..at(a, b)
+        })),
+        libc::SYS_futimesat => Request::SetTimes(Subject::Path(followed(at(a, b)))),
+        libc::SYS_utime | libc::SYS_utimes => Request::SetTimes(Subject::Path(followed(here(a)))),
+        libc::SYS_close => Request::Close(a as i32),
+        libc::SYS_chroot | libc::SYS_pivot_root | libc::SYS_mount | libc::SYS_move_mount => {
+            Request::Mount
         }
         libc::SYS_io_setup | libc::SYS_io_uring_setup => Request::AsyncIo,
         _ => return None,

@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 use crashlab_harness::Error;
 use parking_lot::Mutex;
 
-use super::recorder::Recorder;
+use super::calls;
+use super::guard::Guard;
+use super::recorder::{Recorder, unreadable};
 use super::sys::{self, Stop, Tid};
 use crate::recorded::program::{Ending, printable};
 
@@ -36,6 +38,7 @@ impl Family {
     pub(super) fn follow(
         &self,
         first: Tid,
+        guard: &mut Guard<'_>,
         mut recorder: Option<&mut Recorder>,
     ) -> Result<(Ending, BTreeSet<String>), Error> {
         let mut outcome = None;
@@ -59,7 +62,12 @@ impl Family {
                 }
                 // Once the first process has ended, no new call is let in.
                 Stop::Entering { .. } if is_recorded && outcome.is_some() => Ok(()),
-                stop => handle(tid, stop, recorder.as_deref_mut()),
+                // A process that could not be followed is being killed, and must change nothing more.
+                Stop::Entering { .. } if matches!(outcome, Some(Err(_))) => {
+                    tid.signal(libc::SIGKILL);
+                    Ok(())
+                }
+                stop => handle(tid, stop, guard, recorder.as_deref_mut()),
             };
             if let Err(error) = handled {
                 outcome = Some(Err(error));
@@ -94,8 +102,37 @@ impl Family {
     }
 }
 
+/// A thread is about to make a call. The guard sees it first.
+fn enter(tid: Tid, guard: &mut Guard<'_>, recorder: Option<&mut Recorder>) -> Result<(), Error> {
+    let Some(registers) = tid.registers() else { return Ok(()) };
+    let request = calls::decode(&registers, |address| tid.word_at(address).ok()?);
+    let objection = match request.as_ref().map_or(Ok(None), |request| guard.objection(tid, request))
+    {
+        // The thread has been killed since it stopped.
+        Err(_) if tid.registers().is_none() => return Ok(()),
+        objection => objection.map_err(unreadable(tid))?,
+    };
+    match (objection, recorder) {
+        (None, Some(recorder)) => return recorder.enter(tid),
+        (None, None) => tid.resume(0),
+        (Some(errno), recorder) => {
+            recorder
+                .zip(request)
+                .into_iter()
+                .for_each(|(recorder, request)| recorder.note_refusal(&request));
+            tid.deny(&registers, errno);
+        }
+    }
+    Ok(())
+}
+
 /// Tells the recorder of a stop, and lets the thread go on.
-fn handle(tid: Tid, stop: Stop, recorder: Option<&mut Recorder>) -> Result<(), Error> {
+fn handle(
+    tid: Tid,
+    stop: Stop,
+    guard: &mut Guard<'_>,
+    recorder: Option<&mut Recorder>,
+) -> Result<(), Error> {
     match (stop, recorder) {
         (Stop::Entering { is_foreign: true }, Some(_)) => {
             let process = printable(&tid.process_name().unwrap_or_default());
@@ -103,7 +140,7 @@ fn handle(tid: Tid, stop: Stop, recorder: Option<&mut Recorder>) -> Result<(), E
                 "`{process}` makes 32-bit system calls, which cannot be recorded"
             )));
         }
-        (Stop::Entering { .. }, Some(recorder)) => recorder.enter(tid)?,
+        (Stop::Entering { is_foreign: false }, recorder) => enter(tid, guard, recorder)?,
         (Stop::Returning, Some(recorder)) => recorder.leave(tid)?,
         (Stop::Ended(_), Some(recorder)) => recorder.forget(tid)?,
         (Stop::Executed(former), Some(recorder)) => {

@@ -7,22 +7,30 @@ use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
-use crashlab_disk::{DiskOp, FileId};
+use crashlab_disk::{DiskOp, FileId, Layout};
 
-use super::calls::{Flags, Offset, PathArg, Request, Subject};
+use super::calls::{Offset, PathArg, Request, Subject};
 use super::proc::Named;
 use super::sys::Tid;
 
-const NO_ASYNC_IO: &str = "the program was told that io_uring and Linux's asynchronous I/O do not exist, since they cannot be recorded.";
+pub(super) const NO_ASYNC_IO: &str = "the program was told that io_uring and Linux's asynchronous I/O do not exist, since they cannot be recorded.";
 const NO_REFLINKS: &str =
     "the program was told that reflinks are not supported, since they cannot be recorded.";
 const NO_RANGE_MOVES: &str = "the program was told that `fallocate` cannot insert or collapse a range, since that cannot be recorded.";
+pub(super) const NO_MOUNTS: &str = "the program was not allowed to mount anything or to change its root, since its paths could not be followed then.";
+const NO_CONTROLS: &str = "the program was told that an `ioctl` on a file is not supported, since its effect cannot be recorded.";
 const OWN_DISK: &str = "the folder counts as a disk of its own, so a rename or a link across its edge failed as one between disks does.";
 
 pub(super) enum Intent {
     /// The call fails with this error and is not made. The user is told why.
     Refuse(i32, &'static str),
     Print,
+    /// It writes to its stdout, which is a pipe.
+    PrintToPipe,
+    /// It opens a file for writing, with no other change.
+    Reopen,
+    /// It may change mapped files, which are compared afterwards.
+    ChangeMappings,
     /// What it does is known before it is made.
     Ops(Vec<DiskOp>),
     /// It creates a file, and returns a descriptor.
@@ -63,7 +71,7 @@ pub(super) enum Intent {
 
 /// The folder that is being recorded, and the files that it has held.
 pub(super) struct Scope {
-    pub(super) root: PathBuf,
+    pub(super) layout: Layout,
     pub(super) terminal: Option<PathBuf>,
     /// By inode number. The kernel uses a number again at once, and then its entry is replaced.
     pub(super) files: BTreeMap<u64, FileId>,
@@ -93,15 +101,12 @@ impl Inside {
 impl Scope {
     fn inside(&self, named: Option<Named>) -> Option<Inside> {
         let named = named?;
-        let path = named.path.strip_prefix(&self.root).ok()?.to_owned();
+        let path = self.layout.inside(&named.path)?;
         Some(Inside { path, found: named.metadata(), named })
     }
 
     fn subject(&self, tid: Tid, subject: Subject) -> io::Result<Option<Inside>> {
-        Ok(self.inside(match subject {
-            Subject::Fd(fd) => tid.descriptor(fd)?,
-            Subject::Path(path) => tid.resolve(path)?,
-        }))
+        Ok(self.inside(tid.named(subject)?))
     }
 
     fn file_id(&self, inside: &Inside) -> Option<FileId> {
@@ -118,8 +123,8 @@ impl Scope {
         let one = |op| Intent::Ops(vec![op]);
         let at = |path| self.subject(tid, Subject::Path(path));
         Ok(match request {
-            Request::Write { fd, offset, is_synced } => {
-                return self.write(tid, fd, offset, is_synced);
+            Request::Write { fd, offset, is_synced, may_append } => {
+                return self.write(tid, fd, offset, is_synced, may_append);
             }
             Request::Open(path, flags) => return self.open(tid, path, flags),
             Request::Create(path) => at(path)?
@@ -174,9 +179,9 @@ impl Scope {
                     }),
                 })
             }
-            Request::Sync(fd) => {
+            Request::Sync(fd, kind) => {
                 self.subject(tid, Subject::Fd(fd))?.and_then(|inside| match self.file_id(&inside) {
-                    Some(file) => Some(one(DiskOp::Sync(file))),
+                    Some(file) => Some(one(DiskOp::Sync(file, kind))),
                     // A directory that has been removed has no links.
                     None => inside
                         .found
@@ -187,7 +192,8 @@ impl Scope {
             Request::SyncFileSystem(fd) => {
                 let device =
                     tid.descriptor(fd)?.and_then(|named| named.metadata()).map(|found| found.dev());
-                (device == Some(self.root.metadata()?.dev())).then(|| one(DiskOp::SyncEverything))
+                (device == Some(self.layout.root.metadata()?.dev()))
+                    .then(|| one(DiskOp::SyncEverything))
             }
             Request::SyncEverything => Some(one(DiskOp::SyncEverything)),
             Request::MapShared { fd, len, is_writable } => match self.file(tid, Subject::Fd(fd))? {
@@ -206,7 +212,24 @@ impl Scope {
             Request::Reflink(fd) => self
                 .subject(tid, Subject::Fd(fd))?
                 .map(|_| Intent::Refuse(libc::EOPNOTSUPP, NO_REFLINKS)),
-            Request::AsyncIo => Some(Intent::Refuse(libc::ENOSYS, NO_ASYNC_IO)),
+            Request::Control(fd) => self
+                .subject(tid, Subject::Fd(fd))?
+                .map(|_| Intent::Refuse(libc::EOPNOTSUPP, NO_CONTROLS)),
+            Request::SetTimes(subject) => self
+                .file(tid, subject)?
+                .filter(|(_, inside)| inside.found.as_ref().is_some_and(Metadata::is_file))
+                .map(|(file, _)| one(DiskOp::SetTimes(file))),
+            Request::Close(fd) => match self.file(tid, Subject::Fd(fd))? {
+                Some((file, _)) if tid.position(fd)?.flags & libc::O_ACCMODE != libc::O_RDONLY => {
+                    Some(one(DiskOp::Close(file)))
+                }
+                _ => None,
+            },
+            Request::RemoveMapped(range) => {
+                (!self.mapping_syncs(tid, &range)?.is_empty()).then_some(Intent::ChangeMappings)
+            }
+            // The guard has refused these.
+            Request::AsyncIo | Request::Mount => None,
         })
     }
 
@@ -234,10 +257,13 @@ impl Scope {
         fd: i32,
         offset: Offset,
         is_synced: bool,
+        may_append: bool,
     ) -> io::Result<Option<Intent>> {
         let named = tid.descriptor(fd)?;
         if named.as_ref().is_some_and(|named| Some(&named.path) == self.terminal.as_ref()) {
             return Ok(Some(Intent::Print));
+        } else if fd == libc::STDOUT_FILENO && named.as_ref().is_some_and(Named::is_pipe) {
+            return Ok(Some(Intent::PrintToPipe));
         }
         let Some((file, inside)) =
             self.inside(named).and_then(|inside| Some((self.file_id(&inside)?, inside)))
@@ -247,7 +273,11 @@ impl Scope {
         let position = tid.position(fd)?;
         let real = inside.named.open()?;
         // On Linux even a write with an offset goes to the end of a file that is open for appending.
-        let offset = match if position.flags & libc::O_APPEND == 0 { offset } else { Offset::End } {
+        let offset = match if position.flags & libc::O_APPEND == 0 || !may_append {
+            offset
+        } else {
+            Offset::End
+        } {
             Offset::Current => position.offset,
             Offset::At(offset) => offset,
             Offset::StoredAt(address) => tid.word_at(address)?.unwrap_or_default(),
@@ -261,17 +291,15 @@ impl Scope {
         }))
     }
 
-    fn open(&self, tid: Tid, path: PathArg, flags: Flags) -> io::Result<Option<Intent>> {
-        let flags = match flags {
-            Flags::Given(flags) => flags,
-            Flags::StoredAt(address) => tid.word_at(address)?.unwrap_or_default() as i32,
-        };
+    fn open(&self, tid: Tid, path: PathArg, flags: i32) -> io::Result<Option<Intent>> {
         let has = |flag| flags & flag == flag && flags & libc::O_PATH == 0;
-        if !has(libc::O_CREAT) && !has(libc::O_TRUNC) && !has(libc::O_TMPFILE) {
+        let writes = has(libc::O_WRONLY) || has(libc::O_RDWR);
+        if !writes && !has(libc::O_CREAT) && !has(libc::O_TRUNC) && !has(libc::O_TMPFILE) {
             return Ok(None);
         }
         Ok(self.subject(tid, Subject::Path(path))?.and_then(|inside| match self.file_id(&inside) {
-            Some(file) => has(libc::O_TRUNC).then(|| Intent::Ops(vec![DiskOp::SetLen(file, 0)])),
+            Some(file) if has(libc::O_TRUNC) => Some(Intent::Ops(vec![DiskOp::SetLen(file, 0)])),
+            Some(_) => writes.then_some(Intent::Reopen),
             None if has(libc::O_TMPFILE) => {
                 Some(Intent::Open { path: inside.path, is_unnamed: true })
             }
@@ -284,7 +312,7 @@ impl Scope {
         let mappings = tid
             .mappings()?
             .into_iter()
-            .filter(|mapping| mapping.is_shared && mapping.path.starts_with(&self.root));
+            .filter(|mapping| mapping.is_shared && self.layout.inside(&mapping.path).is_some());
         let syncs = mappings.filter_map(|mapping| {
             let Range { start, end } = mapping.addresses;
             let [from, to] = [range.start, range.end]

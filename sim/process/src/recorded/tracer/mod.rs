@@ -1,10 +1,11 @@
 //! Runs a process under `ptrace`, with all that it starts. That needs no privilege.
 //!
-//! Every process is traced, since that is a sure way to end its whole tree. One that is recorded also
-//! gets a seccomp filter, so that it stops at the calls that can change a file and at no others.
+//! Every process is traced, since that is a sure way to end its whole tree. A seccomp filter
+//! stops it at the calls that the guard must see, and if it is recorded, at all that can change a file.
 
 mod calls;
 mod follow;
+mod guard;
 mod intent;
 mod proc;
 mod recorder;
@@ -16,7 +17,7 @@ use std::fs::File;
 use std::io::Write;
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -26,10 +27,12 @@ use crashlab_disk::Tree;
 use crashlab_harness::Error;
 use crashlab_harness::run::catching;
 
-use super::FailedCall;
+use super::Faults;
 use super::program::{Ending, Finished, Launch, Surroundings, Task, last_lines};
+use super::scratch::ANNEXES;
 use super::trace::Trace;
 use follow::Family;
+use guard::Guard;
 use recorder::Recorder;
 use terminal::Terminal;
 
@@ -40,6 +43,10 @@ const GRACE: Duration = Duration::from_secs(1);
 const STACK_SIZE: usize = 8 << 20;
 /// A process whose output grows past this is killed.
 const OUTPUT_SIZE_MAX: u64 = 256 << 20;
+
+/// Without these variables, programs use directories below `HOME`.
+const BELOW_HOME: [&str; 4] =
+    ["XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME"];
 
 pub(super) fn refuse_if_absent() -> Result<(), Error> {
     if Path::new("/proc/self/fd").exists() {
@@ -57,16 +64,16 @@ pub(super) fn run(launch: &Launch<'_>) -> Result<Finished, Error> {
 pub(super) fn record(
     launch: &Launch<'_>,
     files: &Tree,
-    failure: Option<FailedCall>,
+    faults: Faults,
 ) -> Result<(Finished, Trace, Tree), Error> {
-    let dir = &launch.folder.dir;
+    let dir = &launch.folder.layout.root;
     let terminal_failed = || Error::io("use a terminal from", "/dev/ptmx".as_ref());
     // What a check prints acknowledges nothing.
     let terminal =
         launch.acks.is_none().then(Terminal::open).transpose().map_err(terminal_failed())?;
     let path = terminal.as_ref().map(|terminal| terminal.path.as_path());
     let mut recorder =
-        Recorder::new(launch.folder, files, path, failure).map_err(Error::io("read", dir))?;
+        Recorder::new(launch.folder, files, path, faults).map_err(Error::io("read", dir))?;
     let has_ended = AtomicBool::new(false);
     let (finished, printed) = std::thread::scope(|scope| {
         let drain = scope.spawn(|| {
@@ -78,7 +85,7 @@ pub(super) fn record(
     });
     let finished = finished?;
     let printed = printed.map_err(terminal_failed())?;
-    recorder.finish(printed).map(|(trace, files)| (finished, trace, files))
+    recorder.finish(launch.folder, printed).map(|(trace, files)| (finished, trace, files))
 }
 
 /// Traces the process on a thread of its own, and kills it from this one if it must not go on.
@@ -97,20 +104,24 @@ fn supervise(
     let terminal = terminal.map(|terminal| &terminal.program_side);
     // A function is given the terminal, so that what its engine prints acknowledges nothing.
     let stdout = terminal.filter(|_| matches!(launch.task, Task::Shell(_))).unwrap_or(&output);
-    let surroundings = Surroundings { dir: &folder.dir, acks: acks.as_deref(), terminal };
+    let surroundings = Surroundings { dir: &folder.layout.root, acks: acks.as_deref(), terminal };
     let family = &Family::default();
     let (ended, end) = mpsc::channel::<()>();
     let stdio = [nothing.as_fd(), stdout.as_fd(), output.as_fd()];
     let error_file = &error;
     let trace = move || {
         let _ended = ended;
-        let calls = recorder.is_some().then_some(calls::TRACED);
-        let child = sys::spawn(stdio, calls, || start(launch.task, surroundings, error_file)).map_err(|error| {
+        let recorded = recorder.iter().flat_map(|recorder| recorder.calls());
+        let calls = Vec::from_iter(calls::GUARDED.iter().copied().chain(recorded));
+        let child = sys::spawn(stdio, &calls, || start(launch, surroundings, error_file)).map_err(|error| {
             Error::Usage(format!("cannot trace a process: {error}. A debugger, or a sandbox that forbids ptrace, can be the reason"))
         })?;
-        family.follow(child, recorder)
+        let mut guard = Guard::new(launch);
+        let followed = family.follow(child, &mut guard, recorder);
+        let outside = guard.finish();
+        followed.map(|(ending, left_running)| (ending, left_running, outside))
     };
-    let ((ending, left_running), cut_short) = std::thread::scope(|scope| {
+    let ((ending, left_running, outside), cut_short) = std::thread::scope(|scope| {
         // A function's process takes its name from this thread.
         let thread =
             std::thread::Builder::new().name(launch.role.to_owned()).stack_size(STACK_SIZE);
@@ -139,19 +150,30 @@ fn supervise(
         return Err(Error::Interrupted);
     }
     let ending = cut_short.unwrap_or(ending);
-    let error = last_lines(&error, &folder.dir).map_err(Error::io("read", &error_path))?.join("\n");
-    let output = last_lines(&output, &folder.dir).map_err(Error::io("read", &output_path))?;
+    let error =
+        last_lines(&error, &folder.layout.root).map_err(Error::io("read", &error_path))?.join("\n");
+    let output =
+        last_lines(&output, &folder.layout.root).map_err(Error::io("read", &output_path))?;
     Ok(Finished {
         ending,
         output,
         error: Some(error).filter(|text| !text.is_empty()),
         took: began.elapsed(),
         left_running,
+        outside,
     })
 }
 
 /// The body of the forked child. It gives the exit status, and writes a reason to `error`.
-fn start(task: &Task<'_>, surroundings: Surroundings<'_>, mut error: &File) -> i32 {
+fn start(launch: &Launch<'_>, surroundings: Surroundings<'_>, mut error: &File) -> i32 {
+    let task = launch.task;
+    for (variable, name) in ANNEXES {
+        sys::set_variable(
+            variable,
+            Some(&PathBuf::from_iter(launch.folder.layout.real(name.as_ref()).components())),
+        );
+    }
+    BELOW_HOME.iter().for_each(|variable| sys::set_variable(variable, None));
     let (status, reason) = match (std::env::set_current_dir(surroundings.dir), task) {
         (Err(failed), _) => (Ending::ERROR_STATUS, format!("cannot enter the folder: {failed}")),
         (_, Task::Shell(command)) => {

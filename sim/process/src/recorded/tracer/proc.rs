@@ -5,16 +5,21 @@ use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStringExt;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, FileTypeExt};
 use std::path::{Path, PathBuf};
 
-use super::calls::PathArg;
+use rustix::fs::{Mode, OFlags, ResolveFlags, open, openat2};
+
+use super::calls::{PathArg, Subject};
 use super::sys::Tid;
+use crate::recorded::trace::ProcessId;
 
 const PATH_SIZE_MAX: usize = 4096;
 
 /// Something that a call names.
+#[derive(Clone)]
 pub(super) struct Named {
     /// Its path, with no symbolic link on the way.
     pub(super) path: PathBuf,
@@ -27,6 +32,10 @@ impl Named {
     pub(super) fn metadata(&self) -> Option<fs::Metadata> {
         if self.follows { fs::metadata(&self.handle) } else { fs::symlink_metadata(&self.handle) }
             .ok()
+    }
+
+    pub(super) fn is_pipe(&self) -> bool {
+        self.metadata().is_some_and(|found| found.file_type().is_fifo())
     }
 
     pub(super) fn open(&self) -> io::Result<File> {
@@ -84,6 +93,19 @@ fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
+/// Where `given` leads if `root` stands for the root directory.
+fn confined(root: &Path, given: &Path) -> Option<PathBuf> {
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    let root = open(root, flags, Mode::empty()).ok()?;
+    let find = |path: &Path| {
+        let found =
+            openat2(&root, Path::new(".").join(path), flags, Mode::empty(), ResolveFlags::IN_ROOT)
+                .ok()?;
+        fs::read_link(format!("/proc/self/fd/{}", found.as_raw_fd())).ok()
+    };
+    find(given).or_else(|| Some(find(given.parent()?)?.join(given.file_name()?)))
+}
+
 fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
     text.lines().find_map(|line| line.strip_prefix(name)).map(str::trim)
 }
@@ -93,10 +115,14 @@ impl Tid {
         Path::new("/proc").join(self.0.to_string()).join(name)
     }
 
+    pub(super) fn process(self) -> Option<ProcessId> {
+        let status = fs::read(self.entry("status")).ok()?;
+        field(&String::from_utf8_lossy(&status), "Tgid:")?.parse().ok().map(ProcessId)
+    }
+
     /// The name of its process, which a thread's own name may hide.
     pub(super) fn process_name(self) -> Option<String> {
-        let status = fs::read(self.entry("status")).ok()?;
-        let process = Self(field(&String::from_utf8_lossy(&status), "Tgid:")?.parse().ok()?);
+        let process = Self(self.process()?.0);
         Some(String::from_utf8_lossy(&fs::read(process.entry("comm")).ok()?).trim_end().to_owned())
     }
 
@@ -131,6 +157,13 @@ impl Tid {
         }))
     }
 
+    pub(super) fn named(self, subject: Subject) -> io::Result<Option<Named>> {
+        match subject {
+            Subject::Fd(fd) => self.descriptor(fd),
+            Subject::Path(path) => self.resolve(path),
+        }
+    }
+
     pub(super) fn position(self, fd: i32) -> io::Result<Position> {
         let text = fs::read_to_string(self.entry(format!("fdinfo/{fd}")))?;
         let offset = field(&text, "pos:").and_then(|offset| offset.parse().ok());
@@ -144,7 +177,7 @@ impl Tid {
     /// The thing need not exist, but its directory must.
     pub(super) fn resolve(
         self,
-        PathArg { dir, address, follows }: PathArg,
+        PathArg { dir, address, follows, is_confined }: PathArg,
     ) -> io::Result<Option<Named>> {
         let Some(given) = self.path_at(address)? else { return Ok(None) };
         if given.as_os_str().is_empty() {
@@ -163,6 +196,13 @@ impl Tid {
         });
         let start =
             if dir == libc::AT_FDCWD { self.entry("cwd") } else { self.entry(format!("fd/{dir}")) };
+        if is_confined {
+            return Ok(confined(&start, &given).map(|path| Named {
+                handle: path.clone(),
+                path,
+                follows,
+            }));
+        }
         let handle = PathBuf::from_iter(redirected.unwrap_or(start.join(given)).components());
         let in_its_directory =
             || Some(handle.parent()?.canonicalize().ok()?.join(handle.file_name()?));

@@ -3,7 +3,7 @@
 //! One call on the folder is in the kernel at a time, and any other waits. So the order of the trace is
 //! the order of the effects, whichever threads and processes make them.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fs::File;
 use std::io;
 use std::ops::Range;
@@ -12,22 +12,40 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use crashlab_disk::{DiskOp, FILE_SIZE_MAX, FileId, Profile, Replay, Tree, link_target};
+use crashlab_disk::{DiskOp, FILE_SIZE_MAX, FileId, Profile, Replay, Tree};
 use crashlab_harness::Error;
+use crashlab_harness::plan::FaultKind;
 use crashlab_harness::record::Caller;
 
-use super::calls;
-use super::intent::{Intent, Scope};
+use super::calls::{self, Request};
+use super::intent::{Intent, NO_ASYNC_IO, NO_MOUNTS, Scope};
+use super::proc::Named;
 use super::stacks::Stacks;
 use super::sys::{Registers, Tid};
-use crate::recorded::FailedCall;
+use crate::recorded::Faults;
+use crate::recorded::program::printable;
 use crate::recorded::scratch::Folder;
-use crate::recorded::trace::{BYTES_MAX, CALLS_MAX, Manner, Step, StepKind, Trace};
+use crate::recorded::trace::{BYTES_MAX, CALLS_MAX, Manner, ProcessId, Step, StepKind, Trace};
+
+const IN_MEMORY: &str = "the scratch folder's file system refused `O_DIRECT` or a mode of `fallocate`, so the program may not have taken its usual path. Set TMPDIR to a directory on a real disk to test that path.";
+
+/// Who makes a call.
+#[derive(Clone)]
+struct Author {
+    process: ProcessId,
+    caller: Arc<Caller>,
+}
 
 /// A call that is in the kernel.
 struct Pending {
     intent: Intent,
-    caller: Arc<Caller>,
+    author: Author,
+    /// The file whose time of change it may set.
+    subject: Option<Named>,
+    /// Whether a file system in memory may refuse it, though one on a disk would not.
+    needs_a_real_disk: bool,
+    /// The error that it is to return, once it has had its effect.
+    late_error: Option<i32>,
     /// The number of bytes that the program asked to write, if the recorder has lowered it.
     full_count: Option<u64>,
 }
@@ -35,7 +53,7 @@ struct Pending {
 /// A file that a process has mapped into its memory, where it can change without a call.
 struct Mapped {
     real: File,
-    caller: Arc<Caller>,
+    author: Author,
     /// Where it is mapped only for reading. It is empty once any mapping is writable.
     read_only: Vec<Range<u64>>,
 }
@@ -48,7 +66,11 @@ pub(super) struct Recorder {
     calls: usize,
     written: usize,
     printed: usize,
-    failure: Option<FailedCall>,
+    faults: Faults,
+    /// The processes that have written to a pipe as their stdout.
+    piping: BTreeSet<ProcessId>,
+    /// The processes that have printed with a pipe as their stdin, with their names.
+    relaying: BTreeMap<ProcessId, Arc<str>>,
     stacks: Stacks,
     mapped: BTreeMap<FileId, Mapped>,
     pending: BTreeMap<Tid, Pending>,
@@ -57,11 +79,12 @@ pub(super) struct Recorder {
     waiting: VecDeque<Tid>,
 }
 
-fn unreadable(tid: Tid) -> impl FnOnce(io::Error) -> Error {
+pub(super) fn unreadable(tid: Tid) -> impl FnOnce(io::Error) -> Error {
     move |error| {
-        let process = tid.process_name().unwrap_or_default();
+        let process = printable(&tid.process_name().unwrap_or_default());
         Error::CannotTell(format!(
-            "the process `{process}` or one of its files cannot be read ({error}), so what it writes cannot be recorded"
+            "the process `{process}` or one of its files cannot be read ({error}), so what it writes cannot be followed. \
+             If it changes to another user, run crashlab itself as that user"
         ))
     }
 }
@@ -78,16 +101,15 @@ impl Recorder {
         folder: &Folder,
         files: &Tree,
         terminal: Option<&Path>,
-        failure: Option<FailedCall>,
+        faults: Faults,
     ) -> io::Result<Self> {
-        let root = &folder.dir;
         let stacks = Stacks::new(folder);
         let inodes = files
             .files()
             .zip(0..)
-            .map(|(path, id)| Ok((root.join(path).symlink_metadata()?.ino(), FileId(id))));
+            .map(|(path, id)| Ok((folder.layout.real(path).symlink_metadata()?.ino(), FileId(id))));
         let scope = Scope {
-            root: root.to_owned(),
+            layout: folder.layout.clone(),
             terminal: terminal.map(Path::to_owned),
             files: inodes.collect::<io::Result<_>>()?,
         };
@@ -100,13 +122,29 @@ impl Recorder {
             calls,
             written,
             printed,
-            failure,
+            faults,
+            piping: BTreeSet::new(),
+            relaying: BTreeMap::new(),
             stacks,
             mapped,
             pending,
             holder,
             waiting,
         })
+    }
+
+    /// The calls that it must see, beside those that the guard does.
+    pub(super) fn calls(&self) -> impl Iterator<Item = libc::c_long> {
+        calls::RECORDED.iter().copied().chain(self.faults.counts_closes.then_some(libc::SYS_close))
+    }
+
+    /// The guard has refused a call.
+    pub(super) fn note_refusal(&mut self, request: &Request) {
+        self.trace.refusals.extend(match request {
+            Request::AsyncIo => Some(NO_ASYNC_IO),
+            Request::Mount => Some(NO_MOUNTS),
+            _ => None,
+        });
     }
 
     /// Whether a call on the folder is in the kernel.
@@ -117,16 +155,16 @@ impl Recorder {
     /// A thread is about to make a call. This resumes it, now or when its turn comes.
     pub(super) fn enter(&mut self, tid: Tid) -> Result<(), Error> {
         let Some(mut registers) = tid.registers() else { return Ok(()) };
-        let intent = match calls::decode(&registers)
-            .map(|request| self.scope.intent(tid, request))
-            .transpose()
-        {
-            // The thread has been killed since it stopped.
-            Err(_) if tid.registers().is_none() => return Ok(()),
-            intent => intent.map_err(unreadable(tid))?.flatten(),
-        };
+        let request = calls::decode(&registers, |address| tid.word_at(address).ok()?);
+        let intent =
+            match request.clone().map(|request| self.scope.intent(tid, request)).transpose() {
+                // The thread has been killed since it stopped.
+                Err(_) if tid.registers().is_none() => return Ok(()),
+                intent => intent.map_err(unreadable(tid))?.flatten(),
+            };
         match intent {
             None => {}
+            Some(Intent::PrintToPipe) => self.piping.extend(tid.process()),
             Some(Intent::LoadCode) => self.stacks.forget_all(),
             Some(Intent::MakeWritable(range)) => {
                 let overlaps =
@@ -147,7 +185,30 @@ impl Recorder {
             Some(intent) => {
                 self.compare_mappings()?;
                 let caller = self.stacks.caller(tid, &registers, calls::name(&registers));
-                let mut pending = Pending { intent, caller, full_count: None };
+                let author = Author { process: tid.process().unwrap_or_default(), caller };
+                let subject =
+                    request.as_ref().and_then(|request| tid.named(request.subject()?).ok()?);
+                let is_open = matches!(request, Some(Request::Open(..)));
+                let needs_a_real_disk = match request {
+                    Some(Request::Open(_, flags)) => flags & libc::O_DIRECT != 0,
+                    other => matches!(other, Some(Request::Allocate { .. })),
+                };
+                self.note_what_it_ends(&intent, subject.as_ref().filter(|_| is_open));
+                if matches!(intent, Intent::Print)
+                    && tid
+                        .descriptor(0)
+                        .is_ok_and(|stdin| stdin.is_some_and(|stdin| stdin.is_pipe()))
+                {
+                    self.relaying.insert(author.process, author.caller.process.clone());
+                }
+                let mut pending = Pending {
+                    intent,
+                    author,
+                    subject,
+                    needs_a_real_disk,
+                    late_error: None,
+                    full_count: None,
+                };
                 if self.make_it_fail(tid, &mut registers, &mut pending)? {
                     return Ok(());
                 }
@@ -164,6 +225,29 @@ impl Recorder {
         Ok(())
     }
 
+    /// Notes the complete versions of the files that a call replaces, moves or removes, or opens to write again.
+    fn note_what_it_ends(&mut self, intent: &Intent, opened: Option<&Named>) {
+        let paths = match intent {
+            Intent::Ops(ops) => match ops.first() {
+                Some(DiskOp::Rename { from, to } | DiskOp::Exchange(from, to)) => vec![from, to],
+                Some(DiskOp::RemoveFile(path)) => vec![path],
+                _ => vec![],
+            },
+            _ => vec![],
+        };
+        let ended = paths.into_iter().flat_map(|path| self.replay.files_under(path));
+        let opened = opened.filter(|_| !matches!(intent, Intent::Open { .. }));
+        let opened = opened.and_then(|named| self.scope.layout.inside(&named.path));
+        // A file that is emptied and then opened again is only being begun.
+        let reopened = opened
+            .iter()
+            .flat_map(|path| self.replay.files_under(path))
+            .filter(|(.., len)| *len > 0);
+        self.trace
+            .complete_versions
+            .extend(ended.chain(reopened).map(|(path, hash, _)| (path, hash)));
+    }
+
     /// Fails or shortens the call if it is the chosen one. Says whether it has failed.
     fn make_it_fail(
         &mut self,
@@ -173,12 +257,18 @@ impl Recorder {
     ) -> Result<bool, Error> {
         let count = Some(registers.rdx).filter(|_| calls::has_plain_count(registers));
         let Some(failure) =
-            self.failure.filter(|failure| failure.number as usize == self.calls + 1)
+            self.faults.failure.filter(|failure| failure.number as usize == self.calls + 1)
         else {
             return Ok(false);
         };
+        let errno = if failure.kind == FaultKind::DiskFull { libc::ENOSPC } else { libc::EIO };
         let op = match &pending.intent {
-            Intent::Write { .. } if failure.is_short && count > Some(1) => {
+            // A descriptor is closed even if that fails.
+            Intent::Ops(ops) if matches!(ops[..], [DiskOp::Close(_)]) => {
+                pending.late_error = Some(errno);
+                return Ok(false);
+            }
+            Intent::Write { .. } if failure.kind == FaultKind::ShortWrite && count > Some(1) => {
                 pending.full_count = count;
                 registers.rdx /= 2;
                 tid.set_registers(registers);
@@ -201,20 +291,41 @@ impl Recorder {
             }
             _ => return Ok(false),
         };
-        self.add(op, &pending.caller, Manner::Failed)?;
-        tid.deny(registers, libc::EIO);
+        self.add(op, &pending.author, Manner::Failed)?;
+        tid.deny(registers, errno);
         Ok(true)
     }
 
     /// A thread's call has returned. This resumes it.
     pub(super) fn leave(&mut self, tid: Tid) -> Result<(), Error> {
         let Some(registers) = tid.registers() else { return Ok(()) };
-        if let Some(Pending { intent, caller, full_count }) = self.pending.remove(&tid) {
+        if let Some(pending) = self.pending.remove(&tid) {
+            let Pending { intent, author, subject, needs_a_real_disk, late_error, full_count } =
+                pending;
             // The program counts on finding its registers as it left them.
             full_count.inspect(|rdx| tid.set_registers(&Registers { rdx: *rdx, ..registers }));
-            if let Ok(result) = u64::try_from(registers.rax as i64) {
-                for op in self.effects(tid, intent, result, &caller)? {
-                    self.add(op, &caller, Manner::Plain)?;
+            late_error.inspect(|errno| {
+                tid.set_registers(&Registers { rax: -i64::from(*errno) as u64, ..registers })
+            });
+            let result = registers.rax as i64;
+            if needs_a_real_disk && [libc::EINVAL, libc::EOPNOTSUPP].contains(&(-result as i32)) {
+                self.trace.refusals.insert(IN_MEMORY);
+            } else if let Ok(result) = u64::try_from(result) {
+                let first = self.trace.steps.len();
+                for op in self.effects(tid, intent, result, &author)? {
+                    self.add(
+                        op,
+                        &author,
+                        if late_error.is_some() { Manner::Failed } else { Manner::Plain },
+                    )?;
+                }
+                let found =
+                    subject.and_then(|named| named.metadata()).filter(|found| found.is_file());
+                if let Some((step, found)) = self.trace.steps.get_mut(first).zip(found)
+                    && matches!(step.kind, StepKind::Call { .. })
+                {
+                    step.modified =
+                        self.scope.files.get(&found.ino()).copied().zip(found.modified().ok());
                 }
             }
         }
@@ -227,11 +338,11 @@ impl Recorder {
         self.stacks.forget(tid);
         self.waiting.retain(|other| *other != tid);
         // A thread that is killed in a call never returns from it, though the call may have had its effect.
-        if let Some(Pending { intent: Intent::Write { file, real, .. }, caller, .. }) =
+        if let Some(Pending { intent: Intent::Write { file, real, .. }, author, .. }) =
             self.pending.remove(&tid)
         {
             for op in self.replay.differences(file, &real).map_err(unreadable(tid))? {
-                self.add(op, &caller, Manner::Plain)?;
+                self.add(op, &author, Manner::Plain)?;
             }
         }
         self.release(tid)
@@ -251,7 +362,7 @@ impl Recorder {
         tid: Tid,
         intent: Intent,
         result: u64,
-        caller: &Arc<Caller>,
+        author: &Author,
     ) -> Result<Vec<DiskOp>, Error> {
         let mode = |found: &std::fs::Metadata| found.mode() & 0o7777;
         Ok(match intent {
@@ -259,9 +370,7 @@ impl Recorder {
             Intent::Print => {
                 self.printed += result as usize;
                 self.take_room(result)?;
-                self.trace
-                    .steps
-                    .push(Step { caller: caller.clone(), kind: StepKind::Printed(self.printed) });
+                self.push(author, StepKind::Printed(self.printed));
                 Vec::new()
             }
             Intent::Write { .. } if result == 0 => Vec::new(),
@@ -289,14 +398,14 @@ impl Recorder {
                 };
                 self.scope.files.insert(found.ino(), self.replay.next_file());
                 // It may have been created through a symbolic link.
-                let path = named.path.strip_prefix(&self.scope.root).map_or(path, Path::to_owned);
+                let path = self.scope.layout.inside(&named.path).unwrap_or(path);
                 vec![DiskOp::Create((!is_unnamed).then_some(path), mode(&found))]
             }
             Intent::Create(path, named) => match named.metadata() {
                 Some(found) if found.is_dir() => vec![DiskOp::CreateDir(path, mode(&found))],
                 Some(found) if found.is_file() || found.is_symlink() => {
                     self.scope.files.insert(found.ino(), self.replay.next_file());
-                    match link_target(&self.scope.root, &path) {
+                    match self.scope.layout.link_target(&path) {
                         Ok(target) => vec![DiskOp::Symlink { path, target }],
                         Err(_) => vec![DiskOp::Create(Some(path), mode(&found))],
                     }
@@ -320,10 +429,15 @@ impl Recorder {
                         .chain(std::iter::once(result..result + len))
                         .collect(),
                 };
-                self.mapped.insert(file, Mapped { real, caller: caller.clone(), read_only });
+                self.mapped.insert(file, Mapped { real, author: author.clone(), read_only });
                 Vec::new()
             }
-            Intent::Refuse(..) | Intent::MakeWritable(_) | Intent::LoadCode => Vec::new(),
+            Intent::ChangeMappings => self.compare_mappings().map(|()| Vec::new())?,
+            Intent::Refuse(..)
+            | Intent::MakeWritable(_)
+            | Intent::LoadCode
+            | Intent::PrintToPipe
+            | Intent::Reopen => Vec::new(),
         })
     }
 
@@ -334,16 +448,16 @@ impl Recorder {
             let failed =
                 |error| Error::CannotTell(format!("a mapped file cannot be read: {error}"));
             let ops = self.replay.differences(*file, &mapped.real).map_err(failed)?;
-            changes.extend(ops.into_iter().map(|op| (op, mapped.caller.clone())));
+            changes.extend(ops.into_iter().map(|op| (op, mapped.author.clone())));
         }
         // A file that has been removed no longer matters, and each one here holds a descriptor.
         let is_gone = |real: &File| real.metadata().is_ok_and(|found| found.nlink() == 0);
         self.mapped.retain(|file, mapped| self.replay.awaits_name(*file) || !is_gone(&mapped.real));
-        for (index, (op, caller)) in changes.into_iter().enumerate() {
+        for (index, (op, author)) in changes.into_iter().enumerate() {
             if let DiskOp::Write(.., data) = &op {
                 self.take_room(data.len() as u64)?;
             }
-            self.add(op, &caller, if index == 0 { Manner::Plain } else { Manner::Unordered })?;
+            self.add(op, &author, if index == 0 { Manner::Plain } else { Manner::Unordered })?;
         }
         Ok(())
     }
@@ -357,7 +471,7 @@ impl Recorder {
         }
     }
 
-    fn add(&mut self, op: DiskOp, caller: &Arc<Caller>, manner: Manner) -> Result<(), Error> {
+    fn add(&mut self, op: DiskOp, author: &Author, manner: Manner) -> Result<(), Error> {
         self.calls += 1;
         if self.calls > CALLS_MAX {
             return Err(too_large(format_args!("makes more than {CALLS_MAX} calls on its folder")));
@@ -372,24 +486,45 @@ impl Recorder {
                 )));
             }
             Some(Err(error)) => {
-                let process = &caller.process;
+                let process = &author.caller.process;
                 return Err(Error::CannotTell(format!(
                     "`{process}` made a call that the recording cannot follow ({call}: {error})"
                 )));
             }
-            _ => self
-                .trace
-                .steps
-                .push(Step { caller: caller.clone(), kind: StepKind::Call { call, op, manner } }),
+            _ => self.push(author, StepKind::Call { call, op, manner }),
         }
         Ok(())
     }
 
+    fn push(&mut self, Author { process, caller }: &Author, kind: StepKind) {
+        self.trace.steps.push(Step {
+            process: *process,
+            caller: caller.clone(),
+            modified: None,
+            kind,
+        });
+    }
+
+    /// A process that changes the folder and prints into a pipe, and another that prints what it reads from one.
+    fn relay(&self) -> Option<(Arc<str>, Arc<str>)> {
+        let changes =
+            self.trace.steps.iter().filter(|step| matches!(step.kind, StepKind::Call { .. }));
+        changes.filter(|step| self.piping.contains(&step.process)).find_map(|step| {
+            let (_, printer) =
+                self.relaying.iter().find(|(process, _)| **process != step.process)?;
+            Some((step.caller.process.clone(), printer.clone()))
+        })
+    }
+
     /// Gives the trace, and the files that it ends with. They must be those of the real folder.
-    pub(super) fn finish(mut self, printed: Vec<u8>) -> Result<(Trace, Tree), Error> {
+    pub(super) fn finish(
+        mut self,
+        folder: &Folder,
+        printed: Vec<u8>,
+    ) -> Result<(Trace, Tree), Error> {
         self.compare_mappings()?;
         let cannot_tell = |reason| Err(Error::CannotTell(reason));
-        let real = match Tree::read_own(&self.scope.root) {
+        let real = match folder.read() {
             Ok(real) => real,
             Err(error) => {
                 return cannot_tell(format!("the folder cannot be read after the run: {error}"));
@@ -405,6 +540,7 @@ impl Recorder {
                 "some of what the workload printed did not reach its terminal".to_owned(),
             );
         }
-        Ok((Trace { printed, ..self.trace }, real))
+        let relay = self.relay();
+        Ok((Trace { printed, relay, ..self.trace }, real))
     }
 }

@@ -21,6 +21,16 @@ const FRAMES_MAX: usize = 64;
 /// How much of a stack is read. Frames beyond that are left out.
 const STACK_SIZE_MAX: usize = 64 << 10;
 
+/// Interpreters and system libraries, by their names without versions. Their lines say nothing of the program.
+const RUNTIMES: &str = "python libpython node nodejs libnode libuv ruby libruby perl libperl php java libjava libjvm \
+    libnio libc libstdc++ ld bash dash busybox";
+
+fn is_runtime(file_name: &str) -> bool {
+    let stem = file_name.split(['.', '-']).next().unwrap_or_default();
+    let stem = stem.trim_end_matches(|c: char| c.is_ascii_digit());
+    RUNTIMES.split_whitespace().any(|runtime| runtime == stem)
+}
+
 /// What it takes to unwind through an executable or a shared library.
 struct Binary {
     path: Arc<Path>,
@@ -49,7 +59,9 @@ impl Binary {
             ..Default::default()
         };
         let address_of_offset = text.address().wrapping_sub(text.file_range()?.0);
-        let has_lines = addresses(".debug_line").is_some();
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let has_tables = addresses(".debug_line").or_else(|| addresses(".gopclntab")).is_some();
+        let has_lines = has_tables && !is_runtime(&name);
         Some(Self { path: path.into(), address_of_offset, sections, has_lines })
     }
 }
@@ -75,7 +87,7 @@ impl Stacks {
     pub(super) fn new(folder: &Folder) -> Self {
         let (binaries, threads, cache) = Default::default();
         Self {
-            folder: folder.dir.clone(),
+            folder: folder.outer.clone(),
             shelf: folder.shelf().to_owned(),
             binaries,
             threads,

@@ -1,9 +1,11 @@
 //! `fork`, `ptrace` and `seccomp`, which take `unsafe`.
 #![allow(unsafe_code)]
 
+use std::ffi::CString;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
 
 use libc::{c_int, c_long, sock_filter};
 
@@ -69,7 +71,7 @@ fn filter(calls: &[c_long]) -> Vec<sock_filter> {
 }
 
 /// Puts the child in a session of its own, so that a terminal's signals reach only the tracer.
-fn prepare(stdio: [BorrowedFd<'_>; 3], filter: Option<&[sock_filter]>) -> io::Result<()> {
+fn prepare(stdio: [BorrowedFd<'_>; 3], filter: &[sock_filter]) -> io::Result<()> {
     // SAFETY: the filter outlives the call that copies it, and no other call here takes a pointer.
     unsafe {
         for (number, fd) in (0..).zip(stdio) {
@@ -83,45 +85,56 @@ fn prepare(stdio: [BorrowedFd<'_>; 3], filter: Option<&[sock_filter]>) -> io::Re
         checked(
             libc::setrlimit(libc::RLIMIT_CORE, &libc::rlimit { rlim_cur: 0, rlim_max: 0 }).into(),
         )?;
-        if let Some(filter) = filter {
-            let program =
-                libc::sock_fprog { len: filter.len() as u16, filter: filter.as_ptr().cast_mut() };
-            let (on, unused): (libc::c_ulong, libc::c_ulong) = (1, 0);
-            checked(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, on, unused, unused, unused).into())?;
-            checked(libc::syscall(
-                libc::SYS_seccomp,
-                libc::SECCOMP_SET_MODE_FILTER,
-                0,
-                &raw const program,
-            ))?;
-        }
+        let program =
+            libc::sock_fprog { len: filter.len() as u16, filter: filter.as_ptr().cast_mut() };
+        let (on, unused): (libc::c_ulong, libc::c_ulong) = (1, 0);
+        checked(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, on, unused, unused, unused).into())?;
+        checked(libc::syscall(
+            libc::SYS_seccomp,
+            libc::SECCOMP_SET_MODE_FILTER,
+            0,
+            &raw const program,
+        ))?;
     }
     Ok(())
+}
+
+/// Sets or removes a variable of a forked child. It does not go through `std`, whose lock another thread may have
+/// held at the fork.
+pub(super) fn set_variable(name: &str, value: Option<&Path>) {
+    let value = value.and_then(|path| CString::new(path.as_os_str().as_encoded_bytes()).ok());
+    let Ok(name) = CString::new(name) else { return };
+    // SAFETY: the child has one thread, and both strings outlive the call that copies them.
+    unsafe {
+        match value {
+            Some(value) => libc::setenv(name.as_ptr(), value.as_ptr(), 1),
+            None => libc::unsetenv(name.as_ptr()),
+        }
+    };
 }
 
 /// Runs `body` in a forked child, whose exit status it gives. This thread traces the child and all that
 /// it starts, and they are killed if this thread ends. They stop at each of `calls`.
 pub(super) fn spawn(
     stdio: [BorrowedFd<'_>; 3],
-    calls: Option<&[c_long]>,
+    calls: &[c_long],
     body: impl FnOnce() -> i32,
 ) -> io::Result<Tid> {
     let (mut gate, mut opener) = io::pipe()?;
-    let filter = calls.map(filter);
+    let filter = filter(calls);
     // SAFETY: the child has its own copy of all memory, and never returns into the caller's code.
     let child = Tid(unsafe { libc::fork() });
     if child.0 == 0 {
         drop(opener);
-        let status =
-            match gate.read_exact(&mut [0]).and_then(|()| prepare(stdio, filter.as_deref())) {
-                Ok(()) => catch_unwind(AssertUnwindSafe(body)).unwrap_or(Ending::PANIC_STATUS),
-                Err(error) => {
-                    let message = format!("crashlab cannot prepare the process: {error}\n");
-                    // Another thread may have held the lock of `stderr` at the fork.
-                    _ = rustix::io::write(stdio[2], message.as_bytes());
-                    UNPREPARED
-                }
-            };
+        let status = match gate.read_exact(&mut [0]).and_then(|()| prepare(stdio, &filter)) {
+            Ok(()) => catch_unwind(AssertUnwindSafe(body)).unwrap_or(Ending::PANIC_STATUS),
+            Err(error) => {
+                let message = format!("crashlab cannot prepare the process: {error}\n");
+                // Another thread may have held the lock of `stderr` at the fork.
+                _ = rustix::io::write(stdio[2], message.as_bytes());
+                UNPREPARED
+            }
+        };
         // SAFETY: it ends the process without running the parent's exit handlers.
         unsafe { libc::_exit(status) }
     }

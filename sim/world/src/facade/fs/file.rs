@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use crashlab_disk::Site;
+use crashlab_disk::{Site, SyncKind};
 use crashlab_env::Env;
 use crashlab_harness::record::Stack;
 use futures_util::FutureExt;
@@ -112,20 +112,20 @@ impl File {
 
     #[track_caller]
     pub fn sync_all(&self) -> impl Future<Output = io::Result<()>> {
-        self.sync(Location::caller(), true)
+        self.sync(Location::caller(), SyncKind::All)
     }
 
     #[track_caller]
     pub fn sync_data(&self) -> impl Future<Output = io::Result<()>> {
-        self.sync(Location::caller(), false)
+        self.sync(Location::caller(), SyncKind::Data)
     }
 
-    async fn sync(&self, site: Site, with_times: bool) -> io::Result<()> {
+    async fn sync(&self, site: Site, kind: SyncKind) -> io::Result<()> {
         match &self.0 {
-            Kind::Real(file) if with_times => file.sync_all().await,
+            Kind::Real(file) if kind == SyncKind::All => file.sync_all().await,
             Kind::Real(file) => file.sync_data().await,
             Kind::Simulated(open, calls) => {
-                after_write(open, calls, |open| async move { open.sync(site).await }).await
+                after_write(open, calls, |open| async move { open.sync(site, kind).await }).await
             }
         }
     }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::{Buf, Bytes};
-use crashlab_disk::Site;
+use crashlab_disk::{Site, SyncKind};
 use crashlab_env::OpenMode;
 use crashlab_harness::record::Stack;
 
@@ -94,9 +94,9 @@ impl Open {
         Ok(position)
     }
 
-    pub(super) async fn sync(&self, site: Site) -> io::Result<()> {
+    pub(super) async fn sync(&self, site: Site, kind: SyncKind) -> io::Result<()> {
         match &self.file {
-            Some(file) => file.sync_from(site).await,
+            Some(file) => file.sync_from(site, kind).await,
             None => self.fs.sync_dir_from(site, &self.path).await,
         }
     }
