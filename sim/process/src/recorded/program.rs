@@ -19,6 +19,7 @@ const OUTPUT_BYTES_SHOWN: u64 = 2_000;
 const OUTPUT_LINES_SHOWN: usize = 10;
 
 /// What a task that is a function is given.
+#[derive(Clone, Copy)]
 pub struct Surroundings<'a> {
     pub dir: &'a Path,
     /// For a check, the file that holds what the workload had printed.

@@ -13,12 +13,12 @@ mod stacks;
 mod sys;
 mod terminal;
 
+use std::collections::BTreeMap;
+use std::ffi::{CString, OsStr, OsString};
 use std::fs::File;
 use std::io::Write;
 use std::os::fd::AsFd;
-use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
@@ -28,12 +28,13 @@ use crashlab_harness::Error;
 use crashlab_harness::run::catching;
 
 use super::Faults;
-use super::program::{Ending, Finished, Launch, Surroundings, Task, last_lines};
+use super::program::{Ending, Finished, Function, Launch, Surroundings, Task, last_lines};
 use super::scratch::ANNEXES;
 use super::trace::Trace;
 use follow::Family;
 use guard::Guard;
 use recorder::Recorder;
+use sys::{Body, Child};
 use terminal::Terminal;
 
 const TICK: Duration = Duration::from_millis(20);
@@ -113,11 +114,22 @@ fn supervise(
         let _ended = ended;
         let recorded = recorder.iter().flat_map(|recorder| recorder.calls());
         let calls = Vec::from_iter(calls::GUARDED.iter().copied().chain(recorded));
-        let child = sys::spawn(stdio, &calls, || start(launch, surroundings, error_file)).map_err(|error| {
+        let body = match launch.task {
+            Task::Function(function) => {
+                Body::Function(Box::new(move || call(function, surroundings, error_file)))
+            }
+            Task::Shell(command) => {
+                let words = ["/bin/sh", "-c", command].map(|word| c_string(word.as_ref()));
+                Body::Program(words.into_iter().collect::<Result<_, _>>()?)
+            }
+        };
+        let dir = c_string(surroundings.dir.as_os_str())?;
+        let variables = environment(launch, surroundings.acks)?;
+        let child = Child { body, dir, variables, stdio, calls: &calls };
+        let mut guard = Guard::new(launch);
+        let followed = sys::spawn(&child, |tid| family.follow(tid, &mut guard, recorder)).map_err(|error| {
             Error::Usage(format!("cannot trace a process: {error}. A debugger, or a sandbox that forbids ptrace, can be the reason"))
         })?;
-        let mut guard = Guard::new(launch);
-        let followed = family.follow(child, &mut guard, recorder);
         let outside = guard.finish();
         followed.map(|(ending, left_running)| (ending, left_running, outside))
     };
@@ -164,34 +176,36 @@ fn supervise(
     })
 }
 
-/// The body of the forked child. It gives the exit status, and writes a reason to `error`.
-fn start(launch: &Launch<'_>, surroundings: Surroundings<'_>, mut error: &File) -> i32 {
-    let task = launch.task;
-    for (variable, name) in ANNEXES {
-        sys::set_variable(
-            variable,
-            Some(&PathBuf::from_iter(launch.folder.layout.real(name.as_ref()).components())),
-        );
+fn c_string(text: &OsStr) -> Result<CString, Error> {
+    CString::new(text.as_encoded_bytes())
+        .map_err(|_| Error::Usage(format!("{text:?} holds a zero byte")))
+}
+
+/// Our own variables, as they are changed for a process.
+fn environment(launch: &Launch<'_>, acks: Option<&Path>) -> Result<Vec<CString>, Error> {
+    let layout = &launch.folder.layout;
+    let mut variables = BTreeMap::from_iter(std::env::vars_os());
+    variables.retain(|name, _| !BELOW_HOME.iter().any(|below| name == below));
+    let mut set = |name: &str, value: &OsStr| variables.insert(name.into(), value.to_owned());
+    for ((variable, _), (_, real)) in ANNEXES.iter().zip(&layout.annexes) {
+        set(variable, real.as_os_str());
     }
-    BELOW_HOME.iter().for_each(|variable| sys::set_variable(variable, None));
-    let (status, reason) = match (std::env::set_current_dir(surroundings.dir), task) {
-        (Err(failed), _) => (Ending::ERROR_STATUS, format!("cannot enter the folder: {failed}")),
-        (_, Task::Shell(command)) => {
-            let mut shell = Command::new("/bin/sh");
-            // On a terminal, programs would otherwise start a pager or print colours.
-            shell
-                .args(["-c", command])
-                .env("PWD", surroundings.dir)
-                .env("TERM", "dumb")
-                .env("PAGER", "cat");
-            let failed = shell.envs(surroundings.acks.map(|path| ("CRASHLAB_ACKS", path))).exec();
-            (Ending::ERROR_STATUS, format!("cannot run /bin/sh: {failed}"))
-        }
-        (_, Task::Function(function)) => match catching(|| function(surroundings)) {
-            Ok(Ok(())) => return 0,
-            Ok(Err(failed)) => (Ending::ERROR_STATUS, failed.to_string()),
-            Err(panic) => (Ending::PANIC_STATUS, panic.text),
-        },
+    set("PWD", layout.root.as_os_str());
+    // On a terminal, programs would otherwise start a pager or print colours.
+    set("TERM", "dumb".as_ref());
+    set("PAGER", "cat".as_ref());
+    acks.and_then(|path| set("CRASHLAB_ACKS", path.as_os_str()));
+    let joined =
+        |(name, value): (OsString, OsString)| c_string(&[name, value].join(OsStr::new("=")));
+    variables.into_iter().map(joined).collect()
+}
+
+/// The body of a function's process. It gives the exit status, and writes a reason to `error`.
+fn call(function: &Function<'_>, surroundings: Surroundings<'_>, mut error: &File) -> i32 {
+    let (status, reason) = match catching(|| function(surroundings)) {
+        Ok(Ok(())) => return 0,
+        Ok(Err(failed)) => (Ending::ERROR_STATUS, failed.to_string()),
+        Err(panic) => (Ending::PANIC_STATUS, panic.text),
     };
     _ = error.write_all(reason.as_bytes());
     status

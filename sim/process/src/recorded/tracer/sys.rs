@@ -2,12 +2,11 @@
 #![allow(unsafe_code)]
 
 use std::ffi::CString;
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::Path;
 
-use libc::{c_int, c_long, sock_filter};
+use libc::{c_char, c_int, c_long, c_void, sock_filter};
 
 use crate::recorded::program::Ending;
 
@@ -18,6 +17,13 @@ const ARCH_X86_64: u32 = 0xc000_003e;
 const X32_CALLS: u32 = 0x4000_0000;
 /// What the filter tells the tracer about a call through an interface that it does not know.
 const FOREIGN: u32 = 1;
+
+/// The stack of a child that shares our memory.
+const SHARED_STACK_SIZE: usize = 256 << 10;
+
+unsafe extern "C" {
+    static mut environ: *const *const c_char;
+}
 
 pub(super) type Registers = libc::user_regs_struct;
 
@@ -99,45 +105,89 @@ fn prepare(stdio: [BorrowedFd<'_>; 3], filter: &[sock_filter]) -> io::Result<()>
     Ok(())
 }
 
-/// Sets or removes a variable of a forked child. It does not go through `std`, whose lock another thread may have
-/// held at the fork.
-pub(super) fn set_variable(name: &str, value: Option<&Path>) {
-    let value = value.and_then(|path| CString::new(path.as_os_str().as_encoded_bytes()).ok());
-    let Ok(name) = CString::new(name) else { return };
-    // SAFETY: the child has one thread, and both strings outlive the call that copies them.
-    unsafe {
-        match value {
-            Some(value) => libc::setenv(name.as_ptr(), value.as_ptr(), 1),
-            None => libc::unsetenv(name.as_ptr()),
-        }
-    };
+/// What a child runs.
+pub(super) enum Body<'a> {
+    /// It runs in a forked copy of this process, and gives the exit status.
+    Function(Box<dyn Fn() -> c_int + 'a>),
+    /// A program's path and its arguments. A fork takes time in proportion to the images that this process holds,
+    /// so until it runs the program, this child shares our memory.
+    Program(Vec<CString>),
 }
 
-/// Runs `body` in a forked child, whose exit status it gives. This thread traces the child and all that
-/// it starts, and they are killed if this thread ends. They stop at each of `calls`.
-pub(super) fn spawn(
-    stdio: [BorrowedFd<'_>; 3],
-    calls: &[c_long],
-    body: impl FnOnce() -> i32,
-) -> io::Result<Tid> {
-    let (mut gate, mut opener) = io::pipe()?;
-    let filter = filter(calls);
-    // SAFETY: the child has its own copy of all memory, and never returns into the caller's code.
-    let child = Tid(unsafe { libc::fork() });
-    if child.0 == 0 {
-        drop(opener);
-        let status = match gate.read_exact(&mut [0]).and_then(|()| prepare(stdio, &filter)) {
-            Ok(()) => catch_unwind(AssertUnwindSafe(body)).unwrap_or(Ending::PANIC_STATUS),
-            Err(error) => {
-                let message = format!("crashlab cannot prepare the process: {error}\n");
-                // Another thread may have held the lock of `stderr` at the fork.
-                _ = rustix::io::write(stdio[2], message.as_bytes());
-                UNPREPARED
+pub(super) struct Child<'a> {
+    pub(super) body: Body<'a>,
+    pub(super) dir: CString,
+    /// All of its environment, as `NAME=value`.
+    pub(super) variables: Vec<CString>,
+    pub(super) stdio: [BorrowedFd<'a>; 3],
+    /// The calls at which it stops.
+    pub(super) calls: &'a [c_long],
+}
+
+fn pointers(strings: &[CString]) -> Vec<*const c_char> {
+    strings.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect()
+}
+
+extern "C" fn call(start: *mut c_void) -> c_int {
+    // SAFETY: `spawn` passes a closure of this type, which outlives the child's use of it.
+    unsafe { (*start.cast::<&dyn Fn() -> c_int>())() }
+}
+
+/// Starts a child, and has `follow` wait for it. This thread traces the child and all that it starts, and they
+/// are killed if this thread ends.
+pub(super) fn spawn<T>(child: &Child<'_>, follow: impl FnOnce(Tid) -> T) -> io::Result<T> {
+    let (gate, mut opener) = io::pipe()?;
+    let gate_ends = [gate.as_raw_fd(), opener.as_raw_fd()];
+    let filter = filter(child.calls);
+    let variables = pointers(&child.variables);
+    let arguments = pointers(if let Body::Program(words) = &child.body { words } else { &[] });
+    // Where memory is shared, this may not allocate, take a lock or drop anything.
+    let start = || {
+        // SAFETY: every pointer is to a list or a string that lives until `follow` has returned. A function's
+        // process has one thread, so nothing else reads its environment.
+        unsafe {
+            libc::close(gate_ends[1]);
+            let is_traced = libc::read(gate_ends[0], [0_u8].as_mut_ptr().cast(), 1) == 1;
+            if is_traced
+                && prepare(child.stdio, &filter).is_ok()
+                && libc::chdir(child.dir.as_ptr()) == 0
+            {
+                match &child.body {
+                    Body::Program(_) => {
+                        _ = libc::execve(arguments[0], arguments.as_ptr(), variables.as_ptr())
+                    }
+                    Body::Function(function) => {
+                        environ = variables.as_ptr();
+                        return catch_unwind(AssertUnwindSafe(function))
+                            .unwrap_or(Ending::PANIC_STATUS);
+                    }
+                }
             }
-        };
-        // SAFETY: it ends the process without running the parent's exit handlers.
-        unsafe { libc::_exit(status) }
-    }
+        }
+        _ = rustix::io::write(child.stdio[2], b"crashlab cannot start the process. A sandbox that forbids seccomp can be the reason\n");
+        UNPREPARED
+    };
+    let mut start: &dyn Fn() -> c_int = &start;
+    let mut stack = Vec::<u128>::with_capacity(SHARED_STACK_SIZE / size_of::<u128>());
+    // SAFETY: a forked child has its own copy of all memory, and ends without running the parent's exit handlers.
+    // The other kind runs only `start`, on a stack of its own.
+    let child = Tid(unsafe {
+        match child.body {
+            Body::Function(_) => match libc::fork() {
+                0 => libc::_exit(start()),
+                child => child,
+            },
+            Body::Program(_) => {
+                let top = stack.as_mut_ptr().add(stack.capacity());
+                libc::clone(
+                    call,
+                    top.cast(),
+                    libc::CLONE_VM | libc::SIGCHLD,
+                    (&raw mut start).cast(),
+                )
+            }
+        }
+    });
     checked(child.0.into())?;
     let options = libc::PTRACE_O_EXITKILL
         | libc::PTRACE_O_TRACESYSGOOD
@@ -152,7 +202,7 @@ pub(super) fn spawn(
         child.signal(libc::SIGKILL);
         while wait()?.is_some() {}
     }
-    started.map(|()| child)
+    started.map(|()| follow(child))
 }
 
 /// Waits until a thread that this one traces stops or ends. Gives `None` once none is left.
