@@ -307,3 +307,31 @@ fn a_directory_of_version_2_opens() {
         assert_eq!(consumed.out, row(1, "one") + &row(2, "two"));
     }
 }
+
+#[test]
+fn a_node_at_rest_takes_room_for_its_live_rows_and_not_for_their_history() {
+    const KEYS: u64 = 500;
+    const VALUE_SIZE: usize = 200;
+    fn size_of(path: &Path) -> u64 {
+        match std::fs::read_dir(path) {
+            Ok(entries) => entries.flatten().map(|entry| size_of(&entry.path())).sum(),
+            Err(_) => path.metadata().map_or(0, |file| file.len()),
+        }
+    }
+    let scratch = tempfile::tempdir().unwrap();
+    let dir = scratch.path();
+    let _server = start(dir, "");
+    let columns =
+        r#"[{"name":"id","type":"bigint","key":true},{"name":"v","type":"varchar(200)"}]"#;
+    let mut lines = format!(r#"{{"table":"s.a","create":{columns}}}"#);
+    for round in 0..20 {
+        let row = |id| format!(r#"{{"id":{id},"v":"{round:0VALUE_SIZE$}"}}"#);
+        let rows = Vec::from_iter((0..KEYS).map(row)).join(",");
+        lines += &format!("\n{{\"table\":\"s.a\",\"put\":[{rows}]}}");
+    }
+    succeed(dir, "write --dir data", &lines);
+    let is_small = || size_of(&dir.join("data/node")) <= 5 * KEYS * VALUE_SIZE as u64;
+    eventually("a small node", || is_small().then_some(()));
+    let last = format!("{:0VALUE_SIZE$}", 19);
+    assert_eq!(succeed(dir, "consume --dir data", "").out.matches(&last).count() as u64, KEYS);
+}

@@ -54,6 +54,7 @@ pub const PROBES: &[Probe] = &[
     node::COMMIT_UNANSWERED,
     node::FETCH_CUT,
     node::FLOOR_RAISED,
+    node::LOG_SHRINKING,
     node::MOVED,
     node::REGION_DROPPED,
     node::SLOT_EXPIRED,

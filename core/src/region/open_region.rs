@@ -19,7 +19,7 @@ use super::compaction::Compaction;
 use super::home::Files;
 use super::manifest::Manifest;
 use super::rows::{Mutation, Table, Transaction};
-use super::summary::{BLOCK_SIZE, Summary};
+use super::summary::{BLOCK_SIZE, Block, Summary};
 use crate::boxed;
 use crate::codec::Malformed;
 use crate::task::uninterrupted;
@@ -176,9 +176,15 @@ impl Region {
         self.state.lock().refusal.is_none()
     }
 
-    pub(super) fn unflushed_size(&self) -> usize {
+    pub(crate) fn unflushed_size(&self) -> usize {
         let state = self.state.lock();
         state.memtable.size + state.frozen.iter().map(|table| table.size).sum::<usize>()
+    }
+
+    /// The bytes of the rows in those data files that have been read. Each look for a compaction reads all.
+    pub(crate) fn known_data_size(&self) -> usize {
+        let summaries = self.summaries.lock();
+        summaries.values().flat_map(|summary| &summary.blocks).map(Block::size).sum()
     }
 
     pub(super) fn check_usable(&self) -> Result<(), RegionError> {

@@ -82,6 +82,14 @@ impl Wal {
     pub fn regions_to_flush(&self) -> Vec<RegionId> {
         self.0.regions_to_flush()
     }
+
+    pub(crate) fn stored_size(&self) -> u64 {
+        self.0.stored_size()
+    }
+
+    pub(crate) async fn shrink(&self) -> Result<(), WalError> {
+        self.0.shrink().await
+    }
 }
 
 /// Gathers entries of any regions into one append.

@@ -162,6 +162,16 @@ pub trait LogStore: Send + Sync + 'static {
         Vec::new()
     }
 
+    /// How many bytes of entries it stores, needed or not. It is 0 for a store that cannot [`shrink`](Self::shrink).
+    fn stored_size(&self) -> u64 {
+        0
+    }
+
+    /// Gives back all the room that it can, if every entry is obsolete. The next appends may be slower.
+    async fn shrink(&self) -> Result<(), WalError> {
+        Ok(())
+    }
+
     /// Why the store takes nothing more until it is reopened, if that is so.
     fn stopped(&self) -> Option<WalError> {
         None

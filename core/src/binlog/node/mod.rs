@@ -33,6 +33,7 @@ pub(super) const COMMIT_UNANSWERED: Probe = Probe::new("node-commit-durable-unan
 pub(super) const MOVED: Probe = Probe::new("node-key-moved");
 pub(super) const FETCH_CUT: Probe = Probe::new("node-fetch-cut-short");
 pub(super) const FLOOR_RAISED: Probe = Probe::new("node-floor-raised");
+pub(super) const LOG_SHRINKING: Probe = Probe::new("node-log-shrinking");
 pub(super) const SLOT_EXPIRED: Probe = Probe::new("node-slot-expired");
 pub(super) const REGION_DROPPED: Probe = Probe::new("node-region-dropped");
 

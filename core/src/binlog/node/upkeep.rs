@@ -8,7 +8,7 @@ use std::time::Duration;
 use crashlab_env::meta_store::Revision;
 use crashlab_env::{Instant, Limit};
 
-use super::{FLOOR_RAISED, IDENTITY, Node, REGION_DROPPED, SLOT_EXPIRED};
+use super::{FLOOR_RAISED, IDENTITY, LOG_SHRINKING, Node, REGION_DROPPED, SLOT_EXPIRED};
 use crate::binlog::oracle::Stamp;
 use crate::binlog::{Catalog, SlotName, SourceError};
 use crate::region::{Region, RegionError};
@@ -22,10 +22,15 @@ struct Idle {
     looked_at: Option<Instant>,
     /// The oracle's ts, and when the node first saw that.
     oracle: Option<(Ts, Instant)>,
+    /// The log's size in the round before.
+    log_size: u64,
 }
 
 /// The object store is searched for leftovers in one round of this many.
 const SWEEP_ROUNDS: Limit = Limit::new("node-sweep-rounds", 32, 1);
+/// A log at rest may take this many bytes for each table, or as many as the table's data files do. So the flushes
+/// that it causes make neither tiny files nor many.
+const RESTING_LOG_SIZE: Limit = Limit::new("node-resting-log-size", 64 << 10, 256);
 
 impl Node {
     pub(super) async fn keep_up(self: Arc<Self>) {
@@ -51,6 +56,7 @@ impl Node {
             for region in self.regions.due_for_flush() {
                 done(self.flush(&region).await.map_err(Into::into));
             }
+            done(self.shrink_log(&mut idle).await.map_err(Into::into));
             self.source.env().sleep(self.options.upkeep_interval).await;
         }
     }
@@ -64,6 +70,35 @@ impl Node {
             }
         }
         Ok(())
+    }
+
+    /// Empties a log that is larger than the data, once nothing commits and every slot has passed all of it.
+    async fn shrink_log(&self, idle: &mut Idle) -> Result<(), RegionError> {
+        let size = self.wal.stored_size();
+        let least = self.source.env().limit(RESTING_LOG_SIZE);
+        if std::mem::replace(&mut idle.log_size, size) != size || size <= least as u64 {
+            return Ok(());
+        }
+        let Some(regions) = self.regions_at_rest() else { return Ok(()) };
+        let allowed: usize = regions.iter().map(|region| region.known_data_size().max(least)).sum();
+        if size <= allowed as u64 {
+            return Ok(());
+        }
+        for region in regions.iter().filter(|region| region.unflushed_size() > 0) {
+            self.flush(region).await?;
+        }
+        self.source.env().probe(LOG_SHRINKING);
+        Ok(self.wal.shrink().await?)
+    }
+
+    /// The tables' open regions, unless one is in use or has a commit that a slot still needs.
+    fn regions_at_rest(&self) -> Option<Vec<Arc<Region>>> {
+        let mut regions = Vec::new();
+        for shard in self.shards.lock().values() {
+            let shard = shard.try_lock().ok().filter(|shard| shard.commits.is_empty())?;
+            regions.extend(shard.region.clone());
+        }
+        Some(regions)
     }
 
     /// The oracle's stamp, which it advances if nothing else has for a while.

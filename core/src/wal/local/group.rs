@@ -32,6 +32,7 @@ pub(super) enum Command {
     /// A change of namespace.
     Control(Record),
     Obsolete(RegionId, EntryId),
+    Shrink,
     Close,
 }
 

@@ -131,6 +131,10 @@ impl Index {
         self.streams.iter().filter(move |(_, stream)| pins(stream)).map(|(region, _)| *region)
     }
 
+    pub(super) fn holds_entries(&self) -> bool {
+        self.streams.values().any(|stream| !stream.positions.is_empty())
+    }
+
     pub(super) fn size(&self) -> u64 {
         self.sealed.iter().map(|(_, len)| len).sum::<u64>() + self.written
     }

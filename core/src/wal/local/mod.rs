@@ -106,7 +106,7 @@ pub struct LocalOptions {
     pub size_limit: u64,
     /// How many purged files are kept for reuse. 2 by default.
     pub spare_segments: usize,
-    /// How many zeros are written ahead of small commits, which then sync faster because the
+    /// The most zeros that are written ahead of small commits, which then sync faster because the
     /// file's blocks and length stay as they are. 1 MiB by default, and at most 64 MiB.
     pub preallocate: u64,
     /// How many requests may wait for the writer, from 1 to 1,048,576. 1,024 by default.
@@ -285,6 +285,14 @@ impl LogStore for LocalLog {
         history: History,
     ) -> Result<(), WalError> {
         history.check(region, self.store, self.index.lock().last(region))
+    }
+
+    fn stored_size(&self) -> u64 {
+        self.index.lock().size()
+    }
+
+    async fn shrink(&self) -> Result<(), WalError> {
+        self.ask(Command::Shrink).await
     }
 
     fn stopped(&self) -> Option<WalError> {

@@ -104,6 +104,14 @@ impl Segments {
         Ok(())
     }
 
+    /// A spare that a crash brings back is only a spare again, so nothing is synced.
+    pub(super) async fn remove_spares(&mut self) -> Result<(), WalError> {
+        while let Some((spare, _)) = self.spares.pop() {
+            remove_if_present(self.env.fs(), &spare).await?;
+        }
+        Ok(())
+    }
+
     pub(super) async fn sync_dir(&self) -> Result<(), WalError> {
         self.env
             .fs()

@@ -32,6 +32,8 @@ pub(super) const EARLY_ROTATION: Probe = Probe::new("wal-early-rotation");
 
 /// Zeros are written ahead only where at least this many such commits would fit in them.
 const COMMITS_PER_PREALLOCATION: usize = 8;
+/// From this size on, each preallocation doubles the segment, so that a log with few entries stays small.
+const FIRST_PREALLOCATION: u64 = 32 << 10;
 const PURGE_RETRY_DELAY: Duration = Duration::from_secs(1);
 
 pub(super) struct Writer {
@@ -45,7 +47,7 @@ pub(super) struct Writer {
     pub(super) sync_due: Option<Instant>,
     /// When a purge that has failed is tried again. An idle log would otherwise keep those segments.
     pub(super) purge_due: Option<Instant>,
-    /// A buffer of zeros, one preallocation step long.
+    /// A buffer of zeros, as long as the largest preallocation.
     pub(super) zeros: Bytes,
     pub(super) lock: DynLock,
 }
@@ -69,6 +71,7 @@ impl Writer {
                     self.index.lock().streams.entry(region).or_default().trim(id);
                     self.purge().await
                 }
+                Command::Shrink => self.shrink().await,
                 Command::Append(_) | Command::Sync => {
                     held = self.gather(&mut group, Request { command, reply }, &mut requests).await;
                     let result = self.commit(&group.frames(&self.env), group.sync).await;
@@ -127,6 +130,22 @@ impl Writer {
         Ok(())
     }
 
+    /// Leaves one new, empty segment, unless a region still needs an entry.
+    async fn shrink(&mut self) -> Result<(), WalError> {
+        self.check_running()?;
+        if self.index.lock().holds_entries() {
+            return Ok(());
+        }
+        // The new segment would otherwise be a spare, with its old length.
+        self.segments.remove_spares().await?;
+        let written = self.index.lock().written;
+        if written > self.active.header_len {
+            let result = self.rotate(written).await;
+            self.stop_if_fatal(result)?;
+        }
+        self.segments.remove_spares().await
+    }
+
     /// Syncs, and records that sync in the log, so that damage before it cannot pass for a torn
     /// tail.
     async fn seal(&mut self) -> Result<(), WalError> {
@@ -177,7 +196,8 @@ impl Writer {
             positions.push(Position { segment, offset, len: start + buffer.len() as u64 - offset });
         }
         let end = start + buffer.len() as u64;
-        let room = self.options.segment_size.saturating_sub(end).min(self.zeros.len() as u64);
+        let step = end.max(FIRST_PREALLOCATION).min(self.zeros.len() as u64);
+        let room = self.options.segment_size.saturating_sub(end).min(step);
         let small = (1..=self.zeros.len() / COMMITS_PER_PREALLOCATION).contains(&size);
         if sync && small && end > self.active.prepared && room > 0 {
             self.active.preallocate(&self.env, end, self.zeros.slice(..room as usize)).await;
