@@ -15,7 +15,8 @@ use proptest::strategy::Just;
 
 use super::Machines;
 use super::moments::{
-    ACKNOWLEDGEMENT, DISK_CALL, REPLY, SYNC_START, Survey, UNSYNCED_MESSAGE, UNSYNCED_REPLY,
+    ACKNOWLEDGEMENT, DISK_CALL, REPLY, SYNC_START, Survey, UNSYNCED_ACKNOWLEDGEMENT,
+    UNSYNCED_MESSAGE, UNSYNCED_REPLY,
 };
 use super::spec::{DAMAGE, Spec};
 
@@ -34,6 +35,7 @@ const EPISODES: [u64; 6] = [1, 2, 2, 3, 4, 6];
 const KIND_IN_SEED: Ratio = Ratio(1, 2);
 const CRASH_IN_SEED: Ratio = Ratio(7, 8);
 const DAMAGE_IN_SEED: Ratio = Ratio(1, 4);
+const BLACKOUT_IN_SEED: Ratio = Ratio(1, 6);
 /// A stall finds a race only if it falls into a narrow window while another thread has work. So a seed that has
 /// any has several, and its calls come all at once.
 const STALLS_IN_SEED: Ratio = Ratio(1, 3);
@@ -126,6 +128,9 @@ pub(super) fn plan(spec: &Spec, survey: &Survey, draw: Draw<'_>) -> Result<Plan,
         let may_pause =
             draw.options.faults.as_ref().unwrap_or(&spec.faults).contains(&FaultKind::Pause);
         (0..=episodes.rng.below(STALLS_MAX)).for_each(|_| _ = episodes.stall(may_pause));
+    }
+    if episodes.rng.chance(BLACKOUT_IN_SEED) {
+        episodes.blackout();
     }
     let faults = episodes.faults;
     Ok(Plan {
@@ -238,6 +243,27 @@ impl Episodes<'_> {
         let spared = self.rng.below(2 * self.spec.nodes.len() as u64) as usize;
         for other in (0..self.spec.nodes.len()).filter(|other| ![node, spared].contains(other)) {
             self.add(kind, other, (first, When::AT_ONCE));
+        }
+        Some(())
+    }
+
+    /// All nodes lose power and everything unsynced, just as the client is told that something is done. Replicas
+    /// hide a missing sync from any lesser fault.
+    fn blackout(&mut self) -> Option<()> {
+        let kind = self.kind(|kind| kind == FaultKind::PowerLoss)?;
+        let mut trigger = match self.rng.pick(self.operations) {
+            Some(step) => (Anchor::Step(step.id), self.probe(UNSYNCED_ACKNOWLEDGEMENT, 1)),
+            None => {
+                let hits = self.survey.acknowledgements.max(1);
+                (Anchor::Start, self.probe(UNSYNCED_ACKNOWLEDGEMENT, hits))
+            }
+        };
+        for node in 0..self.spec.nodes.len() {
+            let added = self.add(kind, node, trigger.clone());
+            self.faults.last_mut()?.survival = Some(Survival::Nothing);
+            if node == 0 {
+                trigger = (added, When::AT_ONCE);
+            }
         }
         Some(())
     }

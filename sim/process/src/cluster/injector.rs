@@ -13,7 +13,8 @@ use crashlab_harness::record::{
 use crashlab_harness::run::FaultPosition;
 
 use super::moments::{
-    self, ACKNOWLEDGEMENT, DISK_CALL, REPLY, SYNC_START, UNSYNCED_MESSAGE, UNSYNCED_REPLY,
+    self, ACKNOWLEDGEMENT, DISK_CALL, REPLY, SYNC_START, UNSYNCED_ACKNOWLEDGEMENT,
+    UNSYNCED_MESSAGE, UNSYNCED_REPLY,
 };
 use super::run::{Action, Flow, Run};
 use crate::supervisor::{Failure, Impairment, NodeId, ThreadId};
@@ -123,8 +124,18 @@ impl Run<'_, '_> {
             self.survey.late_first_answer.get_or_insert(waited);
         }
         self.survey.acknowledgements += u32::from(self.injector.is_open);
-        (0..self.hosts.len())
-            .try_for_each(|node| self.note_moments(NodeId(node), &[ACKNOWLEDGEMENT], None))
+        let mut nodes = (0..self.hosts.len()).map(NodeId);
+        // Only a blackout is aimed at the second, and it needs no survey.
+        let names: &[&str] =
+            match !self.is_surveying && nodes.clone().any(|node| self.has_unsynced(node)) {
+                true => &[ACKNOWLEDGEMENT, UNSYNCED_ACKNOWLEDGEMENT],
+                false => &[ACKNOWLEDGEMENT],
+            };
+        nodes.try_for_each(|node| self.note_moments(node, names, None))
+    }
+
+    fn has_unsynced(&mut self, node: NodeId) -> bool {
+        self.supervisor.volume(node).is_some_and(|volume| volume.disk().has_unsynced())
     }
 
     pub(super) fn note_message(&mut self, from: NodeId, to: NodeId) -> Flow {
@@ -136,9 +147,7 @@ impl Run<'_, '_> {
         if from == to || from == client || !self.is_watched(from) {
             return Ok(());
         }
-        let has_unsynced =
-            self.supervisor.volume(from).is_some_and(|volume| volume.disk().has_unsynced());
-        let names: &[&str] = match (to == client, has_unsynced) {
+        let names: &[&str] = match (to == client, self.has_unsynced(from)) {
             (true, true) => &[REPLY, UNSYNCED_REPLY],
             (true, false) => &[REPLY],
             (false, true) => &[UNSYNCED_MESSAGE],

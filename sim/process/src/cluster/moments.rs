@@ -12,6 +12,8 @@ use super::spec::{Client, Spec};
 
 /// The client has been told that something is done. It counts for every node.
 pub(super) const ACKNOWLEDGEMENT: &str = "acknowledgement";
+/// The same, while any node has unsynced data.
+pub(super) const UNSYNCED_ACKNOWLEDGEMENT: &str = "acknowledgement with unsynced data";
 /// The node has sent something to the client's machine.
 pub(super) const REPLY: &str = "reply to the client";
 pub(super) const UNSYNCED_REPLY: &str = "reply to the client with unsynced data";

@@ -29,6 +29,8 @@ pub use sizes::lowered_settings;
 const WORK_MAX: u64 = 10_000_000;
 /// A search that has many failures to shrink gives each only this much of the budget.
 const ONE_OF_MANY_WORK_MAX: u64 = 3_000_000;
+/// One budget pays for only about twenty runs of programs, which leave a long plan long.
+const BUDGETS_OF_LONG_PROGRAM_PLAN: u64 = 6;
 const WORK_PER_CHECK: u64 = 1_000;
 /// This many steps of a plan are simplified one by one.
 const SMALL: usize = 40;
@@ -125,7 +127,8 @@ impl Shrinker<'_> {
         }
         // A candidate that the scenario refuses is merely not a smaller case.
         let Ok(outcome) = self.trial.run(&candidate, RunOptions::default()) else { return false };
-        self.work += outcome.work();
+        let is_long = self.trial.runs_programs() && self.best.steps() > SHORT;
+        self.work += outcome.work() / if is_long { BUDGETS_OF_LONG_PROGRAM_PLAN } else { 1 };
         self.progress.advance(1);
         let still_fails = symptom_of(&outcome) == symptom_of(&self.outcome);
         if still_fails {
