@@ -11,6 +11,8 @@ use crashlab_env::{CommitError, DirEntry, File, Fs, OpenMode};
 use rustix::fs::OFlags;
 use tokio::runtime::Handle;
 
+use crate::commit::Committer;
+
 /// Reads above this size ask for the file's length before they allocate.
 const BLIND_READ_MAX: usize = 1 << 20;
 
@@ -24,7 +26,7 @@ pub struct RealFs {
 #[derive(Debug)]
 pub struct RealFile {
     fs: RealFs,
-    file: Arc<fs::File>,
+    shared: Arc<Committer>,
 }
 
 /// A held `flock`.
@@ -82,7 +84,7 @@ impl Fs for RealFs {
 
     async fn open(&self, path: &Path, mode: OpenMode) -> io::Result<RealFile> {
         let file = self.on_path(path, move |path| open(path, mode)).await?;
-        Ok(RealFile { fs: self.clone(), file: Arc::new(file) })
+        Ok(RealFile { fs: self.clone(), shared: Committer::new(file) })
     }
 
     async fn create_dir(&self, path: &Path) -> io::Result<()> {
@@ -139,8 +141,8 @@ impl RealFile {
         &self,
         call: impl FnOnce(&fs::File) -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
-        let file = self.file.clone();
-        self.fs.blocking(move || call(&file)).await
+        let shared = self.shared.clone();
+        self.fs.blocking(move || call(&shared.file)).await
     }
 }
 
@@ -187,16 +189,11 @@ impl File for RealFile {
     }
 
     async fn write_all_at(&self, offset: u64, data: Bytes) -> io::Result<()> {
-        self.call(move |file| file.write_all_at(&data, offset)).await
+        Ok(self.shared.commit(&self.fs.runtime, offset, data, false).await?)
     }
 
     async fn write_and_sync(&self, offset: u64, data: Bytes) -> Result<(), CommitError> {
-        let commit = move |file: &fs::File| {
-            file.write_all_at(&data, offset).map_err(CommitError::Write)?;
-            file.sync_data().map_err(CommitError::Sync)
-        };
-        // A thread that was lost may have got as far as the sync.
-        self.call(move |file| Ok(commit(file))).await.map_err(CommitError::Sync)?
+        self.shared.commit(&self.fs.runtime, offset, data, true).await
     }
 
     async fn sync(&self) -> io::Result<()> {

@@ -4,6 +4,7 @@
 //! `etcd`, `s3` and `kafka` add a client for each service.
 
 mod cipher;
+mod commit;
 #[cfg(feature = "etcd")]
 pub mod etcd;
 mod fs;

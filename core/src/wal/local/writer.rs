@@ -32,8 +32,8 @@ pub(super) const EARLY_ROTATION: Probe = Probe::new("wal-early-rotation");
 
 /// Zeros are written ahead only where at least this many such commits would fit in them.
 const COMMITS_PER_PREALLOCATION: usize = 8;
-/// From this size on, each preallocation doubles the segment, so that a log with few entries stays small.
-const FIRST_PREALLOCATION: u64 = 32 << 10;
+/// A segment is first filled only up to this size, so that a log with few entries stays small.
+const FIRST_PREALLOCATION: u64 = 64 << 10;
 const PURGE_RETRY_DELAY: Duration = Duration::from_secs(1);
 
 pub(super) struct Writer {
@@ -196,7 +196,8 @@ impl Writer {
             positions.push(Position { segment, offset, len: start + buffer.len() as u64 - offset });
         }
         let end = start + buffer.len() as u64;
-        let step = end.max(FIRST_PREALLOCATION).min(self.zeros.len() as u64);
+        let step = if end < FIRST_PREALLOCATION { FIRST_PREALLOCATION - end } else { u64::MAX };
+        let step = step.min(self.zeros.len() as u64);
         let room = self.options.segment_size.saturating_sub(end).min(step);
         let small = (1..=self.zeros.len() / COMMITS_PER_PREALLOCATION).contains(&size);
         if sync && small && end > self.active.prepared && room > 0 {
