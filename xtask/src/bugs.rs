@@ -102,8 +102,8 @@ impl Programs {
     fn search(&self, scenario: &str, start: u64, out: &Path) -> Result<Search> {
         let mut command = Command::new(&self.patched);
         command.args(["run", scenario, "--start", &start.to_string()]);
-        // `--time` alone would go on after the first failure.
-        command.args(["--time", &format!("{CPU_SECONDS_MAX}s"), "--fail-fast"]);
+        // `--time` alone would go on after the first failure. It counts real time, of which a busy machine takes more.
+        command.args(["--time", &format!("{}s", 2.0 * CPU_SECONDS_MAX), "--fail-fast"]);
         command.args(["--jobs", "1", "--no-shrink", "--json", "--out"]).arg(out);
         let Run { seeds, scenarios, failures } = process::json(&mut command)?;
         let ending = match failures.into_iter().next() {

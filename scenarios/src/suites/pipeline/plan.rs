@@ -218,13 +218,18 @@ pub fn operations(settings: &Settings) -> impl Strategy<Value = Vec<Op>> + use<>
         ),
         (1, phases.prop_map(Op::Operator).boxed()),
     ];
-    // One wait in the middle of every run, so that faults meet a pipeline with rows all along it.
-    swarm::operations_up_to(&[20, 30, 30, 80], source.chain(others).collect()).prop_map(
-        |mut ops| {
-            ops.insert(ops.len() / 2, Op::Await);
-            ops
-        },
-    )
+    // A lasting pause must be rare, since nothing moves after it. A brief one can interrupt any work of a changefeed.
+    let interruptions = feed().prop_map(|feed| {
+        vec![Op::Operator(OperatorOp::Pause { feed }), Op::Operator(OperatorOp::Resume { feed })]
+    });
+    let singles = swarm::wrapped(source.chain(others).collect(), |op| vec![op]);
+    let kinds = singles.chain([(5, interruptions.boxed())]).collect();
+    swarm::operations_up_to(&[20, 30, 30, 80], kinds).prop_map(|groups| {
+        let mut ops = groups.concat();
+        // One wait in the middle of every run, so that faults meet a pipeline with rows all along it.
+        ops.insert(ops.len() / 2, Op::Await);
+        ops
+    })
 }
 
 pub fn validate(settings: &Settings, operations: &[&Op]) -> Result<(), String> {
