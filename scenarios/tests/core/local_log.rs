@@ -84,9 +84,13 @@ fn small_commits_overwrite_zeros_which_a_close_removes() {
             log.append_batch(vec![entry(ONE, id)]).await.unwrap();
             lengths.push(env.disk().files()[0].1);
         }
-        assert!(lengths[0] > 1 << 20 && lengths == [lengths[0]; 3], "{lengths:?}");
+        assert_eq!(lengths, [64 << 10; 3]);
+        let large =
+            crashlab_core::wal::Entry { payload: vec![7; 64 << 10].into(), ..entry(ONE, 4) };
+        log.append_batch(vec![large]).await.unwrap();
+        assert!(env.disk().files()[0].1 > 1 << 20);
         log.close().await.unwrap();
-        assert!(env.disk().files()[0].1 < 1_000);
+        assert!(env.disk().files()[0].1 < 65 << 10);
     });
 }
 

@@ -239,8 +239,12 @@ impl Node {
         let known = catalog;
         let stamp = Stamp { ts: known, catalog: known, ..Stamp::default() };
         let catalog = self.source.catalog_at(stamp).await?;
-        if call.needs_after().is_some() && catalog.has_forgotten(table) {
-            catalog.check_retained(Ts(0))?;
+        if let Some(after) = call.needs_after().filter(|_| catalog.has_forgotten(table)) {
+            catalog.check_retained(after)?;
+            // The reader has passed the table's drop, so it has missed nothing.
+            if let Call::Fetch(Fetch { through, .. }) = call {
+                return Ok(Reply::Records(Vec::new(), through));
+            }
         }
         match &call {
             // A commit is fenced by its own writes to the meta store.
