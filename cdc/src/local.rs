@@ -21,6 +21,8 @@ use crate::{Error, metrics};
 
 pub(crate) const CLUSTER: &str = "crashlab";
 const ENDPOINT: &str = "endpoint.json";
+const RESERVE: &str = "RESERVE";
+const RESERVE_SIZE_MAX: u64 = 16 << 20;
 /// A command waits this long for a `local` that is starting.
 pub(crate) const STARTUP: Duration = Duration::from_secs(5);
 
@@ -80,6 +82,22 @@ pub(crate) async fn find(
     }
 }
 
+/// Holds back an eighth of the free space, and gives up what the last start held back. So a start on a
+/// full disk has room to remove or resume the changefeed that has filled it, and leaves some for the next.
+fn renew_reserve(dir: &Path) -> std::io::Result<()> {
+    let mut options = std::fs::OpenOptions::new();
+    let file =
+        options.write(true).create(true).truncate(true).mode(0o600).open(dir.join(RESERVE))?;
+    let disk = rustix::fs::fstatvfs(&file)?;
+    let size = RESERVE_SIZE_MAX.min(disk.f_bavail.saturating_mul(disk.f_frsize) / 8);
+    // The file's length stays 0 where that is possible, so that a backup copies nothing.
+    #[cfg(target_os = "linux")]
+    let flags = rustix::fs::FallocateFlags::KEEP_SIZE;
+    #[cfg(not(target_os = "linux"))]
+    let flags = rustix::fs::FallocateFlags::empty();
+    Ok(rustix::fs::fallocate(&file, flags, 0, size.max(1))?)
+}
+
 pub(crate) async fn run(
     env: RealEnv,
     dir: &Path,
@@ -87,6 +105,9 @@ pub(crate) async fn run(
     serving: &Serving,
 ) -> Result<(), Error> {
     let (stop, _lock) = (told_to_stop()?, occupy(&env, dir).await?);
+    if let Err(error) = renew_reserve(dir) {
+        tracing::warn!(%error, "cannot hold space back for a start on a full disk");
+    }
     let token = format!("{:016x}{:016x}", env.random(), env.random());
     let private = env.clone().with_token(&token).map_err(Error::cannot("make a token"))?;
     let meta = Arc::new(LocalMeta::open(env.clone().into(), dir.join("meta")).await?);

@@ -168,6 +168,7 @@ fn a_consumer_notices_a_file_that_is_missing_or_changed() {
         ("truncate -s 0 data/out/sink/s/a/*/*/CDC*.json", "has lost the data file s/a/"),
         ("rm data/out/sink/s/a/meta/*", "has lost the schema file s/a/meta/"),
         ("rm -r data/out/sink/s/a", "has lost the schema file s/a/meta/"),
+        ("find data/out/sink -name a -prune -exec rm -r {} +", "1 of the 1 tables"),
         ("rm -r data/out/sink/meta", "has lost the record of s/a/"),
         (
             r#"sed -i 's/"x"/"y"/' data/out/sink/s/a/*/*/CDC*.json"#,
@@ -186,7 +187,7 @@ fn a_backup_that_is_copied_over_newer_files_is_noticed_and_can_be_rebuilt() {
     local.shell("cp -a data backup");
     local.session(|| local.put("s.a", 2));
     // The claims alone must show it, as they do when no checkpoint has come in between.
-    local.shell("rm -r data/meta data/node data/out/sink/meta/v1/checkpoints; cp -a backup/. data");
+    local.shell("rm -r data/meta data/node data/out/sink/meta/v1/checkpoints data/out/sink/meta/v1/rows; cp -a backup/. data");
     let _server = local.start("");
     assert!(local.failure().contains("claimed by a copy of this installation"));
     local.succeed("changefeed resume default --dir data --rebuild", "");
@@ -218,6 +219,46 @@ fn a_backup_of_a_running_process_or_from_before_a_rebuild_is_noticed_too() {
 }
 
 #[test]
+fn a_backup_that_is_less_than_a_checkpoint_old_is_noticed() {
+    let local = Installation::new();
+    let server = local.start("");
+    local.consumed();
+    server.signal("STOP");
+    local.shell("cp -a data backup");
+    server.signal("CONT");
+    local.put("s.a", 2);
+    local.consumed();
+    drop(server);
+    // These are the files of a process that was killed between the row and its checkpoint.
+    local.shell("rm -r data/meta data/node data/out/sink/meta/v1/checkpoints; cp -a backup/. data");
+    let _server = local.start("");
+    assert!(local.failure().contains("ahead of the meta store"));
+    local.succeed("changefeed resume default --dir data --rebuild", "");
+    assert_eq!(local.consumed(), ["s.a:1"]);
+}
+
+#[test]
+fn a_single_redo_log_that_is_lost_or_emptied_is_named() {
+    let local = Installation::new();
+    // The sink takes no row for ten minutes, so only the redo log has this one.
+    let mut server = local.start("");
+    let uris = "--sink local://slow?flush-interval=10m --redo local://logs";
+    local.succeed("write --dir data", json!({ "table": "s.a", "drop": true }).to_string());
+    local.succeed(&format!("changefeed create slow --dir data {uris}"), "");
+    local.succeed("write --dir data", creation("s.b"));
+    local.put("s.b", 2);
+    let apply = format!("redo apply --dir data {uris}");
+    eventually("the row to be logged", || {
+        run(local.0.path(), &apply, "").out.contains("s.b").then_some(())
+    });
+    server.child.kill().unwrap();
+    for damage in ["truncate -s 0", "rm"] {
+        local.shell(&format!("{damage} data/out/logs/*_row_*"));
+        local.fails_with(&apply, "has lost all or part of");
+    }
+}
+
+#[test]
 fn damage_to_the_record_itself_is_an_error_that_a_rebuild_cures() {
     for (damage, reason) in [
         ("sed -i 's/\"checkpoint-ts\":4/\"checkpoint-ts\":5/' metadata", "checksum"),
@@ -243,7 +284,7 @@ fn a_redo_log_that_is_emptied_under_its_writer_or_is_another_sinks_is_not_applie
     assert!(mixed.status == 2 && mixed.errors.contains("not that of the sink"), "{}", mixed.errors);
 
     server.signal("STOP");
-    local.shell("rm -f data/out/redo/*");
+    local.shell("rm -r data/out/redo/*");
     server.signal("CONT");
     local.put("s.a", 2);
     assert!(local.failure().contains("local://redo has lost"));

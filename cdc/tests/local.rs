@@ -6,6 +6,7 @@ mod harness;
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::path::Path;
+use std::process::Command;
 use std::time::Duration;
 
 use harness::{Ledger, Server, TABLES, command, creation, eventually, reached, rows, run, succeed};
@@ -221,7 +222,7 @@ fn metrics_are_served_over_http_to_holders_of_the_token() {
 #[test]
 fn a_directory_of_version_1_opens() {
     let scratch = tempfile::tempdir().unwrap();
-    let (dir, mut copy) = (scratch.path(), std::process::Command::new("cp"));
+    let (dir, mut copy) = (scratch.path(), Command::new("cp"));
     assert!(
         copy.args(["-R", "tests/fixtures/local-v1"])
             .arg(dir.join("data"))
@@ -235,6 +236,41 @@ fn a_directory_of_version_1_opens() {
     let _server = start(dir, "");
     succeed(dir, "write --dir data", r#"{"table":"shop.orders","delete":{"id":1}}"#);
     assert_eq!(succeed(dir, "consume --dir data", "").out, expected.split_once('\n').unwrap().1);
+
+    // Its files get a record, which exposes later damage.
+    let shell =
+        |script| Command::new("sh").args(["-ec", script]).current_dir(dir).status().unwrap();
+    let count = |folder| format!("$(find data/out/sink/{folder} -name 'CDC0*' | wc -l)");
+    let is_recorded = format!("test {} = {}", count("shop"), count("meta"));
+    eventually("the record", || shell(&*is_recorded).success().then_some(()));
+    assert!(
+        shell("sed -i 's/\"id\":\"/&9/' $(ls data/out/sink/shop/*/*/*/CDC*1.json | head -1)")
+            .success()
+    );
+    let damaged = run(dir, "consume --dir data", "");
+    assert!(
+        damaged.status == 1 && damaged.errors.contains("since it was recorded"),
+        "{}",
+        damaged.errors
+    );
+}
+
+#[test]
+fn the_output_of_this_version_opens_and_shows_a_lost_log() {
+    let scratch = tempfile::tempdir().unwrap();
+    let dir = scratch.path();
+    let copy =
+        Command::new("cp").args(["-R", "tests/fixtures/output-v2"]).arg(dir.join("out")).status();
+    assert!(copy.unwrap().success());
+    let applied = succeed(dir, "redo apply --dir .", "").out;
+    assert_eq!(applied, "{\"table\":\"s.t\",\"row\":{\"id\":1}}\n");
+    for file in std::fs::read_dir(dir.join("out/redo")).unwrap().map(|entry| entry.unwrap().path())
+    {
+        if file.extension().is_some_and(|ending| ending == "log") {
+            std::fs::remove_file(file).unwrap();
+        }
+    }
+    assert!(run(dir, "redo apply --dir .", "").errors.contains("has lost all or part of"));
 }
 
 #[test]
@@ -288,7 +324,7 @@ fn a_new_changefeed_copies_the_tables_that_its_filter_takes_and_follows_their_dd
 fn a_directory_of_version_2_opens() {
     let scratch = tempfile::tempdir().unwrap();
     let dir = scratch.path();
-    let mut copy = std::process::Command::new("cp");
+    let mut copy = Command::new("cp");
     assert!(
         copy.args(["-R", "tests/fixtures/local-v2"])
             .arg(dir.join("data"))

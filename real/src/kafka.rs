@@ -8,6 +8,7 @@ use std::time::{Duration, SystemTime};
 use async_trait::async_trait;
 use bytes::Bytes;
 use crashlab_env::shared_log::{LogError, Offset, PRODUCE_SIZE_MAX, SharedLog};
+use futures_util::future::select_ok;
 use parking_lot::Mutex;
 use rskafka::BackoffConfig;
 use rskafka::chrono::DateTime;
@@ -91,20 +92,34 @@ impl Kafka {
         if let Some(client) = self.connection.lock().clone() {
             return Ok(client);
         }
+        if self.brokers.is_empty() {
+            return Err(LogError::Refused("no broker was given".to_owned()));
+        }
+        // The client would try the brokers in turn, and wait for ever for one whose machine is off.
+        let attempts = self.brokers.iter().map(|broker| Box::pin(self.connect_through(broker)));
+        let (partition, _) = select_ok(attempts).await?;
+        let partition = Arc::new(partition?);
+        Ok(self.connection.lock().insert(partition).clone())
+    }
+
+    /// The outer error is an outage, which another broker may not have. The inner one is a refusal.
+    async fn connect_through(
+        &self,
+        broker: &str,
+    ) -> Result<Result<PartitionClient, LogError>, LogError> {
         let backoff = BackoffConfig { deadline: Some(RETRY_DEADLINE), ..BackoffConfig::default() };
-        let (builder, failure) = (ClientBuilder::new(self.brokers.clone()), failure(Offset(0)));
+        let (builder, failure) = (ClientBuilder::new(vec![broker.to_owned()]), failure(Offset(0)));
         let client = builder.backoff_config(backoff).build().await.map_err(&failure)?;
         // Asking for the topic by name would create it.
         let topics = client.list_topics().await.map_err(&failure)?;
         if !topics.iter().any(|topic| topic.name == self.topic) {
-            return Err(LogError::Refused(format!(
+            return Ok(Err(LogError::Refused(format!(
                 "there is no topic {:?}; create it with retention.ms=-1, three replicas and min.insync.replicas=2",
                 self.topic
-            )));
+            ))));
         }
         let partition = client.partition_client(&self.topic, 0, UnknownTopicHandling::Retry);
-        let partition = Arc::new(partition.await.map_err(&failure)?);
-        Ok(self.connection.lock().insert(partition).clone())
+        partition.await.map(Ok).map_err(&failure)
     }
 
     /// Makes a call that is about `offset`, and connects first if need be.

@@ -122,6 +122,17 @@ impl S3 {
                 &"a credential or the region has a space or a character that is not ASCII",
             ));
         }
+        let is_set = |key| options.role.iter().flatten().any(|(set, _)| *set == key);
+        if is_set(AmazonS3ConfigKey::ContainerCredentialsFullUri)
+            && !is_set(AmazonS3ConfigKey::ContainerAuthorizationTokenFile)
+            && !is_set(AmazonS3ConfigKey::ContainerCredentialsRelativeUri)
+            && !is_set(AmazonS3ConfigKey::WebIdentityTokenFile)
+        {
+            // The client would take the instance's role, and say nothing.
+            return Err(refused(
+                &"AWS_CONTAINER_CREDENTIALS_FULL_URI needs AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE, a file that holds its token",
+            ));
+        }
         // Callers have deadlines and retries of their own, and must know of every try.
         let mut builder = AmazonS3Builder::new()
             .with_client_options(ClientOptions::new().with_timeout(Duration::from_secs(600)))

@@ -102,6 +102,13 @@ async fn the_credentials_of_a_role_are_fetched_again_when_they_expire() {
     assert_eq!(issued.load(Ordering::Relaxed), 2);
 }
 
+#[test]
+fn a_container_endpoint_without_a_token_file_is_refused() {
+    let endpoint = |name: &str| name.ends_with("FULL_URI").then(|| "http://127.0.0.1:1".to_owned());
+    let refusal = S3::new("bucket", &S3Options::with_role(endpoint)).unwrap_err();
+    assert!(refusal.to_string().contains("TOKEN_FILE"), "{refusal}");
+}
+
 #[tokio::test]
 async fn a_listing_that_can_never_succeed_is_a_refusal() {
     for (status, code) in

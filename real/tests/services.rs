@@ -33,6 +33,16 @@ async fn etcd() {
     assert_eq!(watch.next().await, Err(MetaError::Compacted), "a deletion is never missed");
 }
 
+#[tokio::test]
+async fn etcd_without_authentication_refuses_a_login() {
+    let login = Some(("root".to_owned(), "secret".to_owned()));
+    let refusal = Etcd::connect(&[variable("TEST_ETCD")], login).await.unwrap_err();
+    assert!(
+        matches!(&refusal, MetaError::Refused(text) if text.contains("without a user")),
+        "{refusal}"
+    );
+}
+
 /// This server gives JSON web tokens, each of which is void after any change to the users.
 #[tokio::test]
 async fn etcd_logs_in_again_when_its_token_is_old() {
@@ -108,6 +118,16 @@ async fn kafka_does_not_create_a_missing_topic() {
             "{refusal}"
         );
     }
+}
+
+#[tokio::test]
+async fn kafka_passes_over_bootstrap_brokers_that_never_answer() {
+    new_topic("bootstrap").await;
+    let silent = [(); 3].map(|()| std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    let addresses = silent.iter().map(|listener| listener.local_addr().unwrap().to_string());
+    let brokers = Vec::from_iter(addresses.chain([variable("TEST_KAFKA")]));
+    let log = Kafka::connect(&brokers, "bootstrap").await.unwrap();
+    assert_eq!(log.produce(vec!["first".into()]).await, Ok(Offset(0)));
 }
 
 #[tokio::test]

@@ -16,6 +16,7 @@ use crate::{NodeId, TableId, Ts};
 
 const FLOOR: &str = "floor";
 const SLOTS: &str = "slot/";
+const ANNOUNCED: &str = "announced/";
 
 /// A slot's name: 1 to 64 ASCII letters, digits, hyphens and underscores.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -36,6 +37,11 @@ impl SlotName {
 
     fn key(&self) -> String {
         [SLOTS, &self.0].concat()
+    }
+
+    /// It is a key of its own, because a slot that changes does not expire.
+    fn announcement_key(&self) -> String {
+        [ANNOUNCED, &self.0].concat()
     }
 }
 
@@ -166,8 +172,34 @@ impl Source {
     /// Removes a slot, if it exists.
     #[boxed]
     pub async fn drop_slot(&self, name: &SlotName) -> Result<(), SourceError> {
-        let writes = vec![Write::Delete(self.0.keys.key(&name.key()))];
-        self.0.keys.commit(Txn { compares: Vec::new(), writes }).await.map(drop)
+        self.0.keys.commit(Txn { compares: Vec::new(), writes: self.removal(name) }).await.map(drop)
+    }
+
+    fn removal(&self, name: &SlotName) -> Vec<Write> {
+        [name.key(), name.announcement_key()].map(|key| Write::Delete(self.0.keys.key(&key))).into()
+    }
+
+    /// The newest ts up to which a slot's consumer may have written rows downstream.
+    pub(crate) async fn announced(&self, name: &SlotName) -> Result<Ts, SourceError> {
+        Ok(self.0.keys.get(&name.announcement_key()).await?.0.unwrap_or_default())
+    }
+
+    /// Raises that ts.
+    pub(crate) async fn announce(&self, name: &SlotName, ts: Ts) -> Result<(), SourceError> {
+        let (keys, key) = (&self.0.keys, name.announcement_key());
+        keys.in_time(async {
+            loop {
+                let (announced, seen) = keys.get::<Ts>(&key).await?;
+                let mut txn = Txn::default();
+                txn.compares.push(Compare::Exists(keys.key(&name.key())));
+                keys.swap(&mut txn, &key, seen, &ts);
+                if announced >= Some(ts) || keys.commit(txn).await?.is_some() {
+                    return Ok(());
+                }
+                self.slot(name).await?;
+            }
+        })
+        .await
     }
 
     /// Raises a slot's checkpoint on every node: everything up to `ts` is durable downstream.
@@ -256,8 +288,7 @@ impl Source {
         name: &SlotName,
         seen: Revision,
     ) -> Result<bool, SourceError> {
-        let key = self.0.keys.key(&name.key());
-        let compares = vec![Compare::Modified(key.clone(), seen)];
-        Ok(self.0.keys.commit(Txn { compares, writes: vec![Write::Delete(key)] }).await?.is_some())
+        let compares = vec![Compare::Modified(self.0.keys.key(&name.key()), seen)];
+        Ok(self.0.keys.commit(Txn { compares, writes: self.removal(name) }).await?.is_some())
     }
 }

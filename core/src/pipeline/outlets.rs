@@ -7,8 +7,9 @@ use crashlab_env::Limit;
 use tokio::sync::{Mutex as Turn, Semaphore};
 
 use super::{Job, PipelineError};
+use crate::Ts;
 use crate::redo::{LogKind, RedoLog};
-use crate::sink::Sink;
+use crate::sink::{Mark, Sink, SinkOwner};
 
 const COPIES_MAX: Limit = Limit::new("pipeline-copies-at-once", 4, 1);
 
@@ -16,9 +17,31 @@ const COPIES_MAX: Limit = Limit::new("pipeline-copies-at-once", 4, 1);
 pub(super) struct Outlets {
     pub(super) sink: Sink,
     pub(super) log: Option<RedoLog>,
+    marker: SinkOwner,
+    /// The last mark of rows that it has left in the sink.
+    marked: Turn<Option<Ts>>,
 }
 
 impl Outlets {
+    /// Call it before a row of this commit ts goes to the sink. It marks the sink up to `limit`, so that
+    /// one mark serves all the tables until their limit rises.
+    pub(super) async fn mark_rows(
+        &self,
+        job: &Job,
+        commit_ts: Ts,
+        limit: Ts,
+    ) -> Result<(), PipelineError> {
+        let mut marked = self.marked.lock().await;
+        if *marked < Some(commit_ts) {
+            while let Err(error) = job.source.announce(&job.config.slot, limit).await {
+                job.stall(error).await;
+            }
+            self.marker.mark(Mark::Rows, limit, *marked).await?;
+            *marked = Some(limit);
+        }
+        Ok(())
+    }
+
     fn is_sound(&self) -> bool {
         self.sink.health().is_ok() && self.log.as_ref().is_none_or(|log| log.health().is_ok())
     }
@@ -61,7 +84,8 @@ impl Opener {
             Some(uri) => Some(job.start_log(job.host.redo(uri).await?, LogKind::Row).await?),
             None => None,
         };
+        let marker = SinkOwner::new(job.env().clone(), store.clone(), options.clone())?;
         let sink = Sink::start(Some(&job.name.0), job.env().clone(), store, options)?;
-        Ok(current.insert(Arc::new(Outlets { sink, log })).clone())
+        Ok(current.insert(Arc::new(Outlets { sink, log, marker, marked: Turn::default() })).clone())
     }
 }

@@ -8,7 +8,7 @@ use super::{FeedSpec, Host, Mismatch, PipelineError};
 use crate::binlog::Source;
 use crate::capture::{Admin, CaptureError, FeedName};
 use crate::scheduler::FeedInfo;
-use crate::sink::{SinkError, SinkOwner};
+use crate::sink::{Mark, SinkError, SinkOwner};
 use crate::{CaptureId, boxed};
 
 const LOOK_EVERY: Duration = Duration::from_millis(100);
@@ -74,8 +74,8 @@ pub async fn replace_feed(
     };
     // After a restore the oracle can be behind the sink, and the snapshot must come after all that is there.
     let versions = sink.versions().await?.into_iter().map(|(_, version)| version);
-    let checkpoints = sink.marks().await?.into_iter().chain(checkpoint);
-    source.raise_oracle(versions.chain(checkpoints).max().unwrap_or_default()).await?;
+    let marks = [sink.newest_mark(Mark::Checkpoint).await?, sink.newest_mark(Mark::Rows).await?];
+    source.raise_oracle(versions.chain(marks).chain(checkpoint).max().unwrap_or_default()).await?;
     source.timestamp().await?;
     let spec = FeedSpec { snapshot: true, start_ts: None, ..spec.clone() };
     Ok(feed::create(source, admin, name, &spec, true).await?)

@@ -10,7 +10,7 @@ use tokio::sync::watch;
 
 use super::idle::IdleTables;
 use super::merge::Merge;
-use super::outlets::Opener;
+use super::outlets::{Opener, Outlets};
 use super::{Backoff, Job, PipelineError};
 use crate::binlog::{Reader, SourceError, Start};
 use crate::capture::{DriverError, TablePipeline, Tables};
@@ -268,7 +268,7 @@ impl Table {
             Err(self.job.report(tokio::select! {
                 biased;
                 error = outlets.failed() => error,
-                Err(error) = self.deliver(opener, writer, start) => error,
+                Err(error) = self.deliver(opener, &outlets, writer, start) => error,
                 Err(error) = self.receive(stream.as_ref()) => error,
                 () = self.has_gone_idle(changed) => return Ok(()),
                 never = self.measure() => match never {},
@@ -378,6 +378,7 @@ impl Table {
     async fn deliver(
         &self,
         opener: &Opener,
+        outlets: &Outlets,
         mut sink: TableWriter,
         mut delivered: Ts,
     ) -> Result<Infallible, PipelineError> {
@@ -400,6 +401,8 @@ impl Table {
                 next.is_some()
             });
             if let Some(txn) = next {
+                let limit = self.state.borrow().limit;
+                outlets.mark_rows(&self.job, txn.commit_ts, limit).await?;
                 sink.write(txn, || {}).await?;
                 self.job.env().probe(ADMITTED);
             }

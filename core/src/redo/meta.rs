@@ -10,6 +10,7 @@ use crashlab_env::{DynEnv, ObjectKey, ObjectStore, Probe};
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::names::{check_field, uuid};
+use super::record::Entry;
 use super::{Changefeed, FileName, RedoError};
 use crate::Ts;
 use crate::boxed;
@@ -114,7 +115,8 @@ async fn delete_files(store: Objects<'_>, changefeed: &Changefeed) -> Result<(),
     let keys = store.list("").await?;
     let is_log = |key: &&ObjectKey| matches!(FileName::parse(key.as_str()), Ok(Some(name)) if name.changefeed == *changefeed);
     let metas = keys.iter().filter(|key| changefeed.owns_meta(key.as_str()));
-    for key in metas.chain(keys.iter().filter(is_log)).collect::<Vec<_>>() {
+    let entries = keys.iter().filter(|key| Entry::parse(key, changefeed).is_some());
+    for key in metas.chain(entries).chain(keys.iter().filter(is_log)).collect::<Vec<_>>() {
         store.delete(key).await?;
     }
     Ok(())
@@ -221,6 +223,9 @@ pub(crate) async fn collect(
     let store = Objects(store);
     let mut keys = store.list("").await?;
     keys.retain(|key| {
+        if let Some(entry) = Entry::parse(key, changefeed) {
+            return entry.ts < checkpoint;
+        }
         let name = FileName::parse(key.as_str()).ok().flatten();
         name.is_some_and(|name| {
             name.changefeed == *changefeed && name.sealed && name.ts < checkpoint

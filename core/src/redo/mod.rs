@@ -15,6 +15,7 @@ mod meters;
 mod names;
 mod pages;
 mod reader;
+mod record;
 mod writer;
 
 use std::path::PathBuf;
@@ -141,6 +142,8 @@ pub enum RedoError {
     TooLarge { size: u64, limit: u64 },
     #[error("{0:?} is not the name of a redo log")]
     BadName(String),
+    #[error("the redo log has lost all or part of {0}")]
+    Lost(String),
     #[error("there is no redo meta file")]
     NoMeta,
     #[error("the redo meta's resolved ts {} is below its checkpoint {}", .0.resolved, .0.checkpoint)]

@@ -37,7 +37,7 @@ impl Changefeed {
     }
 
     /// As it appears in the names of logs and markers.
-    fn short(&self) -> String {
+    pub(super) fn short(&self) -> String {
         match self.namespace.as_str() {
             DEFAULT_NAMESPACE => self.name.clone(),
             namespace => format!("{namespace}_{}", self.name),

@@ -12,6 +12,7 @@ use crashlab_env::{ObjectKey, ObjectStore};
 
 use super::event::Identity;
 use super::frame::for_each_event;
+use super::record::Entry;
 use super::{Changefeed, Event, FileName, LogKind, RedoError};
 use crate::Ts;
 use crate::boxed;
@@ -24,6 +25,8 @@ const EXPANSION: usize = 4;
 
 struct Log {
     key: ObjectKey,
+    /// Its size, if it is recorded.
+    size: Option<usize>,
     /// No event in it that is still to be given is earlier.
     earliest: Identity,
 }
@@ -46,6 +49,7 @@ impl fmt::Debug for Reader<'_> {
 
 impl<'a> Reader<'a> {
     /// Lists the logs that may reach into `window`. Nothing may write or collect them meanwhile.
+    /// It fails if an uploaded log of either kind is missing there.
     #[boxed]
     pub async fn open(
         store: &'a dyn ObjectStore,
@@ -54,14 +58,22 @@ impl<'a> Reader<'a> {
         window: RangeInclusive<Ts>,
     ) -> Result<Self, RedoError> {
         let (store, mut logs) = (Objects(store), Vec::new());
-        for key in store.list("").await? {
+        let keys = store.list("").await?;
+        let entries = keys.iter().filter_map(|key| Entry::parse(key, changefeed));
+        let needed = entries.filter(|entry| entry.ts >= *window.start());
+        let mut unseen = BTreeMap::from_iter(needed.map(|entry| (entry.uuid.clone(), entry)));
+        for key in keys {
             let Some(name) = FileName::parse(key.as_str())? else { continue };
+            let size = unseen.remove(&name.uuid).map(|entry| entry.size);
             if name.changefeed == *changefeed
                 && name.kind == kind
                 && (!name.sealed || name.ts >= *window.start())
             {
-                logs.push((name.ts, Log { key, earliest: Identity::default() }));
+                logs.push((name.ts, Log { key, size, earliest: Identity::default() }));
             }
+        }
+        if let Some(entry) = unseen.values().next() {
+            return Err(entry.lost(store).await);
         }
         logs.sort_by_key(|(ts, _)| *ts);
         let logs = logs.into_iter().map(|(_, log)| log).collect();
@@ -97,7 +109,11 @@ impl<'a> Reader<'a> {
             }
             let Some(name) = FileName::parse(log.key.as_str())? else { continue };
             let mut earliest = None::<Identity>;
-            for_each_event(&name, &self.store.read(&log.key).await?, |event, size| {
+            let file = self.store.read(&log.key).await?;
+            if log.size.is_some_and(|size| file.len() < size) {
+                return Err(RedoError::Lost(name.to_string()));
+            }
+            for_each_event(&name, &file, |event, size| {
                 let identity = event.identity();
                 if !self.window.contains(&identity.0) || Some(identity) <= self.last {
                     return;

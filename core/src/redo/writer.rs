@@ -9,7 +9,9 @@ use super::frame::{Frames, Unsalted};
 use super::meters::Meters;
 use super::names::{check_field, uuid};
 use super::pages::PageBuffer;
-use super::{Changefeed, Event, FileName, LogKind, RedoError, RedoOptions, Storage, leftovers};
+use super::{
+    Changefeed, Event, FileName, LogKind, RedoError, RedoOptions, Storage, leftovers, record,
+};
 use crate::files::{IoContext, create_fresh, ensure_dir, ignore_kind, remove_if_present};
 use crate::store::{Objects, RetryingStore};
 use crate::{FileError, Ts};
@@ -219,6 +221,7 @@ impl Writer {
         frames.check_whole(&path)?;
         Objects(store).put(&ObjectKey::new(&name.to_string())?, bytes).await?;
         self.env.probe(UPLOADED);
+        record::write(Objects(store), &name, len as usize).await?;
         Ok(remove_if_present(fs, &path).await?)
     }
 

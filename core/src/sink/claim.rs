@@ -3,20 +3,17 @@
 //! Each owner creates the next numbered claim, after storing its token in the meta store. A copy of the
 //! installation has another meta store from the moment of the copy on, and so does not know the token.
 //! Claims are never replaced, so restoring an older sink over the files hides none of them.
-//!
-//! A backup of a running installation has the newest claim. So each checkpoint also leaves a mark under a
-//! name of its own, which the backup's `metadata` does not overwrite.
+//! A backup of a running installation has the newest claim, and is exposed by [marks](super::marks).
 
 use bytes::Bytes;
 use crashlab_env::{Condition, ETag, ObjectKey, ObjectStore};
 use serde::{Deserialize, Serialize};
 
 use super::{SinkError, SinkOwner};
+use crate::boxed;
 use crate::store::{Created, Objects};
-use crate::{Ts, boxed};
 
 const CLAIMS: &str = "meta/v1/claims/";
-const MARKS: &str = "meta/v1/checkpoints/";
 const PROBE: &str = "meta/v1/probe";
 
 #[derive(Serialize, Deserialize)]
@@ -28,10 +25,6 @@ pub(crate) struct Claim {
 
 fn key_of(number: u64) -> Result<ObjectKey, SinkError> {
     Ok(ObjectKey::new(&format!("{CLAIMS}{number:020}"))?)
-}
-
-fn mark_of(checkpoint: Ts) -> Result<ObjectKey, SinkError> {
-    Ok(ObjectKey::new(&format!("{MARKS}{checkpoint}"))?)
 }
 
 /// The object must hold `data` already, so that a store which fails the test loses nothing.
@@ -61,32 +54,6 @@ pub async fn check_conditions(store: &dyn ObjectStore) -> Result<(), SinkError> 
 }
 
 impl SinkOwner {
-    /// The checkpoints that are marked, in any order.
-    pub(crate) async fn marks(&self) -> Result<Vec<Ts>, SinkError> {
-        let keys = self.objects().list(MARKS).await?;
-        Ok(keys
-            .iter()
-            .filter_map(|key| key.as_str().strip_prefix(MARKS)?.parse().ok().map(Ts))
-            .collect())
-    }
-
-    /// Marks a checkpoint that is stored, and deletes the `previous` mark, or else all earlier ones.
-    pub(super) async fn mark_checkpoint(
-        &self,
-        ts: Ts,
-        previous: Option<Ts>,
-    ) -> Result<(), SinkError> {
-        self.objects().put(&mark_of(ts)?, Bytes::from_static(b"M")).await?;
-        let earlier = match previous {
-            Some(previous) => vec![previous],
-            None => self.marks().await?,
-        };
-        for mark in earlier.into_iter().filter(|mark| *mark < ts) {
-            self.objects().delete(&mark_of(mark)?).await?;
-        }
-        Ok(())
-    }
-
     /// The number of the newest claim, or 0.
     pub(crate) async fn last_claim(&self) -> Result<u64, SinkError> {
         let keys = self.objects().list(CLAIMS).await?;

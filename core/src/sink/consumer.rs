@@ -124,6 +124,13 @@ impl Consumer {
             self.consumed.retain(|directory, _| directory.name != name);
             self.versions.insert(name, (version, Some(ddl.schema)));
         }
+        let found = self.replica.tables().len();
+        if let Some(counted) = metadata.tables.filter(|counted| found < *counted) {
+            let lost = counted - found;
+            return Err(SinkError::Missing(format!(
+                "{lost} of the {counted} tables that its metadata counts"
+            )));
+        }
         self.apply_files(store, &listing, checkpoint, |_| true).await?;
         Ok(Some(checkpoint))
     }

@@ -16,6 +16,7 @@ mod defragmenter;
 mod format;
 mod index;
 mod layout;
+mod marks;
 mod meters;
 mod options;
 mod owner;
@@ -32,6 +33,7 @@ pub(crate) use claim::Claim;
 pub use claim::check_conditions;
 pub use consumer::Consumer;
 pub use defragmenter::DEFRAGMENTER_BYPASSED;
+pub(crate) use marks::Mark;
 pub use options::{
     Atomicity, BinaryEncoding, CanalOptions, CsvOptions, DateSeparator, Protocol, SinkOptions,
 };

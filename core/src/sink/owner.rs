@@ -4,15 +4,16 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use bytes::Bytes;
 use crashlab_env::{Condition, DynEnv, Instant, ObjectKey, ObjectStore, Probe};
 use serde::{Deserialize, Serialize};
 
-use super::layout::{METADATA, Stored, classify, date};
-use super::{DateSeparator, SinkError, SinkOptions, record, schema_file};
+use super::layout::{METADATA, Stored, classify, date, file_number};
+use super::{DateSeparator, Mark, SinkError, SinkOptions, record, schema_file};
 use crate::Ts;
 use crate::boxed;
 use crate::change::{Ddl, TableName};
-use crate::store::{Objects, RetryingStore};
+use crate::store::{Created, Objects, RetryingStore};
 
 pub(super) const LOST_RACE: Probe = Probe::new("sink-checkpoint-race-lost");
 
@@ -32,6 +33,9 @@ pub(crate) struct Metadata {
     /// The version of the record, if that has had every file from the start.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) record_version: Option<u32>,
+    /// A consumer that has reached the checkpoint has at least this many tables.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) tables: Option<usize>,
     /// A changefeed adds this, which covers the fields above.
     #[serde(skip_serializing_if = "Option::is_none")]
     checksum: Option<u32>,
@@ -104,6 +108,11 @@ impl SinkOwner {
         self
     }
 
+    /// Makes the next checkpoint say how many tables its consumer must have.
+    pub(crate) fn count_tables(&mut self, tables: usize) {
+        self.identity.tables = Some(tables);
+    }
+
     pub(super) fn objects(&self) -> Objects<'_> {
         Objects(&self.store)
     }
@@ -117,6 +126,29 @@ impl SinkOwner {
             _ => None,
         };
         Ok(files.filter_map(version).collect())
+    }
+
+    /// Records the files that an earlier version has written, as they are now. It leaves out those
+    /// that a purge may be deleting, since their records would outlive them.
+    pub(crate) async fn record_old_files(&self, checkpoint: Ts) -> Result<(), SinkError> {
+        let keys = self.objects().list("").await?;
+        let recorded =
+            BTreeSet::from_iter(keys.iter().filter_map(record::parse).map(|(file, _)| file));
+        let expiring = self.oldest_kept(Ts::from_millis(checkpoint.millis() + DAY_MILLIS));
+        for key in keys.iter().filter(|key| !recorded.contains(*key)) {
+            let is_kept = match classify(key, &self.options) {
+                Some(Stored::Schema(..)) => true,
+                Some(Stored::File(directory, name)) => {
+                    file_number(&name, &self.options).is_some()
+                        && expiring.as_ref().is_none_or(|date| directory.date >= *date)
+                }
+                _ => false,
+            };
+            if is_kept && record::parse(key).is_none() {
+                record::write(self.objects(), key, &Bytes::new(), Created::Taken).await?;
+            }
+        }
+        Ok(())
     }
 
     pub(crate) async fn delete_metadata(&self) -> Result<(), SinkError> {
@@ -163,26 +195,29 @@ impl SinkOwner {
             self.env.probe(LOST_RACE);
         }
         if is_of_changefeed {
-            self.mark_checkpoint(ts, self.written.map(|(written, _)| written)).await?;
+            self.mark(Mark::Checkpoint, ts, self.written.map(|(written, _)| written)).await?;
         }
         self.purge_if_due(ts).await?;
         self.written = Some((ts, self.env.now()));
         Ok(())
     }
 
-    async fn purge_if_due(&mut self, checkpoint: Ts) -> Result<(), SinkError> {
+    /// The first date that a purge at this checkpoint leaves, if files expire at all.
+    fn oldest_kept(&self, checkpoint: Ts) -> Option<String> {
         let SinkOptions { file_expiration_days: days, date_separator, .. } = self.options;
+        let millis = checkpoint.millis().saturating_sub(u64::from(days) * DAY_MILLIS);
+        (days > 0 && date_separator == DateSeparator::Day)
+            .then(|| date(Ts::from_millis(millis), date_separator))
+    }
+
+    async fn purge_if_due(&mut self, checkpoint: Ts) -> Result<(), SinkError> {
+        let Some(oldest_kept) = self.oldest_kept(checkpoint) else { return Ok(()) };
         let now = self.env.wall_clock().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         let today = (now.as_millis() as u64).saturating_sub(2 * HOUR_MILLIS) / DAY_MILLIS;
-        if days == 0
-            || date_separator != DateSeparator::Day
-            || *self.purged_on.get_or_insert(today) >= today
-        {
+        if *self.purged_on.get_or_insert(today) >= today {
             return Ok(());
         }
-        let oldest_kept =
-            Ts::from_millis(checkpoint.millis().saturating_sub(u64::from(days) * DAY_MILLIS));
-        let (store, oldest_kept) = (Objects(&self.store), date(oldest_kept, DateSeparator::Day));
+        let store = Objects(&self.store);
         let mut expired = Vec::new();
         for key in store.list("").await? {
             let recorded = record::parse(&key).map(|(file, _)| file);

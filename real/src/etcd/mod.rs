@@ -20,7 +20,7 @@ use tonic::Code;
 
 use members::{Answer, Members, Repeat};
 
-/// A client of an etcd cluster, without TLS. It does not compact the history, so the server should.
+/// A client of an etcd cluster. It does not compact the history, so the server should.
 ///
 /// A call goes on to the next endpoint when a member is down, hangs or has no leader. So only a
 /// transaction that is under way when its member or the leader dies can end with an unknown outcome.
@@ -40,6 +40,9 @@ fn failure(error: etcd_client::Error) -> MetaError {
             (Code::NotFound, text) if text.contains("lease not found") => MetaError::LeaseEnded,
             (Code::OutOfRange, text) if text.contains("compacted") => MetaError::Compacted,
             (Code::InvalidArgument | Code::PermissionDenied, text) => MetaError::Refused(text),
+            (Code::FailedPrecondition, text) if text.contains("authentication is not enabled") => {
+                MetaError::Refused(format!("{text}, so connect without a user"))
+            }
             // The other reasons for this code, a full store and too many requests, can pass.
             (Code::ResourceExhausted, text) if text.contains("larger than max") => {
                 MetaError::Refused(text)

@@ -151,3 +151,21 @@ pub fn check_upgraded_tables(place: &str, found: &[TableName], expected: &[Table
     );
     super::require(found == expected, ACKED_DURABLE, message)
 }
+
+/// However copies of a data node have taken over from each other, the source and its reader must have one history.
+pub fn check_beside_copy(
+    key: i64,
+    is_acknowledged: bool,
+    is_stored: bool,
+    is_delivered: bool,
+) -> Verdict {
+    let lost = format_args!(
+        "a commit is lost after a copy of its data node has started; k{key} was acknowledged"
+    );
+    super::require(is_stored || !is_acknowledged, ACKED_DURABLE, lost)?;
+    let (has, lacks) = if is_stored { ("source", "reader") } else { ("reader", "source") };
+    let message = format_args!(
+        "copies of a data node have served two histories; the {has} has k{key}, and the {lacks} does not"
+    );
+    super::require(is_stored == is_delivered, ACKED_DURABLE, message)
+}

@@ -35,3 +35,20 @@ pub fn check_progress(has_caught_up: bool) -> Verdict {
         format_args!("a changefeed stands still after damage, and is not shown as failing");
     require(has_caught_up, DAMAGE_NOTICED, message)
 }
+
+/// Of two installations that have started from one copy on one sink, one must write and the other must fail.
+pub fn check_one_twin_writes([first, second]: [bool; 2]) -> Verdict {
+    let who = if first { "both" } else { "neither" };
+    require(
+        first != second,
+        DAMAGE_NOTICED,
+        format_args!("of two installations with one sink, {who} went on"),
+    )
+}
+
+pub fn check_replaced_twin_fails(has_failed: bool) -> Verdict {
+    let message = format_args!(
+        "a changefeed goes on writing to a sink that another installation has rebuilt"
+    );
+    require(has_failed, DAMAGE_NOTICED, message)
+}

@@ -38,7 +38,7 @@ pub fn observe_sink(
     change: ObjectChange<'_>,
 ) -> Verdict {
     let (directory, name) = path.rsplit_once('/').unwrap_or(("", path));
-    if path.starts_with(CHECKPOINT_MARKS) {
+    if MARKS.iter().any(|folder| path.starts_with(folder)) {
         return Ok(());
     }
     let Some(data) = change.after else { return files_immutable::check(change) };

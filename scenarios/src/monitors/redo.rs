@@ -6,8 +6,8 @@ use crashlab_core::redo::{Changefeed, Event, LogKind, Reader, apply, read_meta};
 use crate::checkers::*;
 use crate::excuses::{DAMAGED_FILE, ROTTEN_TAIL, explain_redo_file_error, rot_took_commit};
 use crate::models::{
-    LogName, REDO_DIR, RedoModel, StrictDownstream, at, changefeed, highest, redo_files,
-    stored_meta,
+    LogName, REDO_DIR, RedoModel, StrictDownstream, at, changefeed, highest, is_redo_record,
+    redo_files, stored_meta,
 };
 use crate::prelude::*;
 
@@ -27,7 +27,9 @@ pub fn observe_redo_store(state: &mut RedoModel, change: ObjectChange<'_>) -> Ve
     let ObjectChange { world, objects, key, after, .. } = change;
     // A new log breaks nothing until a meta relies on it. Nor does a meta that comes or goes
     // without moving the merged one.
-    let is_new_log = key.as_str().ends_with(".log") && after.is_some();
+    // Nor does a log's record, whatever becomes of it.
+    let is_new_log =
+        key.as_str().ends_with(".log") && after.is_some() || is_redo_record(key.as_str());
     // Recovery does not read a sealed log below the checkpoint, so it cannot miss one. Recovering after
     // each such deletion would take quadratic time.
     let is_passed = |name: LogName| name.sealed && name.ts < state.seen.checkpoint;

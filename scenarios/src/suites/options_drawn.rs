@@ -70,7 +70,7 @@ fn drawn() -> Values {
         values.add((settings.reader(), settings.topology().source(), settings.topology().node(1)));
     }
     draws(pipeline::plan::settings()).for_each(|settings| values.add(settings.pipeline()));
-    values.add([false, true].map(local::mishap::node_options));
+    values.add([false, true].map(local::running::node_options));
     values
 }
 

@@ -2,7 +2,10 @@
 //!
 //! For each table on each node, the meta store holds two timestamps. `begun` is raised before a commit
 //! is logged, and `durable` before anyone is told of it. So after any crash the region's newest commit
-//! lies between them. If it does not, files have been lost, restored or mixed up.
+//! is one of the two. If it is not, files have been lost, restored or mixed up.
+//!
+//! A process that has registered settles a commit that is in doubt, by making both timestamps its own
+//! newest. Otherwise a copy of the node could later bring that commit back, behind the readers.
 
 use std::collections::BTreeSet;
 
@@ -16,7 +19,7 @@ use crate::region::RegionError;
 use crate::wal::{Provider, WalError};
 use crate::{EntryId, RegionId, TableId, Ts};
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 struct Mark {
     durable: Ts,
     begun: Ts,
@@ -80,11 +83,12 @@ impl Node {
     }
 
     /// Compares a region that has just been opened with its mark, and marks its `newest` commit as
-    /// durable. That is `None` if the region does not exist.
+    /// durable. That is `None` if the region does not exist. If this `settles`, no later commit may have begun here.
     pub(super) async fn check_mark(
         &self,
         id: TableId,
         newest: Option<Ts>,
+        settles: bool,
     ) -> Result<(), SourceError> {
         let (catalog, node, found) =
             (self.source.known_catalog(), self.id, newest.unwrap_or_default());
@@ -101,11 +105,14 @@ impl Node {
             let Mark { durable, begun } = mark.unwrap_or(Mark { durable: Ts(0), begun: unmarked });
             if found < durable || mark.is_none() && newest.is_none() && self.has_log(id).await? {
                 return Err(SourceError::CommitsLost { node, table: table() });
-            } else if found > begun {
+            } else if found > begun || mark.is_some() && ![durable, begun].contains(&found) {
                 return Err(SourceError::AheadOfMetaStore { node, table: table() });
             }
-            let raised = Mark { durable: found, begun };
-            if found == durable || self.swap_mark(id, seen, raised).await? {
+            let checked = Mark {
+                durable: found,
+                begun: if settles && mark.is_some() { found } else { begun },
+            };
+            if checked == (Mark { durable, begun }) || self.swap_mark(id, seen, checked).await? {
                 return Ok(());
             }
         }
@@ -144,14 +151,21 @@ impl Node {
         Ok(())
     }
 
-    /// Fails if a former process, which is now fenced, has committed since the tables were checked.
+    /// Fails if a former process, which is now fenced, has committed since the tables were checked. It then
+    /// settles what is in doubt. That comes last, so that a copy which is refused leaves its original able to start.
     pub(super) async fn check_marks_again(&self) -> Result<(), SourceError> {
+        let mut unsettled = Vec::new();
         for (id, mark, _) in self.source.0.keys.list::<Mark>(&self.marks()).await? {
             let Ok(table) = id.parse().map(TableId) else { continue };
             let newest = self.commit_bounds.lock().get(&table).copied().unwrap_or_default();
-            if mark.durable > newest {
-                self.check_mark(table, Some(newest)).await?;
+            // A table that could not be opened has no bound, and is checked once it is.
+            if mark.begun > newest {
+                unsettled.push((mark.durable <= newest, table, newest));
             }
+        }
+        unsettled.sort();
+        for (_, table, newest) in unsettled {
+            self.check_mark(table, Some(newest), true).await?;
         }
         Ok(())
     }

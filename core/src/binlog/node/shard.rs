@@ -126,7 +126,9 @@ impl Node {
                 None => Self::newest_commit(region, table).await?,
             };
         }
-        self.check_mark(table, region.is_some().then_some(shard.newest)).await?;
+        // A region is created in the middle of its first commit.
+        let settles = self.fence.get().is_some() && !create;
+        self.check_mark(table, region.is_some().then_some(shard.newest), settles).await?;
         let mut bounds = self.commit_bounds.lock();
         if let Some(unknown) = bounds.get_mut(&table).filter(|bound| **bound == Ts::MAX) {
             *unknown = shard.newest;

@@ -1,12 +1,28 @@
 //! Keeps a changefeed and its copy in another installation from sharing a sink. A claim that this meta
-//! store does not know is the copy's.
+//! store does not know is the copy's, and a mark that it does not know was left after the copy was made.
 
 use super::{Work, mismatch};
 use crate::binlog::Slot;
 use crate::pipeline::{Mismatch, PipelineError};
-use crate::sink::{Claim, SinkError, SinkOwner};
+use crate::sink::{Claim, Mark, SinkError, SinkOwner};
 
 impl Work {
+    /// Fails if the sink has been written further than this meta store has ever allowed.
+    pub(super) async fn check_marks(&self, sink: &SinkOwner) -> Result<(), PipelineError> {
+        let (source, config) = (&self.job.source, &self.job.config);
+        let checkpoint = sink.newest_mark(Mark::Checkpoint).await?;
+        if checkpoint > self.inherited {
+            return Err(mismatch(&config.sink, Mismatch::Ahead(checkpoint)));
+        }
+        let rows = sink.newest_mark(Mark::Rows).await?;
+        if rows > self.inherited && rows > source.announced(&config.slot).await? {
+            // An announcement goes with its slot.
+            source.slot(&config.slot).await?;
+            return Err(mismatch(&config.sink, Mismatch::Ahead(rows)));
+        }
+        Ok(())
+    }
+
     /// Checks the sink's newest claim, and lays the next one.
     pub(super) async fn claim_sink(&self, sink: &SinkOwner) -> Result<u64, PipelineError> {
         let (source, config) = (&self.job.source, &self.job.config);

@@ -210,6 +210,7 @@ impl Work {
             never = self.follow_catalog() => match never {},
             never = self.persist(SINK, of_sink, || self.write_sink()) => match never {},
             never = self.persist(REDO, of_redo, || self.write_redo()) => match never {},
+            never = self.record_old_files() => match never {},
             never = self.commit_slot() => match never {},
         }
         self.state.send_modify(|state| state.failures.clear());

@@ -9,7 +9,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use super::{Check, SLOT_UNCOMMITTED, State, Work, mismatch};
 use crate::Ts;
 use crate::change::{Ddl, DdlKind, TableName, TableSchema, quoted};
-use crate::pipeline::{Mismatch, PipelineError};
+use crate::pipeline::{Backoff, Mismatch, PipelineError};
 use crate::sink::{SinkError, SinkOwner};
 
 /// How many new tables' schema files are written at once, and how many in one step.
@@ -39,8 +39,8 @@ impl State {
             return catalog.ddls(wanted.ddl.previous()).next().map(Step::Barrier);
         }
         let checkpoint = wanted.reached.checkpoint;
-        (checkpoint > *stored && checkpoint >= origin && (is_checkpoint_due || is_at_barrier))
-            .then_some(Step::Checkpoint(checkpoint))
+        let is_ready = checkpoint > *stored && (origin..=catalog.resolved()).contains(&checkpoint);
+        (is_ready && (is_checkpoint_due || is_at_barrier)).then_some(Step::Checkpoint(checkpoint))
     }
 }
 
@@ -101,6 +101,7 @@ impl Work {
                 }
                 Ok(Step::Checkpoint(checkpoint)) => {
                     self.check_later_claims(&sink).await?;
+                    sink.count_tables(self.tables_in_sink(checkpoint));
                     sink.write_checkpoint(checkpoint).await?;
                     due = env.now() + interval;
                     env.probe(SLOT_UNCOMMITTED);
@@ -109,6 +110,37 @@ impl Work {
                 Err(_) => {}
             }
         }
+    }
+
+    /// How many tables the sink has schema files of, whether or not a DDL at the checkpoint has been written.
+    fn tables_in_sink(&self, checkpoint: Ts) -> usize {
+        let catalog = &self.state.borrow().catalog;
+        let is_copied = self.job.config.snapshot_ts.is_some();
+        let before = catalog.tables(checkpoint.previous());
+        // Without a snapshot, a table that is older than the changefeed has no file until it changes.
+        let written = before.filter(|table| is_copied || table.schema.version > self.job.start_ts);
+        let stays =
+            |id| catalog.table(id, checkpoint).is_some_and(|table| table.dropped_at().is_none());
+        written.filter(|table| stays(table.id)).count()
+    }
+
+    /// Gives a sink of an earlier version its record.
+    pub(super) async fn record_old_files(&self) -> Infallible {
+        let (job, config) = (&self.job, &self.job.config);
+        if !config.is_recorded {
+            self.until(|state| (state.sink_check == Check::Passed).then_some(())).await;
+            let record = || async {
+                let (store, options) = job.host.sink(job.capture, &config.sink).await?;
+                let sink = SinkOwner::new(job.env().clone(), store, options)?;
+                Ok::<_, PipelineError>(sink.record_old_files(self.inherited).await?)
+            };
+            let mut backoff = Backoff::default();
+            while let Err(error) = record().await {
+                job.report(error);
+                backoff.wait(job, Ts(0)).await;
+            }
+        }
+        std::future::pending().await
     }
 
     /// Drops the tables that a former changefeed has left in the sink, and creates those of the snapshot.
@@ -162,10 +194,7 @@ impl Work {
             (_, Some(found)) if is_first_look && found > self.inherited => Mismatch::Ahead(found),
             _ if !is_first_look => return Ok((sink, interval)),
             _ => {
-                if let Some(mark) = sink.marks().await?.into_iter().find(|ts| *ts > self.inherited)
-                {
-                    return Err(mismatch(&config.sink, Mismatch::Ahead(mark)));
-                }
+                self.check_marks(&sink).await?;
                 let claim = self.claim_sink(&sink).await?;
                 self.state.send_modify(|state| state.claim = Some(claim));
                 return Ok((sink, interval));

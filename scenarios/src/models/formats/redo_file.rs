@@ -23,6 +23,10 @@ impl<'a> LogName<'a> {
     }
 }
 
+pub fn is_redo_record(key: &str) -> bool {
+    key.starts_with("record/v1/")
+}
+
 pub struct LoggedEvent {
     /// Where its frame ends.
     pub end: usize,

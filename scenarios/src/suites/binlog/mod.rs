@@ -2,6 +2,7 @@
 //! through slots. Only what the consumers store is a model.
 
 mod consumer;
+mod copies;
 pub(super) mod plan;
 
 use crashlab_core::binlog;
@@ -128,6 +129,7 @@ impl Scenario for Binlog {
         )
         .faults(&meta_faults)
         .probes(binlog::READER_PROBES)
+        .probes(&[copies::TAKEN_OVER])
         .bug(binlog::NODES_WITHOUT_TASK, CHECKPOINT_COVERED)
         .bug(binlog::NODE_LIST_CACHED, CHECKPOINT_COVERED)
         .bug(binlog::CONFIRMS_BEFORE_DURABLE, SLOT_SAFE)
@@ -138,6 +140,9 @@ impl Scenario for Binlog {
     }
 
     fn targets(settings: &Settings) -> Vec<Target> {
+        if settings.copied {
+            return copies::targets();
+        }
         // A consumer keeps nothing on a disk.
         let faults =
             [&[FaultKind::Kill, FaultKind::PowerLoss], FaultKind::NETWORK, FaultKind::TIME]
@@ -149,6 +154,9 @@ impl Scenario for Binlog {
     }
 
     async fn run(world: World, settings: Settings, workload: Workload<Op>) -> Verdict {
+        if settings.copied {
+            return copies::run(world, settings, workload).await;
+        }
         let state =
             State { reads_every_node: !settings.reader().redistribution, ..State::default() };
         let (meta, shared) = (SimMeta::new(&world, "meta"), SharedState::new(state));

@@ -43,6 +43,8 @@ settings! {
     /// A consumer makes its batches durable this many at a time, which takes `write_ms`.
     flush_batches: u8 = 1 => one_of(&[1, 2, 5]),
     write_ms: u8 = 5 => one_of(&[0, 5, 60]),
+    /// One data node is copied to other machines, which start beside it. Most other settings do not count.
+    copied: bool = false => one_in(12),
 }
 
 impl Settings {

@@ -1,8 +1,10 @@
 //! The `local` scenario: the process of `crashlab-cdc local`, with the settings that it ships. Its
 //! meta store, its sinks and its redo logs are on its own disk, and clients use its control port.
 
-pub(super) mod mishap;
+mod copies;
+mod mishap;
 mod plan;
+pub(super) mod running;
 mod upgrade;
 
 use crashlab_core::capture::{CaptureOptions, FeedName, Request};
@@ -99,6 +101,7 @@ impl Scenario for Local {
                 NETWORK_FAULT,
             ])
             .probes(&[mishap::NOTICED, mishap::ACCEPTED, mishap::HARMLESS])
+            .probes(&[copies::RESTORE_NOTICED, copies::TWIN_REPLACED])
             .report_hit_rate(
                 ADVANCED_UNDER_FAULTS,
                 "the checkpoint passed a row during the fault phase",
@@ -134,12 +137,18 @@ impl Scenario for Local {
         feeds.converge(unsettled).await?;
         run.recover()?;
         if !settings.teardown {
-            if settings.harmed == Part::Nothing {
+            if settings.harmed == Part::Nothing && settings.copy.is_none() {
                 return Ok(());
             }
             let before = run.before_mishap().await?;
             host.stop();
-            return mishap::run(&world, &settings, before).await;
+            return match settings.copy.filter(|_| settings.harmed == Part::Nothing) {
+                Some(_) if before.in_sink.is_none() => Ok(()),
+                Some(usage) => {
+                    copies::run(&world, usage, before.files.clone(), before.key_numbers()).await
+                }
+                None => mishap::run(&world, &settings, before).await,
+            };
         }
         feeds.remove_all(operator).await?;
         feeds.source.abandon_slot().await?;
@@ -205,7 +214,7 @@ impl Run {
     async fn before_mishap(&self) -> Verdict<mishap::Before> {
         let Replication { source, monitor, .. } = &self.process.feeds;
         let (reads, _) = source.read_all().await?;
-        // A sink that is restored to within a moment of its last checkpoint cannot be told apart.
+        // The slot follows the sink's checkpoint, and only then does it expose an older sink.
         self.process.feeds.world.sleep(Duration::from_secs(1)).await;
         let (model, monitor) = (source.model.lock(), monitor.lock());
         let name = |table: TableId| TableName::new("shop", &model.tables[&table].name);

@@ -4,6 +4,7 @@
 use crashlab_core::sink::Protocol;
 use proptest::prelude::*;
 
+use super::copies::CopyUse;
 use crate::fixtures::source::Topology;
 use crate::fixtures::source::plan::{SourceOp, TABLES_MAX};
 use crate::fixtures::stored_state::{Harm, Part};
@@ -37,6 +38,8 @@ settings! {
     /// Otherwise the run can end with a start on a copy of the files, in which this part is harmed.
     harmed: Part = Part::Nothing => prop_oneof![Just(Part::Nothing), one_of(PARTS)],
     harm: Harm = Harm::Missing => one_of(&[Harm::Missing, Harm::Older, Harm::CutShort, Harm::Changed, Harm::Foreign]),
+    /// With no part harmed, the run can end with this use of a copy.
+    copy: Option<CopyUse> = None => one_of(&[None, Some(CopyUse::Restored), Some(CopyUse::Restored), Some(CopyUse::Twinned), Some(CopyUse::Filtered)]),
 }
 
 const PARTS: &[Part] = {

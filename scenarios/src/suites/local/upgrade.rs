@@ -11,8 +11,8 @@ use crashlab_core::server::{Local, Remote};
 use crashlab_core::sink::Consumer;
 use crashlab_env::meta_store::MetaError;
 
-use super::mishap::Folders;
 use super::plan::{self, Op};
+use super::running::Folders;
 use crate::checkers::{acked_durable, recoverable, unexplained};
 use crate::excuses::{Call, DISK_FAULT, is_outage};
 use crate::fixtures::local::{ADDRESS, NODE};
@@ -122,7 +122,7 @@ async fn serve(env: &SimEnv) -> Result<(), SourceError> {
     let meta =
         LocalMeta::open(env.clone().into(), "meta".into()).await.map_err(RegionError::Wal)?;
     let meta = Arc::new(meta);
-    let host = Arc::new(Folders(env.clone()));
+    let host = Arc::new(Folders { env: env.clone(), shared_sink: None });
     let options = NodeOptions::default();
     let report = Box::new(|_: &SourceError| {});
     let local = Local::start(

@@ -105,7 +105,7 @@ impl Scenario for Redo {
         idle();
         published(&shared).await;
         shared.update(|state| state.checkpoint = state.published.resolved.max(state.checkpoint));
-        let look = || match capture.file_names().iter().find(|name| name.ends_with(".log")) {
+        let look = || match capture.file_names().iter().find(|name| is_collectable(name)) {
             _ if shared.lock().given_up => Ok(()),
             Some(log) => Err(format!("{log} to be collected")),
             None if !shared.lock().is_owner_idle => Err("the owner to finish its work".to_owned()),
@@ -122,6 +122,10 @@ impl Scenario for Redo {
     }
 }
 
+fn is_collectable(name: &str) -> bool {
+    name.ends_with(".log") || crate::models::is_redo_record(name)
+}
+
 /// Counts the logs that have gone. Only so many can go while the meta stands still.
 #[derive(Default)]
 struct Collection {
@@ -131,7 +135,7 @@ struct Collection {
 
 impl Collection {
     fn count(&mut self, names: Vec<String>) -> usize {
-        let files = BTreeSet::from_iter(names.into_iter().filter(|name| name.ends_with(".log")));
+        let files = BTreeSet::from_iter(names.into_iter().filter(|name| is_collectable(name)));
         self.gone += self.files.difference(&files).count();
         self.files = files;
         self.gone
@@ -168,7 +172,7 @@ fn watch_progress(world: &World, capture: &RedoProcess) {
         (
             checkpoint,
             resolved,
-            process.file_names().iter().filter(|name| name.ends_with(".log")).count(),
+            process.file_names().iter().filter(|name| is_collectable(name)).count(),
         )
     });
 }
