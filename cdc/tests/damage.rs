@@ -168,8 +168,12 @@ fn a_consumer_notices_a_file_that_is_missing_or_changed() {
         ("truncate -s 0 data/out/sink/s/a/*/*/CDC*.json", "has lost the data file s/a/"),
         ("rm data/out/sink/s/a/meta/*", "has lost the schema file s/a/meta/"),
         ("rm -r data/out/sink/s/a", "has lost the schema file s/a/meta/"),
-        ("find data/out/sink -name a -prune -exec rm -r {} +", "1 of the 1 tables"),
-        ("rm -r data/out/sink/meta", "has lost the record of s/a/"),
+        ("find data/out/sink -name a -prune -exec rm -r {} +", "has lost the schema file s/a/"),
+        (
+            "find data/out/sink -name '20??-??-??' -prune -exec rm -r {} +",
+            "has lost the data file s/a/",
+        ),
+        ("rm -r data/out/sink/meta", "has lost the record of"),
         (
             r#"sed -i 's/"x"/"y"/' data/out/sink/s/a/*/*/CDC*.json"#,
             "has changed since it was recorded",
@@ -252,10 +256,15 @@ fn a_single_redo_log_that_is_lost_or_emptied_is_named() {
         run(local.0.path(), &apply, "").out.contains("s.b").then_some(())
     });
     server.child.kill().unwrap();
-    for damage in ["truncate -s 0", "rm"] {
+    for damage in ["truncate -s 0", "rm", "rm -rf data/out/logs/record"] {
         local.shell(&format!("{damage} data/out/logs/*_row_*"));
         local.fails_with(&apply, "has lost all or part of");
     }
+    // A new owner must not count what is left as all that there was.
+    let _server = local.start("");
+    local.put("s.b", 3);
+    local.consumed();
+    local.fails_with(&apply, "has lost all or part of");
 }
 
 #[test]

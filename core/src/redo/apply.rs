@@ -3,10 +3,12 @@
 use async_trait::async_trait;
 use crashlab_env::ObjectStore;
 
+use super::meta::check_tally;
 use super::{Changefeed, Event, LogKind, Meta, Reader, RedoError, read_meta};
 use crate::Ts;
 use crate::boxed;
 use crate::change::{Ddl, Replica, TableTxn, net};
+use crate::store::Objects;
 
 /// What [`apply`] writes to. It may already hold any of the changes, so an insert must replace,
 /// deleting an absent row must succeed, and a DDL may be run a second time.
@@ -55,6 +57,7 @@ pub async fn apply(
     let after_checkpoint = Ts(checkpoint.0.saturating_add(1));
     let rows = Reader::open(store, changefeed, LogKind::Row, after_checkpoint..=resolved).await?;
     let ddls = Reader::open(store, changefeed, LogKind::Ddl, checkpoint..=resolved).await?;
+    check_tally(Objects(store), changefeed).await?;
     let (mut rows, mut ddls) = (rows.with_budget(budget), ddls.with_budget(budget));
     let mut row = rows.next().await?;
     loop {

@@ -10,7 +10,7 @@ use crashlab_env::{DynEnv, ObjectKey, ObjectStore, Probe};
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::names::{check_field, uuid};
-use super::record::Entry;
+use super::record::{self, Entry, Tallier, Tally};
 use super::{Changefeed, FileName, RedoError};
 use crate::Ts;
 use crate::boxed;
@@ -46,38 +46,68 @@ impl Meta {
         }
     }
 
-    fn encode(self) -> Bytes {
+    fn encode(self, tally: Tally) -> Bytes {
         META.seal(|out| {
-            [self.checkpoint, self.resolved].into_iter().for_each(|ts| out.put_u64_le(ts.0))
+            let words = [self.checkpoint.0, self.resolved.0, tally.through.0, tally.count];
+            let len = if tally.count == 0 { 2 } else { 4 };
+            words[..len].iter().for_each(|word| out.put_u64_le(*word))
         })
     }
 
-    fn decode(bytes: &Bytes) -> Result<Self, Malformed> {
+    fn decode(bytes: &Bytes) -> Result<(Self, Tally), Malformed> {
         let (mut body, _) = META.open(bytes)?;
-        Ok(Self { checkpoint: Ts(body.u64()?), resolved: Ts(body.u64()?) })
+        let meta = Self { checkpoint: Ts(body.u64()?), resolved: Ts(body.u64()?) };
+        if body.is_empty() {
+            return Ok((meta, Tally::default()));
+        }
+        Ok((meta, Tally { through: Ts(body.u64()?), count: body.u64()? }))
     }
 }
 
-/// The merge of a changefeed's non-empty metas, and the keys of all that were read.
-async fn read_all(
-    store: Objects<'_>,
-    changefeed: &Changefeed,
-) -> Result<(Option<Meta>, Vec<ObjectKey>), RedoError> {
-    let (mut merged, mut read) = (None::<Meta>, Vec::new());
+/// A changefeed's non-empty metas, and the keys of all that were read.
+struct Found {
+    metas: Vec<(Meta, Tally)>,
+    keys: Vec<ObjectKey>,
+}
+
+impl Found {
+    fn merged(&self) -> Option<Meta> {
+        self.metas.iter().map(|(meta, _)| *meta).reduce(Meta::merge)
+    }
+
+    /// The last ts that a loss of logs and their records may concern.
+    async fn shortfall(
+        &self,
+        store: Objects<'_>,
+        changefeed: &Changefeed,
+    ) -> Result<Option<Ts>, RedoError> {
+        let checkpoint = self.merged().unwrap_or_default().checkpoint;
+        let newest = self.metas.iter().filter(|(meta, _)| meta.checkpoint == checkpoint);
+        let tallies = Vec::from_iter(newest.map(|(_, tally)| *tally));
+        let Some(ts) = record::shortfall(store, changefeed, checkpoint, &tallies).await? else {
+            return Ok(None);
+        };
+        // Another owner may have raised the checkpoint meanwhile, and collected.
+        let now = read_all(store, changefeed).await?.merged();
+        Ok(now.filter(|meta| meta.checkpoint == checkpoint).map(|_| ts))
+    }
+}
+
+async fn read_all(store: Objects<'_>, changefeed: &Changefeed) -> Result<Found, RedoError> {
+    let mut found = Found { metas: Vec::new(), keys: Vec::new() };
     for _ in 0..LISTINGS_MAX {
         let mut replaced = false;
         for key in store.list("").await? {
-            if !changefeed.owns_meta(key.as_str()) || read.contains(&key) {
+            if !changefeed.owns_meta(key.as_str()) || found.keys.contains(&key) {
                 continue;
             }
             match store.get(&key).await? {
                 None => replaced = true,
-                Some(object) if object.data.is_empty() => read.push(key),
+                Some(object) if object.data.is_empty() => found.keys.push(key),
                 Some(object) => {
-                    let meta = Meta::decode(&object.data)
-                        .map_err(|bad| bad.at(key.as_str().as_ref(), 0))?;
-                    merged = Some(meta.merge(merged.unwrap_or(meta)));
-                    read.push(key);
+                    let decoded = Meta::decode(&object.data);
+                    found.metas.push(decoded.map_err(|bad| bad.at(key.as_str().as_ref(), 0))?);
+                    found.keys.push(key);
                 }
             }
         }
@@ -85,7 +115,18 @@ async fn read_all(
             break;
         }
     }
-    Ok((merged, read))
+    Ok(found)
+}
+
+/// Fails if logs that a meta has counted are gone together with their records.
+pub(super) async fn check_tally(
+    store: Objects<'_>,
+    changefeed: &Changefeed,
+) -> Result<(), RedoError> {
+    match read_all(store, changefeed).await?.shortfall(store, changefeed).await? {
+        Some(ts) => Err(RedoError::Lost(format!("its files up to ts {ts}"))),
+        None => Ok(()),
+    }
 }
 
 /// The merge of a changefeed's metas.
@@ -94,7 +135,7 @@ pub async fn read_meta(
     store: &dyn ObjectStore,
     changefeed: &Changefeed,
 ) -> Result<Meta, RedoError> {
-    match read_all(Objects(store), changefeed).await?.0.ok_or(RedoError::NoMeta)? {
+    match read_all(Objects(store), changefeed).await?.merged().ok_or(RedoError::NoMeta)? {
         meta if meta.resolved < meta.checkpoint => Err(RedoError::BadMeta(meta)),
         meta => Ok(meta),
     }
@@ -134,6 +175,7 @@ pub struct MetaWriter {
     offered: Meta,
     /// The metas that the next one makes redundant, those whose put failed included.
     superseded: Vec<ObjectKey>,
+    tallier: Tallier,
 }
 
 impl MetaWriter {
@@ -154,14 +196,25 @@ impl MetaWriter {
             delete_files(Objects(&store), changefeed).await?;
             Objects(&store).delete(&marker).await?;
         }
-        let (found, superseded) = read_all(Objects(&store), changefeed).await?;
+        let found = read_all(Objects(&store), changefeed).await?;
+        let mut tallier = Tallier::default();
+        tallier.lost_through = found.shortfall(Objects(&store), changefeed).await?;
+        let (found, superseded) = (found.merged(), found.keys);
         if superseded.len() > 1 {
             env.probe(MERGED);
         }
         let written = found.unwrap_or_default().merge(Meta { checkpoint, resolved: checkpoint });
         let (capture, changefeed) = (capture.to_owned(), changefeed.clone());
-        let mut writer =
-            Self { env, store, capture, changefeed, written, offered: written, superseded };
+        let mut writer = Self {
+            env,
+            store,
+            capture,
+            changefeed,
+            written,
+            offered: written,
+            superseded,
+            tallier,
+        };
         writer.write(written).await?;
         Ok(writer)
     }
@@ -189,10 +242,14 @@ impl MetaWriter {
 
     async fn write(&mut self, meta: Meta) -> Result<(), RedoError> {
         let key = ObjectKey::new(&self.changefeed.meta_name(&self.capture, &uuid(&self.env)))?;
+        let tally = self
+            .tallier
+            .tally((&self.env, Objects(&self.store)), &self.changefeed, meta.checkpoint)
+            .await?;
         let older = self.superseded.len();
         self.offered = meta;
         self.superseded.push(key.clone());
-        Objects(&self.store).put(&key, meta.encode()).await?;
+        Objects(&self.store).put(&key, meta.encode(tally)).await?;
         self.written = meta;
         self.env.probe(WRITTEN);
         for _ in 0..older {
@@ -244,6 +301,9 @@ mod tests {
     fn metas_merge_field_by_field() {
         let meta =
             |checkpoint, resolved| Meta { checkpoint: Ts(checkpoint), resolved: Ts(resolved) };
-        assert_eq!(Meta::decode(&meta(40, 90).merge(meta(55, 70)).encode()), Ok(meta(55, 90)));
+        for tally in [Tally::default(), Tally { through: Ts(95), count: 3 }] {
+            let encoded = meta(40, 90).merge(meta(55, 70)).encode(tally);
+            assert_eq!(Meta::decode(&encoded), Ok((meta(55, 90), tally)));
+        }
     }
 }

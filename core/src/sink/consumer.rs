@@ -10,6 +10,7 @@ use crashlab_env::{ObjectKey, ObjectStore};
 
 use super::index::Index;
 use super::layout::{Directory, METADATA, Stored, classify, file_name, file_number, schema_prefix};
+use super::ledger::Ledger;
 use super::owner::read_metadata;
 use super::record::{self, Record};
 use super::{Metadata, Protocol, SinkError, SinkOptions, format, schema_file};
@@ -18,7 +19,7 @@ use crate::change::{DdlKind, Replica, TableName, TableSchema};
 use crate::store::Objects;
 use crate::{TableId, Ts};
 
-/// What one listing has shown. A file that is recorded counts as listed.
+/// What one listing has shown. A file that is recorded, or is in the ledger, counts as listed.
 #[derive(Default)]
 struct Listing {
     schemas: BTreeMap<(Ts, TableName), ObjectKey>,
@@ -36,6 +37,7 @@ pub struct Consumer {
     /// That of the metadata. When it changes, the sink has been rebuilt.
     snapshot_ts: Option<Ts>,
     changefeed_id: Option<String>,
+    ledger: Ledger,
     /// The version that each table, or database, has reached; and a table's shape at it.
     versions: BTreeMap<TableName, (Ts, Option<Arc<TableSchema>>)>,
     /// How many files of each directory have been applied whole.
@@ -60,6 +62,7 @@ impl Consumer {
             options,
             snapshot_ts: None,
             changefeed_id: None,
+            ledger: Ledger::default(),
             replica,
             versions,
             consumed,
@@ -94,6 +97,11 @@ impl Consumer {
             *self = Self { snapshot_ts: metadata.snapshot_ts, ..Self::new(self.options.clone())? };
         }
         self.changefeed_id.clone_from(&metadata.changefeed_id);
+        if let Some((changefeed, pages)) =
+            metadata.changefeed_id.as_ref().zip(metadata.ledger_pages)
+        {
+            self.ledger.read_through(store, changefeed, pages).await?;
+        }
         let mut listing = self.list(store, &metadata).await?;
         for ((version, name), key) in std::mem::take(&mut listing.schemas) {
             if self.versions.get(&name).is_some_and(|(reached, _)| *reached >= version) {
@@ -124,13 +132,6 @@ impl Consumer {
             self.consumed.retain(|directory, _| directory.name != name);
             self.versions.insert(name, (version, Some(ddl.schema)));
         }
-        let found = self.replica.tables().len();
-        if let Some(counted) = metadata.tables.filter(|counted| found < *counted) {
-            let lost = counted - found;
-            return Err(SinkError::Missing(format!(
-                "{lost} of the {counted} tables that its metadata counts"
-            )));
-        }
         self.apply_files(store, &listing, checkpoint, |_| true).await?;
         Ok(Some(checkpoint))
     }
@@ -148,7 +149,13 @@ impl Consumer {
         };
         let versions = metadata.snapshot_ts.unwrap_or_default()..=metadata.checkpoint_ts;
         let mut listing = Listing { is_recorded, ..Listing::default() };
-        for key in store.list("").await? {
+        let is_kept = |key: &&ObjectKey| match (classify(key, &self.options), &metadata.oldest_kept)
+        {
+            (Some(Stored::File(directory, _)), Some(oldest)) => directory.date >= *oldest,
+            _ => true,
+        };
+        let entered = Vec::from_iter(self.ledger.files.iter().filter(is_kept).cloned());
+        for key in store.list("").await?.into_iter().chain(entered) {
             let recorded = record::parse(&key);
             let key = recorded.as_ref().map_or(key, |(file, _)| file.clone());
             let is_data_file = |name: &str| file_number(name, &self.options).is_some();

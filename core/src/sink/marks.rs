@@ -13,7 +13,7 @@ use crate::Ts;
 pub(crate) enum Mark {
     /// The metadata has reached this ts.
     Checkpoint,
-    /// A data file may have rows up to this ts.
+    /// There may be rows, and new tables, up to this ts.
     Rows,
 }
 

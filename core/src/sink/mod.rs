@@ -16,6 +16,7 @@ mod defragmenter;
 mod format;
 mod index;
 mod layout;
+mod ledger;
 mod marks;
 mod meters;
 mod options;

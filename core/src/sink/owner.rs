@@ -9,7 +9,7 @@ use crashlab_env::{Condition, DynEnv, Instant, ObjectKey, ObjectStore, Probe};
 use serde::{Deserialize, Serialize};
 
 use super::layout::{METADATA, Stored, classify, date, file_number};
-use super::{DateSeparator, Mark, SinkError, SinkOptions, record, schema_file};
+use super::{DateSeparator, Mark, SinkError, SinkOptions, ledger, record, schema_file};
 use crate::Ts;
 use crate::boxed;
 use crate::change::{Ddl, TableName};
@@ -33,19 +33,22 @@ pub(crate) struct Metadata {
     /// The version of the record, if that has had every file from the start.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) record_version: Option<u32>,
-    /// A consumer that has reached the checkpoint has at least this many tables.
+    /// How many pages that changefeed's ledger has.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub(crate) tables: Option<usize>,
+    pub(crate) ledger_pages: Option<u64>,
+    /// The directories of earlier dates may have been purged.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) oldest_kept: Option<String>,
     /// A changefeed adds this, which covers the fields above.
     #[serde(skip_serializing_if = "Option::is_none")]
     checksum: Option<u32>,
 }
 
-impl Metadata {
-    fn checksum(&self) -> u32 {
-        let covered = Self { checksum: None, ..self.clone() };
-        crc32fast::hash(&serde_json::to_vec(&covered).unwrap_or_default())
-    }
+/// It covers the text before it, so that a reader need not know every field.
+fn checksum(json: &[u8]) -> u32 {
+    let text = String::from_utf8_lossy(json);
+    let covered = text.rsplit_once(",\"checksum\":").map(|(fields, _)| format!("{fields}}}"));
+    crc32fast::hash(covered.as_deref().unwrap_or(&text).as_bytes())
 }
 
 /// The stored metadata, and the condition under which it may be replaced.
@@ -57,7 +60,7 @@ pub(super) async fn read_metadata(
     };
     let metadata: Metadata = serde_json::from_slice(&object.data)
         .map_err(|error| SinkError::malformed(METADATA, error))?;
-    if metadata.checksum.is_some_and(|stored| stored != metadata.checksum()) {
+    if metadata.checksum.is_some_and(|stored| stored != checksum(&object.data)) {
         return Err(SinkError::malformed(METADATA, "its checksum is wrong"));
     }
     Ok((Some(metadata), Condition::Matches(object.etag)))
@@ -73,6 +76,8 @@ pub struct SinkOwner {
     written: Option<(Ts, Instant)>,
     /// The last day purged, counted from 02:00 UTC.
     purged_on: Option<u64>,
+    /// The last page of the ledger, once that is known.
+    ledger_pages: Option<u64>,
     /// What the metadata says beside the checkpoint.
     identity: Metadata,
 }
@@ -91,6 +96,7 @@ impl SinkOwner {
             options,
             written: None,
             purged_on: None,
+            ledger_pages: None,
             identity: Metadata::default(),
         })
     }
@@ -106,11 +112,6 @@ impl SinkOwner {
         self.identity.snapshot_ts = snapshot_ts;
         self.identity.record_version = is_recorded.then_some(record::VERSION);
         self
-    }
-
-    /// Makes the next checkpoint say how many tables its consumer must have.
-    pub(crate) fn count_tables(&mut self, tables: usize) {
-        self.identity.tables = Some(tables);
     }
 
     pub(super) fn objects(&self) -> Objects<'_> {
@@ -136,17 +137,20 @@ impl SinkOwner {
             BTreeSet::from_iter(keys.iter().filter_map(record::parse).map(|(file, _)| file));
         let expiring = self.oldest_kept(Ts::from_millis(checkpoint.millis() + DAY_MILLIS));
         for key in keys.iter().filter(|key| !recorded.contains(*key)) {
-            let is_kept = match classify(key, &self.options) {
-                Some(Stored::Schema(..)) => true,
-                Some(Stored::File(directory, name)) => {
-                    file_number(&name, &self.options).is_some()
-                        && expiring.as_ref().is_none_or(|date| directory.date >= *date)
+            let number = match classify(key, &self.options) {
+                Some(Stored::Schema(..)) => Some(1),
+                Some(Stored::File(directory, name))
+                    if expiring.as_ref().is_none_or(|date| directory.date >= *date) =>
+                {
+                    file_number(&name, &self.options)
                 }
-                _ => false,
+                _ => None,
             };
-            if is_kept && record::parse(key).is_none() {
-                record::write(self.objects(), key, &Bytes::new(), Created::Taken).await?;
+            let Some(number) = number.filter(|_| record::parse(key).is_none()) else { continue };
+            if number == 1 {
+                ledger::leave_notice(self.objects(), key).await?;
             }
+            record::write(self.objects(), key, &Bytes::new(), Created::Taken).await?;
         }
         Ok(())
     }
@@ -165,7 +169,8 @@ impl SinkOwner {
     pub async fn write_ddl(&self, ddl: &Ddl) -> Result<(), SinkError> {
         let (key, content) = schema_file::encode(&ddl.schema, ddl.kind, &ddl.query)?;
         let created = self.objects().create(&key, &content).await?;
-        record::write(self.objects(), &key, &content, created).await
+        record::write(self.objects(), &key, &content, created).await?;
+        ledger::leave_notice(self.objects(), &key).await
     }
 
     /// Raises the stored checkpoint to `ts`, first waiting out the rest of the checkpoint interval.
@@ -178,18 +183,27 @@ impl SinkOwner {
             None => {}
         }
         let (store, key) = (Objects(&self.store), ObjectKey::new(METADATA)?);
-        let mut metadata = Metadata { checkpoint_ts: ts, ..self.identity.clone() };
-        let is_of_changefeed = metadata.changefeed_id.is_some();
-        metadata.checksum = is_of_changefeed.then(|| metadata.checksum());
-        let content = serde_json::to_vec(&metadata).unwrap_or_default();
+        let is_of_changefeed = self.identity.changefeed_id.is_some();
+        let changefeed = self.identity.changefeed_id.as_deref().unwrap_or_default();
+        let mut pages = match self.ledger_pages {
+            Some(pages) => pages,
+            None => ledger::last_page(store, changefeed).await?,
+        };
         loop {
             let (stored, unchanged) = read_metadata(store).await?;
+            let own = stored.as_ref().filter(|it| it.changefeed_id == self.identity.changefeed_id);
+            pages = pages.max(own.and_then(|it| it.ledger_pages).unwrap_or_default());
             let stored = stored.map(|metadata| metadata.checkpoint_ts);
             if let Some((written, _)) = self.written.filter(|(written, _)| stored < Some(*written))
             {
                 return Err(SinkError::Missing(format!("its checkpoint at ts {written}")));
             }
-            if stored >= Some(ts) || store.put_if(&key, content.clone().into(), unchanged).await? {
+            if stored >= Some(ts) {
+                break;
+            }
+            ledger::take_notices(store, changefeed, &mut pages).await?;
+            self.ledger_pages = Some(pages);
+            if store.put_if(&key, self.metadata_at(ts, pages), unchanged).await? {
                 break;
             }
             self.env.probe(LOST_RACE);
@@ -200,6 +214,17 @@ impl SinkOwner {
         self.purge_if_due(ts).await?;
         self.written = Some((ts, self.env.now()));
         Ok(())
+    }
+
+    fn metadata_at(&self, checkpoint_ts: Ts, ledger_pages: u64) -> Bytes {
+        let json = |metadata: &Metadata| serde_json::to_vec(metadata).unwrap_or_default();
+        let mut metadata = Metadata { checkpoint_ts, ..self.identity.clone() };
+        if metadata.changefeed_id.is_some() {
+            metadata.ledger_pages = Some(ledger_pages);
+            metadata.oldest_kept = self.oldest_kept(checkpoint_ts);
+            metadata.checksum = Some(checksum(&json(&metadata)));
+        }
+        json(&metadata).into()
     }
 
     /// The first date that a purge at this checkpoint leaves, if files expire at all.

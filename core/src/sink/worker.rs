@@ -14,7 +14,7 @@ use super::index::Index;
 use super::layout::file_name;
 use super::meters::Meters;
 use super::pipeline::{Admission, Encoded};
-use super::{SinkError, SinkOptions, record, schema_file};
+use super::{SinkError, SinkOptions, ledger, record, schema_file};
 use crate::TableId;
 use crate::change::DdlKind;
 use crate::store::{Created, Objects, RetryingStore};
@@ -143,20 +143,22 @@ async fn write_file(
     );
 
     let cursor = assignment.cursor.lock().clone();
-    if cursor
+    let is_new_version = cursor
         .as_ref()
-        .is_none_or(|(last, _)| (&last.name, last.version) != (&directory.name, directory.version))
-    {
-        let (key, content) = schema_file::encode(&schema, DdlKind::None, "")?;
-        // One that is taken is the owner's, which records it.
-        if store.create(&key, &content).await? != Created::Taken {
-            record::write(store, &key, &content, Created::New).await?;
-        }
-    }
+        .is_none_or(|(last, _)| (&last.name, last.version) != (&directory.name, directory.version));
     let mut index = match cursor {
         Some((last, index)) if last == directory => index,
         _ => Index::read(store, &directory, options).await?,
     };
+    if is_new_version {
+        let (key, content) = schema_file::encode(&schema, DdlKind::None, "")?;
+        // One that is taken is the owner's, which records it.
+        let created = store.create(&key, &content).await?;
+        if created == Created::New || created == Created::Same && index.number == 0 {
+            record::write(store, &key, &content, created).await?;
+            ledger::leave_notice(store, &key).await?;
+        }
+    }
     // A crash, or a put that lands late, can leave files beyond the index.
     let mut number = index.number;
     loop {
@@ -175,6 +177,9 @@ async fn write_file(
             }
         }
         record::write(store, &key, &data, created).await?;
+        if number == 1 {
+            ledger::leave_notice(store, &key).await?;
+        }
         match created {
             Created::New => break,
             // Without commit timestamps another transaction can have the same bytes.

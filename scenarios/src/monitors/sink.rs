@@ -73,6 +73,7 @@ impl SinkMonitor {
                 Ok(())
             }
             _ if self.has_expired && after.is_some() => Ok(()),
+            _ if MARKS.iter().any(|folder| key.as_str().starts_with(folder)) => Ok(()),
             _ if key.as_str().starts_with(RECORD) => files_immutable::check(change),
             (directory, "CDC.index") => {
                 let name = after.and_then(|data| str::from_utf8(data).ok()?.strip_suffix('\n'));

@@ -31,11 +31,11 @@ const BUDGETS: [(&str, &[Budget]); 18] = [
     ("wal", &[("wal", 2000), ("wal-shared", 1500), ("binlog", 300)]),
     ("region", &[("wal", 2000), ("wal-shared", 1500), ("binlog", 300)]),
     ("redo", &[("redo", 1200), ("pipeline", 150)]),
-    ("sink", &[("sink", 1500), ("pipeline", 150)]),
+    ("sink", &[("sink", 1500), ("pipeline", 150), ("local", 300)]),
     ("scheduler", &[("scheduler", 2000), ("pipeline", 150)]),
     ("capture", &[("scheduler", 2000), ("pipeline", 150)]),
-    ("binlog", &[("binlog", 2000), ("pipeline", 150)]),
-    ("pipeline", &[("pipeline", 600)]),
+    ("binlog", &[("binlog", 2000), ("pipeline", 150), ("local", 200)]),
+    ("pipeline", &[("pipeline", 600), ("local", 400)]),
     ("change", &[("redo", 400), ("sink", 600), ("binlog", 400), ("pipeline", 150)]),
 ];
 /// For the code that all parts share.

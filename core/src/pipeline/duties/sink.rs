@@ -10,7 +10,7 @@ use super::{Check, SLOT_UNCOMMITTED, State, Work, mismatch};
 use crate::Ts;
 use crate::change::{Ddl, DdlKind, TableName, TableSchema, quoted};
 use crate::pipeline::{Backoff, Mismatch, PipelineError};
-use crate::sink::{SinkError, SinkOwner};
+use crate::sink::{Mark, SinkError, SinkOwner};
 
 /// How many new tables' schema files are written at once, and how many in one step.
 const CREATIONS_AT_ONCE: usize = 16;
@@ -39,7 +39,7 @@ impl State {
             return catalog.ddls(wanted.ddl.previous()).next().map(Step::Barrier);
         }
         let checkpoint = wanted.reached.checkpoint;
-        let is_ready = checkpoint > *stored && (origin..=catalog.resolved()).contains(&checkpoint);
+        let is_ready = checkpoint > *stored && checkpoint >= origin;
         (is_ready && (is_checkpoint_due || is_at_barrier)).then_some(Step::Checkpoint(checkpoint))
     }
 }
@@ -89,6 +89,9 @@ impl Work {
             match step {
                 Ok(Step::Creations(ddls)) => {
                     let last = ddls.last().map_or(Ts(0), Ddl::commit_ts);
+                    // Any other DDL comes after the mark of its own checkpoint.
+                    self.job.source.announce(&self.job.config.slot, last).await?;
+                    sink.mark(Mark::Rows, last, None).await?;
                     create_tables(&sink, &mut databases, ddls).await?;
                     self.state.send_modify(|state| state.created = last);
                 }
@@ -101,7 +104,6 @@ impl Work {
                 }
                 Ok(Step::Checkpoint(checkpoint)) => {
                     self.check_later_claims(&sink).await?;
-                    sink.count_tables(self.tables_in_sink(checkpoint));
                     sink.write_checkpoint(checkpoint).await?;
                     due = env.now() + interval;
                     env.probe(SLOT_UNCOMMITTED);
@@ -110,18 +112,6 @@ impl Work {
                 Err(_) => {}
             }
         }
-    }
-
-    /// How many tables the sink has schema files of, whether or not a DDL at the checkpoint has been written.
-    fn tables_in_sink(&self, checkpoint: Ts) -> usize {
-        let catalog = &self.state.borrow().catalog;
-        let is_copied = self.job.config.snapshot_ts.is_some();
-        let before = catalog.tables(checkpoint.previous());
-        // Without a snapshot, a table that is older than the changefeed has no file until it changes.
-        let written = before.filter(|table| is_copied || table.schema.version > self.job.start_ts);
-        let stays =
-            |id| catalog.table(id, checkpoint).is_some_and(|table| table.dropped_at().is_none());
-        written.filter(|table| stays(table.id)).count()
     }
 
     /// Gives a sink of an earlier version its record.

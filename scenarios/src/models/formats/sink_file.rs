@@ -20,7 +20,7 @@ thread_local! {
 /// How the keys of a sink's own record begin.
 pub const RECORD: &str = "meta/v1/";
 /// The only keys of a sink that its writers delete.
-pub const MARKS: [&str; 2] = ["meta/v1/checkpoints/", "meta/v1/rows/"];
+pub const MARKS: [&str; 3] = ["meta/v1/checkpoints/", "meta/v1/rows/", "meta/v1/notices/"];
 
 pub struct ParsedRow {
     pub name: TableName,

@@ -1,4 +1,4 @@
-//! Other ways to end a run, in each of which the installation is copied and then used in two histories.
+//! Other ways to end a run, in each of which the installation is copied and the copy is put to some use.
 //! The monitors do not watch the copies, since their past is no longer theirs.
 
 use crashlab_env::Condition;
@@ -24,6 +24,8 @@ pub enum CopyUse {
     Twinned,
     /// It gets a second changefeed, of some of its tables.
     Filtered,
+    /// It is taken to its limits.
+    Strained,
 }
 
 /// `keys` are all that the workload has ever written.
@@ -34,6 +36,10 @@ pub async fn run(world: &World, usage: CopyUse, files: StoredState, keys: Vec<i6
     let ended = match usage {
         CopyUse::Restored => restore(world, &files, keys).await,
         CopyUse::Twinned => run_twins(world, &files, keys).await,
+        CopyUse::Strained => {
+            let node = machine(world, "copy", &files)?;
+            with_local(&node, Setup::default(), |local| local.try_limits(keys)).await
+        }
         CopyUse::Filtered => {
             let node = machine(world, "copy", &files)?;
             with_local(&node, Setup::default(), |local| local.check_filter(keys)).await
@@ -47,6 +53,10 @@ const NEW_KEYS: [i64; 4] = [1_000, 1_001, 1_002, 1_003];
 
 fn new_table() -> TableName {
     TableName::new("shop", "new")
+}
+
+fn later_table() -> TableName {
+    TableName::new("shop", "later")
 }
 
 fn machine(world: &World, name: &str, files: &StoredState) -> Verdict<Node> {
@@ -78,7 +88,10 @@ async fn restore(world: &World, files: &StoredState, keys: Vec<i64>) -> Result<(
         local.put(&new_table(), NEW_KEYS[0]).await?;
         wait_a_while(&local.env).await;
         let backup = files_of(&local)?;
-        local.put(&new_table(), NEW_KEYS[1]).await?;
+        match repick(&local.env, &[true, true, false]) {
+            true => _ = local.put(&new_table(), NEW_KEYS[1]).await?,
+            false => local.create(&later_table()).await?,
+        }
         wait_a_while(&local.env).await;
         Ok(files_of(&local)?.under(&backup, repick(&local.env, &["", "out/"])))
     };
@@ -86,7 +99,11 @@ async fn restore(world: &World, files: &StoredState, keys: Vec<i64>) -> Result<(
     let mixed = with_local(&copy, Setup::default(), back_up_and_go_on);
     let node = machine(world, "restored", &mixed.await?)?;
     let known = keys.clone();
-    let go_on = |local: Running| async move { local.check_sink(&known).await };
+    let go_on = |local: Running| async move {
+        // A table that only the sink knows would stand in the way of this.
+        local.take_name(&new_table(), &later_table()).await?;
+        local.check_sink(&known).await
+    };
     let ended = with_local(&node, Setup::default(), go_on).await;
     if let Err(Stop::Error(error)) = &ended {
         // The segments of a log are of two ages, which only another restore cures.

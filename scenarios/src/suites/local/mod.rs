@@ -2,6 +2,7 @@
 //! meta store, its sinks and its redo logs are on its own disk, and clients use its control port.
 
 mod copies;
+mod limits;
 mod mishap;
 mod plan;
 pub(super) mod running;

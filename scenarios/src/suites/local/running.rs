@@ -127,8 +127,8 @@ where
 pub struct Running {
     pub env: SimEnv,
     host: Arc<Folders>,
-    source: Source,
-    admin: Admin,
+    pub source: Source,
+    pub admin: Admin,
 }
 
 impl Running {
@@ -207,6 +207,14 @@ impl Running {
             vec![Column::key("id", ColumnType::BigInt), Column::new("v", ColumnType::Varchar(400))];
         let creation = Statement::CreateTable(table.clone(), columns, vec![NodeId(1)]);
         self.source.alter(&creation).await.map(drop).map_err(error)
+    }
+
+    /// Renames a table, unless the name is taken.
+    pub async fn take_name(&self, table: &TableName, name: &TableName) -> Result<(), Stop> {
+        match self.source.alter(&Statement::RenameTable(table.clone(), name.clone())).await {
+            Ok(_) | Err(SourceError::Refused(_)) => Ok(()),
+            Err(failure) => Err(error(failure)),
+        }
     }
 
     /// Puts a row, and gives its text.
