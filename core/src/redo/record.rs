@@ -51,13 +51,16 @@ pub(super) async fn write(
     size: usize,
 ) -> Result<(), RedoError> {
     let FileName { changefeed, ts, uuid, .. } = name;
-    let key = ObjectKey::new(&format!("{RECORD}{}_{ts}_{uuid}_{size}", changefeed.short()))?;
+    let key = ObjectKey::new(&format!("{}{ts}_{uuid}_{size}", prefix(changefeed)))?;
     Ok(store.put(&key, name.to_string().into()).await?)
 }
 
-async fn entries(store: Objects<'_>, changefeed: &Changefeed) -> Result<Vec<Entry>, RedoError> {
-    let keys = store.list(&format!("{RECORD}{}_", changefeed.short())).await?;
-    Ok(keys.iter().filter_map(|key| Entry::parse(key, changefeed)).collect())
+fn prefix(changefeed: &Changefeed) -> String {
+    format!("{RECORD}{}_", changefeed.short())
+}
+
+fn entries(keys: &[ObjectKey], changefeed: &Changefeed) -> Vec<Entry> {
+    keys.iter().filter_map(|key| Entry::parse(key, changefeed)).collect()
 }
 
 /// The record has at least this many entries from a meta's checkpoint up to a ts.
@@ -77,7 +80,7 @@ pub(super) async fn shortfall(
     if tallies.iter().all(|tally| tally.count == 0) {
         return Ok(None);
     }
-    let entries = entries(store, changefeed).await?;
+    let entries = entries(&store.list(&prefix(changefeed)).await?, changefeed);
     let is_short = |tally: &&Tally| {
         let counted = entries.iter().filter(|it| (checkpoint..=tally.through).contains(&it.ts));
         (counted.count() as u64) < tally.count
@@ -103,7 +106,8 @@ impl Tallier {
     ) -> Result<Tally, RedoError> {
         let began = env.now();
         if self.next_listing <= Some(began) {
-            let entries = entries(store, changefeed).await?;
+            // The meta waits for this, so of a long record only the oldest entries are counted.
+            let entries = entries(&store.first_page(&prefix(changefeed)).await?, changefeed);
             self.seen.extend(entries.into_iter().map(|entry| (entry.key, entry.ts)));
             self.next_listing = Some(began + (env.now() - began) * LISTING_SHARE);
         }

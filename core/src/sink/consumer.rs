@@ -149,12 +149,14 @@ impl Consumer {
         };
         let versions = metadata.snapshot_ts.unwrap_or_default()..=metadata.checkpoint_ts;
         let mut listing = Listing { is_recorded, ..Listing::default() };
-        let is_kept = |key: &&ObjectKey| match (classify(key, &self.options), &metadata.oldest_kept)
-        {
-            (Some(Stored::File(directory, _)), Some(oldest)) => directory.date >= *oldest,
-            _ => true,
+        let is_kept = |key: &&ObjectKey| {
+            let stored = record::parse(key).and_then(|(file, _)| classify(&file, &self.options));
+            match (stored, &metadata.oldest_kept) {
+                (Some(Stored::File(directory, _)), Some(oldest)) => directory.date >= *oldest,
+                _ => true,
+            }
         };
-        let entered = Vec::from_iter(self.ledger.files.iter().filter(is_kept).cloned());
+        let entered = Vec::from_iter(self.ledger.records.iter().filter(is_kept).cloned());
         for key in store.list("").await?.into_iter().chain(entered) {
             let recorded = record::parse(&key);
             let key = recorded.as_ref().map_or(key, |(file, _)| file.clone());

@@ -1,7 +1,8 @@
 //! The ledger, by which a reader notices files that are gone together with their records, as they are
 //! after a clean-up by name or by age.
 //!
-//! It names each schema file and the first data file of each directory. Their writers leave a notice,
+//! It repeats the record of each schema file, and of the first data file of each directory.
+//! Their writers leave a notice,
 //! and before a checkpoint the owner moves the notices to the ledger's next page. The metadata counts the pages.
 
 use std::collections::BTreeSet;
@@ -22,10 +23,10 @@ fn page_key(changefeed: &str, number: u64) -> Result<ObjectKey, BadKey> {
     ObjectKey::new(&format!("{PAGES}{changefeed}_{number}"))
 }
 
-/// The file must exist already.
-pub(super) async fn leave_notice(store: Objects<'_>, file: &ObjectKey) -> Result<(), SinkError> {
-    let key = ObjectKey::new(&format!("{NOTICES}{:032x}", xxh3_128(file.as_str().as_bytes())))?;
-    Ok(store.put(&key, file.to_string().into()).await?)
+/// The file of that record must exist already.
+pub(super) async fn leave_notice(store: Objects<'_>, record: &ObjectKey) -> Result<(), SinkError> {
+    let key = ObjectKey::new(&format!("{NOTICES}{:032x}", xxh3_128(record.as_str().as_bytes())))?;
+    Ok(store.put(&key, record.to_string().into()).await?)
 }
 
 /// The number of the last page that is there, or 0.
@@ -69,7 +70,7 @@ pub(super) async fn take_notices(
 pub(super) struct Ledger {
     changefeed: String,
     pages: u64,
-    pub(super) files: BTreeSet<ObjectKey>,
+    pub(super) records: BTreeSet<ObjectKey>,
 }
 
 impl Ledger {
@@ -90,7 +91,7 @@ impl Ledger {
             let files: Vec<String> = serde_json::from_slice(&page.data)
                 .map_err(|error| SinkError::malformed(&key, error))?;
             for file in files {
-                self.files.insert(
+                self.records.insert(
                     ObjectKey::new(&file).map_err(|error| SinkError::malformed(&key, error))?,
                 );
             }

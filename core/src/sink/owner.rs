@@ -147,10 +147,7 @@ impl SinkOwner {
                 _ => None,
             };
             let Some(number) = number.filter(|_| record::parse(key).is_none()) else { continue };
-            if number == 1 {
-                ledger::leave_notice(self.objects(), key).await?;
-            }
-            record::write(self.objects(), key, &Bytes::new(), Created::Taken).await?;
+            record::write(self.objects(), key, &Bytes::new(), Created::Taken, number == 1).await?;
         }
         Ok(())
     }
@@ -169,8 +166,7 @@ impl SinkOwner {
     pub async fn write_ddl(&self, ddl: &Ddl) -> Result<(), SinkError> {
         let (key, content) = schema_file::encode(&ddl.schema, ddl.kind, &ddl.query)?;
         let created = self.objects().create(&key, &content).await?;
-        record::write(self.objects(), &key, &content, created).await?;
-        ledger::leave_notice(self.objects(), &key).await
+        record::write(self.objects(), &key, &content, created, true).await
     }
 
     /// Raises the stored checkpoint to `ts`, first waiting out the rest of the checkpoint interval.

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use crashlab_env::{BadKey, ObjectKey};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::SinkError;
+use super::{SinkError, ledger};
 use crate::store::{Created, Objects};
 
 pub(super) const VERSION: u32 = 1;
@@ -27,15 +27,20 @@ pub(super) fn parse(key: &ObjectKey) -> Option<(ObjectKey, u64)> {
 }
 
 /// Records a file after an attempt to create it with `data`. Whoever was there first may have died
-/// before recording theirs.
+/// before recording theirs. If the file `begins` a version or a directory, it also gets into the ledger.
 pub(super) async fn write(
     store: Objects<'_>,
     file: &ObjectKey,
     data: &Bytes,
     created: Created,
+    begins: bool,
 ) -> Result<(), SinkError> {
     let data = if created == Created::Taken { store.read(file).await? } else { data.clone() };
-    Ok(store.put(&key_of(file, xxh3_64(&data))?, data.len().to_string().into()).await?)
+    let key = key_of(file, xxh3_64(&data))?;
+    if begins {
+        ledger::leave_notice(store, &key).await?;
+    }
+    Ok(store.put(&key, data.len().to_string().into()).await?)
 }
 
 /// The checksums of each file. It has several only if it was changed and then recorded again.

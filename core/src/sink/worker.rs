@@ -14,7 +14,7 @@ use super::index::Index;
 use super::layout::file_name;
 use super::meters::Meters;
 use super::pipeline::{Admission, Encoded};
-use super::{SinkError, SinkOptions, ledger, record, schema_file};
+use super::{SinkError, SinkOptions, record, schema_file};
 use crate::TableId;
 use crate::change::DdlKind;
 use crate::store::{Created, Objects, RetryingStore};
@@ -155,8 +155,7 @@ async fn write_file(
         // One that is taken is the owner's, which records it.
         let created = store.create(&key, &content).await?;
         if created == Created::New || created == Created::Same && index.number == 0 {
-            record::write(store, &key, &content, created).await?;
-            ledger::leave_notice(store, &key).await?;
+            record::write(store, &key, &content, created, true).await?;
         }
     }
     // A crash, or a put that lands late, can leave files beyond the index.
@@ -176,10 +175,7 @@ async fn write_file(
                 continue;
             }
         }
-        record::write(store, &key, &data, created).await?;
-        if number == 1 {
-            ledger::leave_notice(store, &key).await?;
-        }
+        record::write(store, &key, &data, created, number == 1).await?;
         match created {
             Created::New => break,
             // Without commit timestamps another transaction can have the same bytes.

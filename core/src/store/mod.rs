@@ -134,6 +134,12 @@ impl Objects<'_> {
         self.0.delete(key).await.map_err(failed("delete", key))
     }
 
+    /// As many of the keys as one call gives.
+    pub(crate) async fn first_page(self, prefix: &str) -> Result<Vec<ObjectKey>, ObjectError> {
+        let page = self.0.list(prefix, None).await;
+        page.map(|page| page.keys).map_err(failed("list", format!("{prefix:?}")))
+    }
+
     pub(crate) async fn list(self, prefix: &str) -> Result<Vec<ObjectKey>, ObjectError> {
         self.0.list_all(prefix).await.map_err(failed("list", format!("{prefix:?}")))
     }

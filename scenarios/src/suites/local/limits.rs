@@ -9,8 +9,8 @@ use crashlab_core::meta::LocalMeta;
 use crashlab_core::pipeline::{FeedSpec, create_feed};
 use crashlab_core::server::Remote;
 use crashlab_core::store::DirStore;
-use crashlab_env::contract;
 use crashlab_env::meta_store::{Compare, MetaError, MetaStore, Txn, Write};
+use crashlab_env::{Limit, contract};
 
 use super::running::{Running, Stop};
 use crate::checkers::no_phantom::check_taken;
@@ -18,6 +18,8 @@ use crate::checkers::unexplained;
 use crate::prelude::*;
 
 const NODE: NodeId = NodeId(1);
+/// A seed can lower this limit of the meta store below what the contract's watches need.
+const HISTORY: Limit = Limit::new("meta-history", 1_000, 1);
 const TRANSACTION_SIZE_MAX: usize = 16 << 20;
 
 impl Running {
@@ -125,7 +127,9 @@ impl Running {
     async fn try_stores(&self) -> Verdict {
         let env = &self.env;
         let meta = LocalMeta::open(env.clone().into(), "other-meta".into()).await;
-        contract::meta_store(env, &meta.map_err(unexplained)?).await;
+        if env.limit(HISTORY) == HISTORY.usual() {
+            contract::meta_store(env, &meta.map_err(unexplained)?).await;
+        }
         let objects = DirStore::open(env.clone().into(), "other-objects".into()).await;
         contract::object_store(&objects.map_err(unexplained)?).await;
 
