@@ -13,15 +13,15 @@ const LONG_LISTS: u32 = 500;
 const FAVOURED_KINDS: usize = 3;
 
 /// A list of tens to hundreds of operations. The first kind is in every mix; each other is absent,
-/// at its given weight, or at four times that.
-pub fn operations<Op: Debug + 'static>(
+/// at its given weight, or at four times that. One list in three is made of [`repetitions`].
+pub fn operations<Op: Clone + Debug + 'static>(
     kinds: Vec<(u32, BoxedStrategy<Op>)>,
 ) -> impl Strategy<Value = Vec<Op>> {
     operations_up_to(&[10, 30, 30, 80, 200], kinds)
 }
 
 /// The same, from half of one of these lengths to all of it.
-pub fn operations_up_to<Op: Debug + 'static>(
+pub fn operations_up_to<Op: Clone + Debug + 'static>(
     lengths: &'static [usize],
     kinds: Vec<(u32, BoxedStrategy<Op>)>,
 ) -> impl Strategy<Value = Vec<Op>> {
@@ -30,15 +30,32 @@ pub fn operations_up_to<Op: Debug + 'static>(
     let length = prop_oneof![LONG_LISTS - 1 => prop::sample::select(lengths), 1 => Just(long)];
     let favoured = prop::collection::vec(0..kinds.len(), FAVOURED_KINDS);
     let favoured = prop_oneof![3 => Just(Vec::new()), 1 => favoured];
-    (factors, favoured, length).prop_flat_map(move |(mut factors, favoured, length)| {
-        factors[0] = factors[0].max(1);
-        let weight = |index: usize| match favoured.contains(&index) {
-            true => kinds[0].0,
-            false => kinds[index].0 * factors[index],
-        };
-        let mix = kinds.iter().enumerate().map(|(index, (_, kind))| (weight(index), kind.clone()));
-        let mix = Union::new_weighted(mix.filter(|(weight, _)| *weight > 0).collect());
-        prop::collection::vec(mix, length / 2..=length)
+    let repeated = repetitions(lengths, &kinds);
+    let mixed =
+        (factors, favoured, length).prop_flat_map(move |(mut factors, favoured, length)| {
+            factors[0] = factors[0].max(1);
+            let weight = |index: usize| match favoured.contains(&index) {
+                true => kinds[0].0,
+                false => kinds[index].0 * factors[index],
+            };
+            let mix =
+                kinds.iter().enumerate().map(|(index, (_, kind))| (weight(index), kind.clone()));
+            let mix = Union::new_weighted(mix.filter(|(weight, _)| *weight > 0).collect());
+            prop::collection::vec(mix, length / 2..=length)
+        });
+    prop_oneof![8 => mixed, 4 => repeated]
+}
+
+/// A few operations, over and over. They meet on the same keys and with the same sizes, and a rare kind
+/// is as common as any other.
+fn repetitions<Op: Clone + Debug + 'static>(
+    lengths: &'static [usize],
+    kinds: &[(u32, BoxedStrategy<Op>)],
+) -> impl Strategy<Value = Vec<Op>> + use<Op> {
+    let usual = prop::collection::vec(kinds[0].1.clone(), 1..=3);
+    let any = prop::collection::vec(Union::new(kinds.iter().map(|(_, kind)| kind.clone())), 1..=4);
+    (usual, any, prop::sample::select(lengths)).prop_flat_map(|(usual, any, length)| {
+        prop::collection::vec(prop::sample::select([usual, any].concat()), length / 2..=length)
     })
 }
 

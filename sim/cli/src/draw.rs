@@ -33,7 +33,7 @@ pub(super) struct DrawArgs {
     /// Faults in 100 operations, for --search uniform
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=100))]
     rate: Option<u8>,
-    /// Leave tactics out of the search, to measure them: swarm, probes, unsynced, bursts, stalls, oracle, cues, focus or compounds
+    /// Leave tactics out of the search, to measure them: swarm, probes, unsynced, bursts, stalls, oracle, cues, focus, compounds or kinds
     #[arg(long, value_name = "TACTIC,...", value_delimiter = ',', value_parser = tactic)]
     without: Vec<Tactic>,
 }

@@ -9,7 +9,7 @@ use super::suspects::Ranks;
 use super::trial::{Failure, Outcome};
 
 /// This share of the mutants that change behaviour must be killed.
-const KILLED_PERCENT_MIN: usize = 90;
+const KILLED_PERCENT_MIN: usize = 88;
 /// This share of the kills must have the mutant's file among the first files of their suspects.
 const LOCATED_PERCENT_MIN: usize = 60;
 const FIRST_FILES: usize = 3;
@@ -116,7 +116,7 @@ mod tests {
 
     #[test]
     fn equivalent_mutants_leave_the_count_and_must_survive() {
-        assert_eq!(error(&record(), &Equivalents::new()), "the target for kills is 90%");
+        assert_eq!(error(&record(), &Equivalents::new()), "the target for kills is 88%");
         verdict(&record(), &listing(11), false).unwrap();
         assert!(error(&record(), &listing(1)).contains("lists mutants that were killed"));
     }

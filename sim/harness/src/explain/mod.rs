@@ -38,7 +38,7 @@ use crate::plan::{Plan, PlanText};
 use crate::record::{PollId, Record};
 use crate::run::{Outcome, RunOptions};
 use crate::search::symptom_of;
-use crate::trial::Trial;
+use crate::trial::{Trial, TrialId};
 use experiments::Lab;
 use graph::Graph;
 use leads::Leads;
@@ -132,8 +132,19 @@ pub fn explain(trial: &dyn Trial, plan: &Plan, text: &PlanText) -> Result<Explan
     let detailed = detailed.filter(|again| size(&again.record) == size(&outcome.record));
     let run = detailed.as_ref().unwrap_or(&outcome);
 
-    let ranking =
-        Ranking::new(&Facts { run, leads: &leads, stuck: &stuck, spectrum, sources: &sources });
+    let scenario = match trial.id() {
+        TrialId::Seed(id) => id.scenario,
+        TrialId::Explorer(_) => String::new(),
+    };
+    let facts = Facts {
+        run,
+        leads: &leads,
+        stuck: &stuck,
+        spectrum,
+        sources: &sources,
+        scenario: &scenario,
+    };
+    let ranking = Ranking::new(&facts);
     let chain = chain::links(run, text, &graph, &leads, &ranking, &sources);
     let crashes = plan.faults.iter().filter(|fault| fault.kind.is_crash()).count();
     let mildest = (!trial.is_scheduled() && crashes > 0).then(|| mildest::find(&lab, &losses));

@@ -1,5 +1,7 @@
 //! From a seed to a plan: settings, then operations with their pacing, then faults.
 
+use std::collections::BTreeMap;
+
 use crashlab_disk::random::{Ratio, Rng, derive};
 use crashlab_disk::{Edition, Profile};
 use proptest::strategy::{Strategy, ValueTree};
@@ -29,6 +31,8 @@ const CUE_PERCENTS: [u8; 4] = [0, 0, 0, 30];
 const CUE_WRITES_MAX: u64 = 12;
 const CUE_PROBES_MAX: u64 = 3;
 const CUE_TICKS: u32 = 2;
+/// In the other seeds, most faults follow the commonest kind of operation.
+const AIMED_AT_KINDS: Ratio = Ratio(2, 3);
 
 /// Everything that decides which plan is drawn.
 #[derive(Clone, Copy)]
@@ -62,10 +66,11 @@ impl<'a> Draw<'a> {
     }
 
     /// The plan for this many operations, with null in place of the scenario's own settings and operations.
+    /// `as_json` gives the operations, for the seeds that need their kinds.
     pub fn outline(
         &self,
         about: &About,
-        operations: usize,
+        (operations, as_json): (usize, &dyn Fn() -> Vec<Value>),
         targets: &[Target],
     ) -> Result<Plan, Error> {
         let mut rng = Rng::new(derive(self.seed, "world"));
@@ -75,7 +80,13 @@ impl<'a> Draw<'a> {
             add_cues(&mut operations, &mut Rng::new(derive(self.seed, "cues")), about, targets);
         }
         let mut plan = Plan { world, settings: Value::Null, operations, faults: Vec::new() };
-        plan.faults = draw_faults(derive(self.seed, "faults"), about, self.options, &plan, targets);
+        let aims_at_kinds = rng.chance(AIMED_AT_KINDS) && self.options.uses(Tactic::Kinds);
+        let groups = match aims_at_kinds {
+            true => by_kind(plan.ids().zip(as_json())),
+            false => vec![plan.ids().collect()],
+        };
+        plan.faults =
+            draw_faults(derive(self.seed, "faults"), about, self.options, (&plan, groups), targets);
         Ok(plan)
     }
 
@@ -83,6 +94,23 @@ impl<'a> Draw<'a> {
     fn stream(&self, name: &str) -> TestRunner {
         stream(self.seed, name)
     }
+}
+
+/// The names of an operation's variant, and of those inside it.
+fn kind_of(operation: &Value) -> String {
+    match operation {
+        Value::String(name) => name.clone(),
+        Value::Object(fields) if fields.len() == 1 => {
+            fields.iter().map(|(name, inner)| format!("{name} {}", kind_of(inner))).collect()
+        }
+        _ => String::new(),
+    }
+}
+
+fn by_kind(operations: impl Iterator<Item = (StepId, Value)>) -> Vec<Vec<StepId>> {
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    operations.for_each(|(id, operation)| groups.entry(kind_of(&operation)).or_default().push(id));
+    groups.into_values().collect()
 }
 
 fn world_settings(
@@ -150,4 +178,20 @@ pub fn draw_from<S: Strategy>(strategy: &S, seed: u64) -> Result<S::Value, Error
 fn sample<S: Strategy>(strategy: &S, stream: &mut TestRunner) -> Result<S::Value, Error> {
     let tree = strategy.new_tree(stream);
     tree.map(|tree| tree.current()).map_err(|why| Error::Plan(format!("a strategy gave up: {why}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn operations_are_grouped_by_their_variants_and_not_by_their_fields() {
+        let write = |key| json!({ "source": { "write": { "key": key, "size": 1 } } });
+        let all =
+            [write(1), json!("restart"), write(2), json!({ "source": { "drop": { "table": 1 } } })];
+        let groups = by_kind((1..).map(StepId).zip(all));
+        assert_eq!(groups, [vec![StepId(2)], vec![StepId(4)], vec![StepId(1), StepId(3)]]);
+    }
 }

@@ -75,6 +75,8 @@ struct FaultGenerator<'a> {
     options: &'a DrawOptions,
     /// The operations that a fault may follow.
     operations: Vec<StepId>,
+    /// The same operations. An aimed fault is as likely to follow one group as another.
+    groups: Vec<Vec<StepId>>,
     last_id: StepId,
 }
 
@@ -83,12 +85,13 @@ pub(super) fn draw_faults(
     seed: u64,
     about: &About,
     options: &DrawOptions,
-    plan: &Plan,
+    (plan, groups): (&Plan, Vec<Vec<StepId>>),
     targets: &[Target],
 ) -> Vec<Fault> {
     let operations = plan.ids().collect();
     let last_id = StepId(plan.next_id().0.wrapping_sub(1));
-    FaultGenerator { rng: Rng::new(seed), about, options, operations, last_id }.faults(targets)
+    FaultGenerator { rng: Rng::new(seed), about, options, operations, groups, last_id }
+        .faults(targets)
 }
 
 impl FaultGenerator<'_> {
@@ -286,10 +289,8 @@ impl FaultGenerator<'_> {
     }
 
     fn any_operation(&mut self) -> Anchor {
-        match self.operations.len() as u64 {
-            0 => Anchor::Start,
-            count => Anchor::Step(self.operations[self.rng.below(count) as usize]),
-        }
+        let group = self.rng.pick(&self.groups);
+        group.and_then(|group| self.rng.pick(group)).map_or(Anchor::Start, |id| Anchor::Step(*id))
     }
 
     fn choose<'t>(&mut self, kinds: &Kinds<'t>) -> Option<(FaultKind, &'t Target)> {

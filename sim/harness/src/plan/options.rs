@@ -30,18 +30,30 @@ pub enum Tactic {
     Focus,
     /// Some faults come in pairs that work together
     Compounds,
+    /// Some seeds aim at each kind of operation alike, however rare it is
+    Kinds,
 }
 
 impl Tactic {
-    pub const ALL: [Self; 9] = {
+    pub const ALL: [Self; 10] = {
         use Tactic::*;
-        [Swarm, Probes, Unsynced, Bursts, Stalls, Oracle, Cues, Focus, Compounds]
+        [Swarm, Probes, Unsynced, Bursts, Stalls, Oracle, Cues, Focus, Compounds, Kinds]
     };
 
     /// The name that `--without` takes.
     pub fn name(self) -> &'static str {
-        ["swarm", "probes", "unsynced", "bursts", "stalls", "oracle", "cues", "focus", "compounds"]
-            [self as usize]
+        [
+            "swarm",
+            "probes",
+            "unsynced",
+            "bursts",
+            "stalls",
+            "oracle",
+            "cues",
+            "focus",
+            "compounds",
+            "kinds",
+        ][self as usize]
     }
 }
 

@@ -122,7 +122,8 @@ impl Erased {
     /// The plan has null in place of the inputs.
     fn draw(&self, draw: Draw<'_>) -> Result<(Plan, Box<dyn Inputs>), Error> {
         let inputs = self.source.draw(draw)?;
-        let plan = draw.outline(&self.about, inputs.count(), &inputs.targets())?;
+        let as_json = || inputs.to_json().map(|(_, operations)| operations).unwrap_or_default();
+        let plan = draw.outline(&self.about, (inputs.count(), &as_json), &inputs.targets())?;
         self.validate(&plan, &*inputs)?;
         Ok((plan, inputs))
     }

@@ -321,6 +321,14 @@ impl Sources {
         self.file(&place.file).map(|source| source.all_functions_text()).unwrap_or_default()
     }
 
+    /// The comment with which its file begins.
+    pub(super) fn header(&self, place: &Place) -> String {
+        let Some(source) = self.file(&place.file) else { return String::new() };
+        (1..)
+            .map_while(|number| source.line(number).filter(|line| line.starts_with("//!")))
+            .collect()
+    }
+
     pub(super) fn excerpt(&self, place: &Place) -> Option<Excerpt> {
         let source = self.file(&place.file)?;
         let numbers = place.line.saturating_sub(EXCERPT_REACH)..=place.line + EXCERPT_REACH;

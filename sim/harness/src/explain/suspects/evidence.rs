@@ -22,6 +22,11 @@ const LOSS_SHARPNESS: i32 = 4;
 const TELLING_LEADS: [Lead; 5] =
     [Lead::Error, Lead::Fault, Lead::Loss, Lead::Promise, Lead::Subject];
 const TELLING_EVENTS: usize = 2;
+const NEAR_LEADS: [(Clue, Lead); 3] = [
+    (Clue::NearWrite, Lead::Write),
+    (Clue::NearError, Lead::Error),
+    (Clue::NearParting, Lead::Parting),
+];
 
 /// All that is known about a failure.
 pub(in crate::explain) struct Facts<'a> {
@@ -31,6 +36,8 @@ pub(in crate::explain) struct Facts<'a> {
     pub(in crate::explain) stuck: &'a [StuckTask],
     pub(in crate::explain) spectrum: Option<&'a Spectrum>,
     pub(in crate::explain) sources: &'a Sources,
+    /// The name of the scenario, if the trial is one.
+    pub(in crate::explain) scenario: &'a str,
 }
 
 pub(super) struct Function {
@@ -74,6 +81,9 @@ pub(super) fn gather(facts: &Facts<'_>) -> Vec<Function> {
     }
     let mut functions = Vec::from_iter(functions.0.into_values());
     facts.add_source_text(&mut functions);
+    if facts.spectrum.is_some() {
+        super::structure::add(facts, &mut functions);
+    }
     for file in functions.chunk_by_mut(|a, b| a.place.file == b.place.file) {
         Clues::share(&mut Vec::from_iter(file.iter_mut().map(|function| &mut function.clues)));
     }
@@ -172,7 +182,11 @@ impl Facts<'_> {
         let decisive = self.decisive_polls();
         let mut seen = BTreeSet::new();
         let has_loss = !self.leads.events(Lead::Loss).is_empty();
+        let totals = coverage.by_poll.keys().map(|poll| self.leads.total(*poll));
+        let closest = totals.fold(f32::EPSILON, f32::max);
         for (number, (poll, lines)) in coverage.by_poll.iter().enumerate() {
+            let closeness = self.leads.total(*poll) / closest;
+            let near = NEAR_LEADS.map(|(clue, lead)| (clue, self.leads.relevance_to(lead, *poll)));
             let near_loss = self.leads.relevance_to(Lead::Loss, *poll).powi(LOSS_SHARPNESS);
             // Where a write was lost, the answer only shows that.
             let answered =
@@ -181,6 +195,8 @@ impl Facts<'_> {
                 let clues = &mut functions.at(place, 0.0).clues;
                 clues.add(Clue::NearLoss, near_loss);
                 clues.add(Clue::Answered, answered);
+                clues.add(Clue::Central, closeness * clues.strength(Clue::InEveryFailure));
+                near.iter().for_each(|(clue, relevance)| clues.add(*clue, *relevance));
                 clues.add(Clue::InDecisivePoll, f32::from(decisive.contains(poll)));
                 if seen.insert((&place.file, &place.function)) {
                     clues.add(Clue::RanLate, number as f32 / coverage.by_poll.len() as f32);
@@ -234,7 +250,9 @@ impl Facts<'_> {
             functions.iter_mut().zip(&code).zip(described.matches(&words))
         {
             let decisions: usize = code.iter().map(|line| decisions(line)).sum();
-            function.clues.add(Clue::Decisions, (decisions as f32).ln_1p());
+            if self.spectrum.is_none() {
+                function.clues.add(Clue::Decisions, (decisions as f32).ln_1p());
+            }
             function.clues.add(Clue::SharesWords, shared);
             function.clues.add(Clue::WroteMessage, f32::from(quotes(&said, code)));
         }
@@ -252,7 +270,9 @@ impl Facts<'_> {
             let is_named = named.overlaps(&Words::of([place.path_in_crate()]));
             let in_test = !self.sources.is_under_test(&place.file);
             for Function { clues, .. } in file.iter_mut() {
-                clues.add(Clue::FileSharesWords, shared);
+                if self.spectrum.is_none() {
+                    clues.add(Clue::FileSharesWords, shared);
+                }
                 clues.add(Clue::FileSharesEventWords, by_events);
                 clues.add(Clue::PathNamed, f32::from(is_named));
                 clues.add(Clue::FileSize, size.ln());

@@ -2,11 +2,12 @@
 //!
 //! [`spectrum`] compares the lines that failing and passing runs execute, [`evidence`] ties
 //! functions to the events that led to the violation, and [`wording`] compares their source with
-//! the words of the failure. [`clues`] weighs all of that.
+//! the words of the failure. [`structure`] reads the shape of that source, and [`clues`] weighs all of that.
 
 mod clues;
 mod evidence;
 mod spectrum;
+mod structure;
 mod wording;
 
 use std::collections::BTreeMap;
