@@ -18,6 +18,10 @@ pub struct SinkMonitor {
     files: BTreeMap<TableId, BTreeMap<(u64, ObjectKey), DataFile>>,
     /// Each table's newest commit that is stored whole, along with all before it.
     complete: BTreeMap<TableId, Ts>,
+    /// The commits that have a row in a file which an index covers. TiCDC's consumer reads no other file.
+    indexed: BTreeSet<(TableId, Ts)>,
+    /// Each table's newest commit that is among those, along with all before it.
+    indexed_through: BTreeMap<TableId, Ts>,
     /// What `metadata` says.
     pub checkpoint: Option<Ts>,
     /// Old files have been deleted, so the rest no longer make up the tables.
@@ -26,8 +30,16 @@ pub struct SinkMonitor {
 
 impl SinkMonitor {
     pub fn new(options: SinkOptions) -> Self {
-        let (files, complete) = Default::default();
-        Self { options, files, complete, checkpoint: None, has_expired: false }
+        let (files, complete, indexed, indexed_through) = Default::default();
+        Self {
+            options,
+            files,
+            complete,
+            indexed,
+            indexed_through,
+            checkpoint: None,
+            has_expired: false,
+        }
     }
 
     /// Observes that `claim`, such as a checkpoint, calls a table stored up to `ts`.
@@ -36,7 +48,25 @@ impl SinkMonitor {
             return Ok(());
         }
         let complete = self.complete.get(&table).copied().unwrap_or_default();
-        checkpoint_covered::check_table(source, table, complete, claim, ts)
+        let indexed = self.indexed_through.get(&table).copied().unwrap_or_default();
+        checkpoint_covered::check_table(source, table, complete.min(indexed), claim, ts)
+    }
+
+    /// Takes in that the index of a directory now names the file `newest`.
+    fn observe_index(&mut self, source: &MockSource, directory: &str, newest: &str) {
+        for (table, files) in &self.files {
+            let is_covered = |file: &&DataFile| (directory..=newest).contains(&file.key.as_str());
+            let rows = files.values().filter(is_covered).flat_map(|file| &file.rows);
+            self.indexed.extend(rows.map(|row| (*table, row.commit_ts)));
+            let through = self.indexed_through.entry(*table).or_default();
+            for commit in source.commits(*table, *through, Ts::MAX) {
+                let ts = commit.txn.commit_ts;
+                if !commit.changed.is_empty() && !self.indexed.contains(&(*table, ts)) {
+                    break;
+                }
+                *through = ts;
+            }
+        }
     }
 
     /// Whether a key lies in the directory of a day that the sink is set to delete by now.
@@ -77,15 +107,13 @@ impl SinkMonitor {
             _ if key.as_str().starts_with(RECORD) => files_immutable::check(change),
             (directory, "CDC.index") => {
                 let name = after.and_then(|data| str::from_utf8(data).ok()?.strip_suffix('\n'));
-                let file = directory
-                    .strip_suffix("meta")
-                    .zip(name)
-                    .map(|(dir, name)| [dir, name].concat());
-                let exists = file.is_some_and(|file| objects.0.contains_key(file.as_str()));
-                let expected = "the name of a data file that is already stored, and a newline";
-                if !exists {
+                let directory = directory.trim_end_matches("meta");
+                let file = name.map(|name| [directory, name].concat());
+                let Some(file) = file.filter(|file| objects.0.contains_key(file.as_str())) else {
+                    let expected = "the name of a data file that is already stored, and a newline";
                     return Err(no_phantom::malformed(change, expected));
-                }
+                };
+                self.observe_index(source, directory, &file);
                 watermark_monotonic::check_index(change)
             }
             (directory, _) if before.is_some() => {
