@@ -38,7 +38,13 @@ pub async fn run(world: &World, usage: CopyUse, files: StoredState, keys: Vec<i6
         CopyUse::Twinned => run_twins(world, &files, keys).await,
         CopyUse::Strained => {
             let node = machine(world, "copy", &files)?;
-            with_local(&node, Setup::default(), |local| local.try_limits(keys)).await
+            match with_local(&node, Setup::default(), |local| local.try_limits(keys)).await {
+                // Its last step retires the data node, and the process may stop before that step has ended.
+                Err(Stop::Error(error)) if error == SourceError::Fenced(NodeId(1)).to_string() => {
+                    Ok(())
+                }
+                ended => ended,
+            }
         }
         CopyUse::Filtered => {
             let node = machine(world, "copy", &files)?;

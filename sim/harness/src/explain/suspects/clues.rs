@@ -1,7 +1,7 @@
 //! The kinds of evidence against a function, and how much each counts.
 //!
 //! The weights come from a logistic regression over failures whose faulty function was known.
-//! `docs/figures.md` says which failures those were, and how the ranking does on others.
+//! `CONTRIBUTING.md` says which failures those were, and `docs/figures.md` how the ranking does on others.
 
 use std::collections::BTreeMap;
 
