@@ -108,8 +108,19 @@ impl BrokerLog {
             RetryingStore::new(env.clone(), store, options.retry_policy),
             ObjectKey::new(snapshot)?,
         );
-        let (ledger, claims, reading, pruned) = Default::default();
-        let topic = Topic { env, options, log, store, snapshot, ledger, claims, reading, pruned };
+        let (ledger, claims, reading, pruned, wants_pruning) = Default::default();
+        let topic = Topic {
+            env,
+            options,
+            log,
+            store,
+            snapshot,
+            ledger,
+            claims,
+            reading,
+            pruned,
+            wants_pruning,
+        };
         topic.start().await?;
         Ok(Self(Arc::new(topic)))
     }

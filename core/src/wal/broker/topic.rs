@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
 use crashlab_env::shared_log::{LogError, Offset, SharedLog};
@@ -49,6 +50,7 @@ pub(super) struct Topic {
     pub(super) reading: Turn<()>,
     /// Held while pruning. Records below it are known to be deleted.
     pub(super) pruned: Turn<u64>,
+    pub(super) wants_pruning: AtomicBool,
 }
 
 fn damaged(offset: u64) -> impl Fn(Malformed) -> WalError {
@@ -246,8 +248,19 @@ impl Topic {
     }
 
     /// Deletes what no region needs, if that is worth a snapshot and nobody here is doing so.
+    /// Whoever is doing so looks once more, since no later call may come.
     pub(super) async fn prune(&self) -> Result<(), WalError> {
-        let Ok(mut pruned) = self.pruned.try_lock() else { return Ok(()) };
+        self.wants_pruning.store(true, Ordering::SeqCst);
+        while self.wants_pruning.load(Ordering::SeqCst)
+            && let Ok(mut pruned) = self.pruned.try_lock()
+        {
+            self.wants_pruning.store(false, Ordering::SeqCst);
+            self.prune_once(&mut pruned).await?;
+        }
+        Ok(())
+    }
+
+    async fn prune_once(&self, pruned: &mut u64) -> Result<(), WalError> {
         if self.ledger.lock().oldest_needed()
             < pruned.saturating_add(self.options.prune_records.max(1))
         {
