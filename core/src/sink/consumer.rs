@@ -157,7 +157,8 @@ impl Consumer {
             }
         };
         let entered = Vec::from_iter(self.ledger.records.iter().filter(is_kept).cloned());
-        for key in store.list("").await?.into_iter().chain(entered) {
+        let listed = store.list("").await?.into_iter().map(|key| (key, false));
+        for (key, is_from_ledger) in listed.chain(entered.into_iter().map(|key| (key, true))) {
             let recorded = record::parse(&key);
             let key = recorded.as_ref().map_or(key, |(file, _)| file.clone());
             let is_data_file = |name: &str| file_number(name, &self.options).is_some();
@@ -202,7 +203,7 @@ impl Consumer {
                 _ => {}
             }
             if let Some((file, checksum)) = recorded {
-                listing.record.add(file, checksum);
+                listing.record.add(file, checksum, is_from_ledger);
             }
         }
         for Directory { name, version, .. } in listing.directories.keys() {

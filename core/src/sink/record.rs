@@ -43,13 +43,18 @@ pub(super) async fn write(
     Ok(store.put(&key, data.len().to_string().into()).await?)
 }
 
-/// The checksums of each file. It has several only if it was changed and then recorded again.
 #[derive(Default)]
-pub(super) struct Record(BTreeMap<ObjectKey, Vec<u64>>);
+pub(super) struct Record {
+    /// The checksums of each file. It has several only if it was changed and then recorded again.
+    listed: BTreeMap<ObjectKey, Vec<u64>>,
+    /// Those in the ledger. They do not stand in for a record, whose loss shows that later ones may be lost too.
+    entered: BTreeMap<ObjectKey, Vec<u64>>,
+}
 
 impl Record {
-    pub(super) fn add(&mut self, file: ObjectKey, checksum: u64) {
-        self.0.entry(file).or_default().push(checksum);
+    pub(super) fn add(&mut self, file: ObjectKey, checksum: u64, is_from_ledger: bool) {
+        let checksums = if is_from_ledger { &mut self.entered } else { &mut self.listed };
+        checksums.entry(file).or_default().push(checksum);
     }
 
     /// A file that `must_be_recorded` is looked up again if it is not, since a listing can miss a new key.
@@ -60,7 +65,7 @@ impl Record {
         data: &[u8],
         must_be_recorded: bool,
     ) -> Result<(), SinkError> {
-        let mut checksums = self.0.get(file).cloned().unwrap_or_default();
+        let mut checksums = self.listed.get(file).cloned().unwrap_or_default();
         if checksums.is_empty() && must_be_recorded {
             let listed = store.list(&format!("{FILES}{file}.")).await?;
             checksums.extend(listed.iter().filter_map(parse).map(|(_, checksum)| checksum));
@@ -68,6 +73,7 @@ impl Record {
                 return Err(SinkError::Missing(format!("the record of {file}")));
             }
         }
+        checksums.extend(self.entered.get(file).into_iter().flatten());
         match checksums.iter().all(|checksum| *checksum == xxh3_64(data)) {
             true => Ok(()),
             false => Err(SinkError::malformed(file, "it has changed since it was recorded")),

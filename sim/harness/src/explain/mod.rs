@@ -115,7 +115,10 @@ pub fn explain(trial: &dyn Trial, plan: &Plan, text: &PlanText) -> Result<Explan
     let spectrum = measured.as_ref().ok().and_then(Option::as_ref);
     if let Some(spectrum) = spectrum {
         for task in &mut stuck {
-            let lines = task.telling_polls().flat_map(|poll| spectrum.lines_of(poll, &sources));
+            let lines = task
+                .latest_polls(&outcome.record)
+                .into_iter()
+                .flat_map(|poll| spectrum.lines_of(poll, &sources));
             task.look_inside(&Vec::from_iter(lines), &sources);
         }
     }

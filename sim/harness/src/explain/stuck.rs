@@ -18,6 +18,9 @@ const FRAMES_SHOWN: usize = 6;
 /// How many of a task's latest events are searched for the subject.
 const EVENTS_READ: usize = 30;
 const INNER_AWAITS: usize = 7;
+/// A future that is still at work must not crowd out the one beside it that has long been stuck.
+const INNER_AWAITS_OF_FILE: usize = 2;
+const INNER_POLLS: usize = 32;
 /// A call that is made this often in the last part of the run is being repeated.
 const REPEATS_MIN: usize = 3;
 /// A task that was polled in this last part of the run is still active.
@@ -250,6 +253,12 @@ impl StuckTask {
         busy.into_iter().chain([last])
     }
 
+    /// Those and its other latest polls, in order.
+    pub(super) fn latest_polls(&self, record: &Record) -> BTreeSet<PollId> {
+        let latest = std::iter::successors(Some(self.last_poll), |poll| record[*poll].previous);
+        latest.take(INNER_POLLS).chain(self.telling_polls()).collect()
+    }
+
     /// A set of futures hides their stacks, so this notes the last lines of `executed` that await.
     /// Lines of the code under test come first, and each function comes once.
     pub(super) fn look_inside(&mut self, executed: &[Place], sources: &Sources) {
@@ -259,6 +268,12 @@ impl StuckTask {
             awaits.sort_by_key(|place| !sources.is_under_test(&place.file));
             let mut functions = BTreeSet::new();
             awaits.retain(|place| functions.insert(&place.function));
+            let mut files = BTreeMap::<&str, usize>::new();
+            awaits.retain(|place| {
+                let count = files.entry(&place.file).or_default();
+                *count += 1;
+                *count <= INNER_AWAITS_OF_FILE
+            });
             self.inner_waits.extend(awaits.into_iter().take(INNER_AWAITS).cloned());
         }
     }
