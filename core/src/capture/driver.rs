@@ -61,6 +61,11 @@ pub trait OwnerTasks: Send {
     fn error(&self) -> Option<String> {
         None
     }
+
+    /// An error that lasts until an operator acts. It is shown before any other, which may be long past.
+    fn refusal(&self) -> Option<String> {
+        None
+    }
 }
 
 /// The answer of [`OwnerTasks::persist_watermarks`].

@@ -35,8 +35,8 @@ pub(super) struct FeedOwner {
 }
 
 impl FeedOwner {
-    pub(super) fn error(&self) -> Option<String> {
-        self.duties.as_ref()?.error()
+    pub(super) fn duties(&self) -> Option<&dyn OwnerTasks> {
+        self.duties.as_deref()
     }
 
     pub(super) fn tick(

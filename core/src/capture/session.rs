@@ -242,10 +242,17 @@ impl Session<'_> {
             .await
     }
 
+    fn error(&self, feed: &Feed) -> Option<String> {
+        let duties = self.owner.as_ref().and_then(|feeds| feeds.get(feed)?.duties());
+        let of_tables = || self.processors.get(feed).and_then(Processor::error);
+        let refusal = duties.and_then(|duties| duties.refusal());
+        refusal.or_else(of_tables).or_else(|| duties?.error())
+    }
+
     /// Tells operators what keeps this capture from writing for a changefeed, or that nothing does.
     async fn publish_error(&mut self, feed: &Feed, state: &FeedState) -> Result<(), CaptureError> {
-        let of_tables = self.processors.get(feed).and_then(Processor::error);
-        let (id, error) = (self.id, of_tables.or_else(|| self.owner.as_ref()?.get(feed)?.error()));
+        let id = self.id;
+        let error = self.error(feed);
         let is_removed = state.info.as_ref().is_none_or(|info| info.phase == Phase::Removed);
         if is_removed || state.errors.get(&id) == error.as_ref() {
             return Ok(());

@@ -48,16 +48,6 @@ struct Wanted {
 /// How far the writing to one destination has come.
 type Progress = fn(&State) -> Ts;
 
-/// Whether a destination is as the changefeed left it.
-#[derive(Clone, Copy, PartialEq)]
-enum Check {
-    Pending,
-    /// It could not be read. The other destination goes on meanwhile.
-    Postponed,
-    Passed,
-    Failed,
-}
-
 struct State {
     wanted: Wanted,
     catalog: binlog::Catalog,
@@ -73,7 +63,8 @@ struct State {
     is_prepared: bool,
     /// The newest claim to the sink that is known to be this changefeed's, once this owner has laid one.
     claim: Option<u64>,
-    sink_check: Check,
+    /// The sink has been checked, and is as the changefeed left it.
+    is_sink_sound: bool,
     expired: bool,
     erased: bool,
     /// The latest failure of each destination, and how far the writing had come by then.
@@ -105,7 +96,7 @@ impl Owner {
             created: checkpoint.previous().max(job.origin()),
             is_prepared: checkpoint >= job.origin(),
             claim: None,
-            sink_check: Check::Pending,
+            is_sink_sound: false,
             expired: false,
             erased: false,
             failures: BTreeMap::new(),
@@ -161,11 +152,9 @@ impl OwnerTasks for Owner {
         };
         // A table's rows must not reach the sink before its creation does.
         let created = state.catalog.next_creation(state.created).map_or(Ts::MAX, Ts::previous);
-        let resolved = match state.sink_check {
-            Check::Pending | Check::Failed => Ts(0),
-            _ if !state.is_prepared => Ts(0),
-            Check::Postponed | Check::Passed => logged.min(created),
-        };
+        // Until the sink has been checked, new rows and watermarks could cover the signs of a restore.
+        let is_open = state.is_sink_sound && state.is_prepared;
+        let resolved = if is_open { logged.min(created) } else { Ts(0) };
         Ok(Persisted::UpTo(Watermarks { resolved, ..state.secured }))
     }
 
@@ -180,6 +169,14 @@ impl OwnerTasks for Owner {
         let mut failures = state.failures.values();
         let stuck = failures.find(|(_, progress, reached)| progress(&state) == *reached);
         stuck.map(|(error, ..)| error.to_string())
+    }
+
+    fn refusal(&self) -> Option<String> {
+        let state = self.work.state.borrow();
+        let mut errors = state.failures.values().map(|(error, ..)| error);
+        errors
+            .find(|error| matches!(error, PipelineError::Mismatch { .. }))
+            .map(ToString::to_string)
     }
 }
 

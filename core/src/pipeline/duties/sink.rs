@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 
-use super::{Check, SLOT_UNCOMMITTED, State, Work, mismatch};
+use super::{SLOT_UNCOMMITTED, State, Work, mismatch};
 use crate::Ts;
 use crate::change::{Ddl, DdlKind, TableName, TableSchema, quoted};
 use crate::pipeline::{Backoff, Mismatch, PipelineError};
@@ -59,7 +59,7 @@ impl Work {
             error,
             PipelineError::Mismatch { .. } | PipelineError::Sink(SinkError::Unconditional)
         ) {
-            self.state.send_modify(|state| state.sink_check = Check::Failed);
+            self.state.send_modify(|state| state.is_sink_sound = false);
         }
         Err(error)
     }
@@ -67,13 +67,9 @@ impl Work {
     async fn keep_writing_sink(&self) -> Result<Infallible, PipelineError> {
         let opened = self.open_sink().await;
         self.state.send_modify(|state| match &opened {
-            Ok(_) => state.sink_check = Check::Passed,
-            // A sink that is there and cannot be understood must take no rows either.
-            Err(PipelineError::Sink(SinkError::Malformed { .. })) => {
-                state.sink_check = Check::Failed
-            }
-            Err(PipelineError::Source(_)) => {}
-            Err(_) if state.sink_check == Check::Pending => state.sink_check = Check::Postponed,
+            Ok(_) => state.is_sink_sound = true,
+            // A sink that is there and cannot be understood must take no more rows either.
+            Err(PipelineError::Sink(SinkError::Malformed { .. })) => state.is_sink_sound = false,
             Err(_) => {}
         });
         let ((mut sink, interval), env) = (opened?, self.job.env());
@@ -118,7 +114,7 @@ impl Work {
     pub(super) async fn record_old_files(&self) -> Infallible {
         let (job, config) = (&self.job, &self.job.config);
         if !config.is_recorded {
-            self.until(|state| (state.sink_check == Check::Passed).then_some(())).await;
+            self.until(|state| state.is_sink_sound.then_some(())).await;
             let record = || async {
                 let (store, options) = job.host.sink(job.capture, &config.sink).await?;
                 let sink = SinkOwner::new(job.env().clone(), store, options)?;
@@ -164,11 +160,8 @@ impl Work {
         let sink = sink.of_changefeed(&config.id, config.snapshot_ts, config.is_recorded);
 
         // The sink's checkpoint follows the published one, and the slot follows the sink's.
-        let (check, stored) = {
-            let state = self.state.borrow();
-            (state.sink_check, state.stored)
-        };
-        let is_first_look = check != Check::Passed;
+        let is_first_look = !self.state.borrow().is_sink_sound;
+        let stored = self.state.borrow().stored;
         let recorded = match is_first_look {
             true => job.source.slot(&config.slot).await?.checkpoint,
             false => stored,
