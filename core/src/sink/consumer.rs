@@ -27,6 +27,8 @@ struct Listing {
     record: Record,
     /// Every data file that an index covers must be in the record.
     is_recorded: bool,
+    /// The directories of earlier dates have expired.
+    oldest_kept: String,
 }
 
 /// A reader that can follow a sink while it is being written.
@@ -148,7 +150,8 @@ impl Consumer {
             }
         };
         let versions = metadata.snapshot_ts.unwrap_or_default()..=metadata.checkpoint_ts;
-        let mut listing = Listing { is_recorded, ..Listing::default() };
+        let oldest_kept = metadata.oldest_kept.clone().unwrap_or_default();
+        let mut listing = Listing { is_recorded, oldest_kept, ..Listing::default() };
         let is_kept = |key: &&ObjectKey| {
             let stored = record::parse(key).and_then(|(file, _)| classify(&file, &self.options));
             match (stored, &metadata.oldest_kept) {
@@ -257,10 +260,9 @@ impl Consumer {
                 let records = format::decode(&file.data, schema, &self.options);
                 let is_needed =
                     !records.as_ref().is_ok_and(|all| all.iter().all(|(ts, _)| *ts > checkpoint));
-                listing
-                    .record
-                    .check(store, &key, &file.data, listing.is_recorded && is_needed)
-                    .await?;
+                // A purge deletes the records of an expired day before its files.
+                let is_recorded = listing.is_recorded && directory.date >= listing.oldest_kept;
+                listing.record.check(store, &key, &file.data, is_recorded && is_needed).await?;
                 for (commit_ts, change) in records.map_err(|why| SinkError::malformed(&key, why))? {
                     if commit_ts > checkpoint {
                         finished.insert(physical.clone());

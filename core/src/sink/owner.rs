@@ -234,8 +234,11 @@ impl SinkOwner {
     async fn purge_if_due(&mut self, checkpoint: Ts) -> Result<(), SinkError> {
         let Some(oldest_kept) = self.oldest_kept(checkpoint) else { return Ok(()) };
         let now = self.env.wall_clock().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-        let today = (now.as_millis() as u64).saturating_sub(2 * HOUR_MILLIS) / DAY_MILLIS;
-        if *self.purged_on.get_or_insert(today) >= today {
+        let now = now.as_millis() as u64;
+        let today = now.saturating_sub(2 * HOUR_MILLIS) / DAY_MILLIS;
+        // A new owner cannot know whether its predecessor has finished today's purge.
+        let yesterday = (now / DAY_MILLIS).saturating_sub(1);
+        if *self.purged_on.get_or_insert(yesterday) >= today {
             return Ok(());
         }
         let store = Objects(&self.store);

@@ -112,6 +112,12 @@ impl Node {
         node.calendar.read(node.process.as_ref().map_or(now, |process| process.clock.read(now)))
     }
 
+    /// Moves the node's calendar forward. Its monotonic clock and its timers stay as they are.
+    pub fn advance_calendar(&self, by: Duration) {
+        let millis = i64::try_from(by.as_millis()).unwrap_or(i64::MAX);
+        self.world.0.state.lock().nodes[self.lane.0].calendar.jump(millis);
+    }
+
     /// Kills the process now. If the caller is one of its tasks, it stops at its next await.
     pub fn kill(&self) {
         self.inject(FaultKind::Kill, |state| {
