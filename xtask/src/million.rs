@@ -57,8 +57,8 @@ impl Server<'_> {
         Ok(serde_json::from_slice(&process::stdout(&mut self.client(&["status", "--json"]))?)?)
     }
 
-    /// Commits the lines, and waits until the changefeed's checkpoint has passed the last of them.
-    fn write(&self, lines: impl IntoIterator<Item = Value>) -> Result<()> {
+    /// Commits the lines, and gives the timestamp of the last.
+    fn commit(&self, lines: impl IntoIterator<Item = Value>) -> Result<u64> {
         let mut input = BufWriter::new(tempfile::tempfile()?);
         for line in lines {
             writeln!(input, "{line}")?;
@@ -66,13 +66,24 @@ impl Server<'_> {
         input.rewind()?;
         let acks = process::stdout(self.client(&["write", "--acks"]).stdin(input.into_inner()?))?;
         let last = serde_json::Deserializer::from_slice(&acks).into_iter::<Value>().last();
-        let last = timestamp(&last.context("nothing was acknowledged")??["ts"])?;
+        timestamp(&last.context("nothing was acknowledged")??["ts"])
+    }
+
+    /// Waits until every changefeed's checkpoint has reached a timestamp.
+    fn await_checkpoints(&self, ts: u64) -> Result<()> {
         loop {
-            if timestamp(&self.status()?["changefeeds"][0]["checkpoint_ts"])? >= last {
+            let status = self.status()?;
+            let feeds = status["changefeeds"].as_array().context("status lists no changefeeds")?;
+            let checkpoints = feeds.iter().map(|feed| timestamp(&feed["checkpoint_ts"]));
+            if checkpoints.collect::<Result<Vec<_>>>()?.into_iter().min() >= Some(ts) {
                 return Ok(());
             }
             sleep(Duration::from_millis(200));
         }
+    }
+
+    fn write(&self, lines: impl IntoIterator<Item = Value>) -> Result<()> {
+        self.await_checkpoints(self.commit(lines)?)
     }
 }
 
@@ -123,35 +134,47 @@ pub(crate) fn run(Args { program }: &Args) -> Result<()> {
     copy_under_kills(&mut server)
 }
 
-/// Each life of the server takes ten transactions. The kills stop early only if the copy is done.
+/// The bytes of all the files below a folder. A file may go while they are counted.
+fn size_of_folder(folder: &Path) -> u64 {
+    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let size = |entry: std::fs::DirEntry| match entry.metadata() {
+        Ok(file) if file.is_file() => file.len(),
+        _ => size_of_folder(&entry.path()),
+    };
+    entries.map(size).sum()
+}
+
+/// The server takes transactions all the time, and is killed whenever it has copied another share of the rows.
+/// So the copy meets every kill, however fast the machine is.
 fn copy_under_kills(server: &mut Server<'_>) -> Result<()> {
-    process::stdout(&mut server.client(&[
-        "changefeed",
-        "create",
-        "later",
-        "--sink",
-        "local://copy",
-    ]))?;
+    let share = size_of_folder(&server.dir.join("out/sink")) / (2 * KILLS);
+    let copy = server.dir.join("out/copy");
+    let create = ["changefeed", "create", "later", "--sink", "local://copy"];
+    process::stdout(&mut server.client(&create))?;
     let mut peak = 0;
     let mut kills = 0;
-    for life in 0.. {
-        let change = |line: u64| {
-            let first = (life * 10 + line) * 7 * ROWS_PER_LINE;
-            let row = |number| json!({ "id": number * 7919 % ROWS, "v": format!("life {life}") });
-            let rows = Vec::from_iter((first..first + ROWS_PER_LINE).map(row));
-            json!({ "table": TABLE, "put": rows, "delete": { "id": first % ROWS } })
-        };
-        server.write((0..10).map(change))?;
+    let mut changes = (0..).map(|line: u64| {
+        let first = line * 7 * ROWS_PER_LINE;
+        let row = |number| json!({ "id": number * 7919 % ROWS, "v": format!("line {line}") });
+        let rows = Vec::from_iter((first..first + ROWS_PER_LINE).map(row));
+        json!({ "table": TABLE, "put": rows, "delete": { "id": first % ROWS } })
+    });
+    let mut next_kill = share;
+    let mut last = 0;
+    while server.status()?["changefeeds"][1]["copying"] == true {
+        last = server.commit(changes.by_ref().take(1))?;
         peak = peak.max(server.megabytes("VmHWM")?);
-        if server.status()?["changefeeds"][1]["copying"] != true {
-            break;
-        } else if kills < KILLS {
+        let copied = size_of_folder(&copy);
+        if kills < KILLS && copied >= next_kill {
             server.child.kill()?;
             server.child.wait()?;
             server.child = Command::new(server.program).arg("local").arg(server.dir).spawn()?;
             kills += 1;
+            next_kill += share;
         }
     }
+    server.await_checkpoints(last)?;
+    ensure!(kills == KILLS, "the copy ended after {kills} kills");
     println!("the copy met {kills} kills, with a peak of {peak} MB");
     let followed = process::stdout(&mut server.client(&["consume"]))?;
     let copied = process::stdout(&mut server.client(&["consume", "--sink", "local://copy"]))?;
