@@ -4,7 +4,7 @@
 use crashlab_core::change::Replica;
 
 use super::{DAMAGE_NOTICED, require};
-use crate::models::key_and_text;
+use crate::models::{RECORD, key_and_text};
 use crate::prelude::*;
 
 /// The text of each row, by its table and its key.
@@ -51,4 +51,32 @@ pub fn check_replaced_twin_fails(has_failed: bool) -> Verdict {
         "a changefeed goes on writing to a sink that another installation has rebuilt"
     );
     require(has_failed, DAMAGE_NOTICED, message)
+}
+
+/// Recovery finds a sink's redo log by the id that the consumer gives.
+pub fn check_writer(id: &str, found: Option<&str>) -> Verdict {
+    let message = format_args!("the consumer takes the sink of {id} for that of {found:?}");
+    require(found == Some(id), DAMAGE_NOTICED, message)
+}
+
+/// Without a mark at or above its ts, a row would not show after a restore over it.
+pub fn check_marked(change: ObjectChange<'_>, ts: impl Display, is_marked: bool) -> Verdict {
+    let message = format_args!("{} has a row at {ts}, above every mark of its sink", change.key);
+    require(is_marked, DAMAGE_NOTICED, message)
+}
+
+/// Without its record, the loss of a file would not show.
+pub fn unrecorded(sink: &Objects) -> Option<&ObjectKey> {
+    let is_file =
+        |key: &&ObjectKey| key.as_str().contains("/CDC0") || key.as_str().contains("/schema_");
+    let files = sink.0.keys().filter(|key| !key.as_str().starts_with(RECORD)).filter(is_file);
+    files.into_iter().find(|key| sink.under(&format!("{RECORD}files/{key}")).next().is_none())
+}
+
+/// `difference` is that between the source and what `apply` has made of a redo log, one of whose files was harmed.
+pub fn check_harmed_log(harm: impl Display, difference: Option<String>) -> Verdict {
+    difference.map_or(Ok(()), |difference| {
+        let message = format!("a redo log gives wrong rows and no error if {harm}; {difference}");
+        Err(DAMAGE_NOTICED.broken(message))
+    })
 }

@@ -63,6 +63,9 @@ pub fn observe_sink(
     let malformed = || no_phantom::malformed(change, "rows of a table that existed at their ts");
     let rows = parse_rows(options, data).ok_or_else(malformed)?;
     let (number, mut changes) = (data_file_number(name).ok_or_else(malformed)?, Vec::new());
+    let marks = format!("{}/{ROW_MARKS}", output.sink);
+    let mark = |(key, _): (&ObjectKey, _)| key.as_str()[marks.len()..].parse().ok().map(Ts);
+    let marked = change.objects.under(&marks).filter_map(mark).max();
     for ParsedRow { name, commit_ts: ts, key, text, fields, replaced, .. } in rows {
         let row = KeyChange { ts, table: model.named(&name, ts).ok_or_else(malformed)?, key };
         if output.has_snapshot && ts == output.start {
@@ -83,6 +86,7 @@ pub fn observe_sink(
             observe_replaced(model, row, before.get(1).and_then(|text| text.as_str()))?;
         }
         redo_covers_watermark::check_sink(model, output, row)?;
+        damage_noticed::check_marked(change, model.at(ts), marked >= Some(ts))?;
         changes.push(row);
     }
     output.store(directory, number, Some(changes));
@@ -198,6 +202,7 @@ pub fn observe_recovery(
     let sink = part(&output.sink);
     let caught_up = recoverable::at_once(consumer.catch_up(&sink))?;
     if let Some(checkpoint) = caught_up.map_err(recoverable::failed)? {
+        damage_noticed::check_writer(&output.id, consumer.changefeed_id())?;
         observe_statements(model, output, &sink, checkpoint)?;
         let may_be_ddl = model.facts(checkpoint.previous(), checkpoint).next().is_none();
         let difference =

@@ -111,6 +111,11 @@ pub fn observe_redo_objects(
     let next_ddl = source.ddls.iter().map(|ddl| ddl.commit_ts()).find(|ts| *ts >= checkpoint);
     let furthest = next_ddl.map_or(resolved, |ts| ts.previous().min(resolved));
     let replica = source.replica_at(if resolved.millis() % 2 == 0 { checkpoint } else { furthest });
+    if let Some((harmed, harm)) = with_one_log_harmed(objects, resolved).filter(|_| disk.is_none())
+        && let Ok(replica) = apply_strictly(&harmed, &changefeed, (stored, replica.clone()), false)?
+    {
+        damage_noticed::check_harmed_log(harm, source.difference(resolved, &replica))?;
+    }
     match apply_strictly(objects, &changefeed, (stored, replica), how.frugal)? {
         Ok(replica) => {
             let difference = source.difference(resolved, &replica);
@@ -118,6 +123,21 @@ pub fn observe_redo_objects(
         }
         Err(error) => refused(error),
     }
+}
+
+/// For one meta in eight, a copy of the objects in which one log is gone or empty, and which that is.
+fn with_one_log_harmed(objects: &Objects, resolved: Ts) -> Option<(Objects, String)> {
+    let choice = crc32fast::hash(&resolved.0.to_le_bytes()) as usize;
+    let logs = objects.0.keys().filter(|key| LogName::parse(key.as_str()).is_some());
+    let logs = Vec::from_iter(logs.filter(|_| choice.is_multiple_of(8)));
+    let log = logs[(choice >> 4).checked_rem(logs.len())?];
+    let mut harmed = objects.clone();
+    harmed.0.remove(log);
+    if choice.is_multiple_of(16) {
+        return Some((harmed, format!("{log} is gone")));
+    }
+    harmed.0.insert(log.clone(), Bytes::new());
+    Some((harmed, format!("{log} is empty")))
 }
 
 /// Runs the core's `apply` on a downstream that starts as `replica`. The objects hold `stored`.

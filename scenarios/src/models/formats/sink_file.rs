@@ -20,7 +20,9 @@ thread_local! {
 /// How the keys of a sink's own record begin.
 pub const RECORD: &str = "meta/v1/";
 /// The only keys of a sink that its writers delete.
-pub const MARKS: [&str; 3] = ["meta/v1/checkpoints/", "meta/v1/rows/", "meta/v1/notices/"];
+pub const MARKS: [&str; 3] = ["meta/v1/checkpoints/", ROW_MARKS, "meta/v1/notices/"];
+/// Each key here is a ts up to which the sink may have rows.
+pub const ROW_MARKS: &str = "meta/v1/rows/";
 
 pub struct ParsedRow {
     pub name: TableName,

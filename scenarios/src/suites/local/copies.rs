@@ -26,6 +26,8 @@ pub enum CopyUse {
     Filtered,
     /// It is taken to its limits.
     Strained,
+    /// Days pass, and its sink's files expire.
+    Aged,
 }
 
 /// `keys` are all that the workload has ever written.
@@ -46,6 +48,7 @@ pub async fn run(world: &World, usage: CopyUse, files: StoredState, keys: Vec<i6
                 ended => ended,
             }
         }
+        CopyUse::Aged => super::ageing::run(world, &files).await,
         CopyUse::Filtered => {
             let node = machine(world, "copy", &files)?;
             with_local(&node, Setup::default(), |local| local.check_filter(keys)).await
@@ -65,7 +68,7 @@ fn later_table() -> TableName {
     TableName::new("shop", "later")
 }
 
-fn machine(world: &World, name: &str, files: &StoredState) -> Verdict<Node> {
+pub fn machine(world: &World, name: &str, files: &StoredState) -> Verdict<Node> {
     let node = world.node(name);
     files.write_to(&node.disk()).map(|()| node).map_err(recoverable::failed)
 }
@@ -105,12 +108,17 @@ async fn restore(world: &World, files: &StoredState, keys: Vec<i64>) -> Result<(
     let mixed = with_local(&copy, Setup::default(), back_up_and_go_on);
     let node = machine(world, "restored", &mixed.await?)?;
     let known = keys.clone();
-    let go_on = |local: Running| async move {
+    let sink_outage = millis(repick(&world.env(), &[0_u16, 3_000]));
+    let go_on = move |local: Running| async move {
+        if !sink_outage.is_zero() {
+            local.put(&new_table(), NEW_KEYS[2]).await?;
+            local.env.sleep(sink_outage).await;
+        }
         // A table that only the sink knows would stand in the way of this.
         local.take_name(&new_table(), &later_table()).await?;
         local.check_sink(&known).await
     };
-    let ended = with_local(&node, Setup::default(), go_on).await;
+    let ended = with_local(&node, Setup { sink_outage, ..Setup::default() }, go_on).await;
     if let Err(Stop::Error(error)) = &ended {
         // The segments of a log are of two ages, which only another restore cures.
         world.accept(HARMED_STATE, error);
@@ -123,12 +131,18 @@ async fn restore(world: &World, files: &StoredState, keys: Vec<i64>) -> Result<(
     with_local(&node, setup, |local| local.rebuild(keys)).await.map(drop)
 }
 
-async fn run_twins(world: &World, files: &StoredState, keys: Vec<i64>) -> Result<(), Stop> {
+/// An object store that holds the first changefeed's sink.
+pub async fn sink_in_store(world: &World, files: &StoredState) -> Verdict<SimStore> {
     let sink = SimStore::new(world, "shared");
     for (key, data) in files.objects_under("out/sink/").0 {
         let client = sink.client(&world.env());
         client.put(&key, data, Condition::Always).await.map_err(unexplained)?;
     }
+    Ok(sink)
+}
+
+async fn run_twins(world: &World, files: &StoredState, keys: Vec<i64>) -> Result<(), Stop> {
+    let sink = sink_in_store(world, files).await?;
     let setup = Setup { shared_sink: Some(sink), ..Setup::default() };
     let twins = [machine(world, "twin-1", files)?, machine(world, "twin-2", files)?];
     let write = async |twin: usize| {

@@ -1,7 +1,10 @@
 //! One way to end a run: the installation is copied to another machine, with one part of its files
 //! harmed, and is used there. The monitors do not watch that copy, since its past is no longer theirs.
 
-use super::plan::Settings;
+use crashlab_core::server::LOCAL_SINK;
+use crashlab_core::sink::Consumer;
+
+use super::plan::{self, Settings};
 use super::running::{FIRST, Running, Setup, Stop, with_local};
 use crate::checkers::damage_noticed::{self, Rows};
 use crate::checkers::recoverable;
@@ -43,6 +46,11 @@ pub async fn run(world: &World, settings: &Settings, before: Before) -> Verdict 
     let (node, is_harmed) = (world.node("copy"), files != before.files);
     world.note(format_args!("a copy starts; {:?} is {:?}", settings.harmed, settings.harm));
     world.waiting_for("the copy to give an error or its rows");
+    if let Some(rows) = &before.in_sink
+        && matches!(settings.harm, Harm::Missing | Harm::CutShort | Harm::Changed)
+    {
+        consume_alone(&files, rows)?;
+    }
     files.write_to(&node.disk()).map_err(recoverable::failed)?;
     let keys = [before.key_numbers(), vec![NEW_KEY]].concat();
     match with_local(&node, Setup::default(), move |local| local.carry_on(before)).await {
@@ -65,6 +73,19 @@ pub async fn run(world: &World, settings: &Settings, before: Before) -> Verdict 
         Err(stop) => return Err(stop.into_violation()),
     }
     Ok(())
+}
+
+/// A consumer may come to the sink before any process has looked at it.
+fn consume_alone(files: &StoredState, rows: &Rows) -> Verdict {
+    let mut consumer = Consumer::new(plan::format_of(LOCAL_SINK)).map_err(recoverable::failed)?;
+    match recoverable::at_once(consumer.catch_up(&files.objects_under("out/sink/")))? {
+        Ok(None) | Err(_) => Ok(()),
+        Ok(Some(_)) => damage_noticed::check_rows(
+            "the sink",
+            rows,
+            &damage_noticed::rows_of(consumer.replica()),
+        ),
+    }
 }
 
 /// The files of an installation that has replicated one row of its own table `t1`.

@@ -1,6 +1,7 @@
 //! The `local` scenario: the process of `crashlab-cdc local`, with the settings that it ships. Its
 //! meta store, its sinks and its redo logs are on its own disk, and clients use its control port.
 
+mod ageing;
 mod copies;
 mod limits;
 mod mishap;

@@ -39,7 +39,7 @@ settings! {
     harmed: Part = Part::Nothing => prop_oneof![Just(Part::Nothing), one_of(PARTS)],
     harm: Harm = Harm::Missing => one_of(&[Harm::Missing, Harm::Older, Harm::CutShort, Harm::Changed, Harm::Foreign]),
     /// With no part harmed, the run can end with this use of a copy.
-    copy: Option<CopyUse> = None => one_of(&[Some(CopyUse::Strained), Some(CopyUse::Restored), Some(CopyUse::Restored), Some(CopyUse::Twinned), Some(CopyUse::Filtered)]),
+    copy: Option<CopyUse> = None => one_of(&[Some(CopyUse::Strained), Some(CopyUse::Restored), Some(CopyUse::Restored), Some(CopyUse::Twinned), Some(CopyUse::Filtered), Some(CopyUse::Aged)]),
 }
 
 const PARTS: &[Part] = {

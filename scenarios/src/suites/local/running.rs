@@ -11,6 +11,7 @@ use crashlab_core::pipeline::{self, FeedSpec, Mismatch, PipelineError};
 use crashlab_core::scheduler::{FeedState, Phase};
 use crashlab_core::server::{LOCAL_SINK, Local, redo_options, sink_options};
 use crashlab_core::sink::Consumer;
+use crashlab_env::Instant;
 use crashlab_env::meta_store::MetaStore;
 
 use super::plan;
@@ -23,6 +24,7 @@ use crate::prelude::*;
 
 const LOOK_EVERY: Duration = Duration::from_millis(200);
 const LOOKS_MAX: u32 = 150;
+const OUTAGE: &str = "the sink cannot be reached for now";
 
 #[derive(Clone, Copy)]
 pub struct Feed {
@@ -36,7 +38,12 @@ const FILTERED: Feed = Feed { name: "filtered", sink: "local://filtered" };
 #[derive(Clone, Default)]
 pub struct Setup {
     pub accept_loss: bool,
+    /// It takes the place of the first changefeed's folder.
     pub shared_sink: Option<SimStore>,
+    /// For this long after the start, most attempts to open a sink fail.
+    pub sink_outage: Duration,
+    /// The sink's files expire after this many days, unless it is 0.
+    pub expiration_days: u32,
 }
 
 /// What ends the use of an installation.
@@ -94,10 +101,8 @@ where
     let main = |env: SimEnv| async move {
         let meta: Arc<dyn MetaStore> =
             Arc::new(LocalMeta::open(env.clone().into(), "meta".into()).await.map_err(error)?);
-        let (host, address) = (
-            Arc::new(Folders { env: env.clone(), shared_sink: setup.shared_sink }),
-            format!("{}:7000", env.node_name()),
-        );
+        let host = Arc::new(Folders::new(&env, &setup));
+        let address = format!("{}:7000", env.node_name());
         let options = node_options(setup.accept_loss);
         let local = Local::start(
             env.clone().into(),
@@ -227,12 +232,12 @@ impl Running {
         Ok(text)
     }
 
-    /// Why `status` shows a changefeed as not running well, if it does.
+    /// Why `status` shows a changefeed as not running well, if it does. An outage passes, and does not count.
     async fn failure(&self, feed: Feed) -> Result<Option<String>, Stop> {
         let name = FeedName::new(feed.name).map_err(error)?;
         let state = self.admin.status().await.map_err(error)?.feeds.remove(&name);
         Ok(match state.filter(is_running) {
-            Some(state) => state.errors.into_values().next(),
+            Some(state) => state.errors.into_values().find(|error| !error.contains(OUTAGE)),
             None => Some("the changefeed is shown as not running".to_owned()),
         })
     }
@@ -249,8 +254,17 @@ impl Running {
 
     /// The rows of a changefeed's sink, once that has every commit so far.
     pub async fn await_sink(&self, feed: Feed) -> Result<Rows, Stop> {
-        let last = self.source.timestamp().await.map_err(error)?;
+        self.await_checkpoint(feed).await?;
         let mut consumer = Consumer::new(plan::format_of(feed.sink)).map_err(error)?;
+        let sink = self.host.open(feed.sink).await.map_err(error)?;
+        consumer.catch_up(&*sink).await.map_err(curable)?;
+        Ok(damage_noticed::rows_of(consumer.replica()))
+    }
+
+    /// Waits until a changefeed's sink has every commit so far.
+    pub async fn await_checkpoint(&self, feed: Feed) -> Result<(), Stop> {
+        let last = self.source.timestamp().await.map_err(error)?;
+        let consumer = Consumer::new(plan::format_of(feed.sink)).map_err(error)?;
         let sink = self.host.open(feed.sink).await.map_err(error)?;
         let mut has_caught_up = false;
         for _ in 0..LOOKS_MAX {
@@ -268,21 +282,24 @@ impl Running {
                 break;
             }
         }
-        damage_noticed::check_progress(has_caught_up)?;
-        consumer.catch_up(&*sink).await.map_err(curable)?;
-        Ok(damage_noticed::rows_of(consumer.replica()))
+        Ok(damage_noticed::check_progress(has_caught_up)?)
     }
 }
 
 pub struct Folders {
-    pub env: SimEnv,
-    /// It takes the place of the first changefeed's folder.
-    pub shared_sink: Option<SimStore>,
+    env: SimEnv,
+    setup: Setup,
+    outage_end: Instant,
 }
 
 impl Folders {
+    pub fn new(env: &SimEnv, setup: &Setup) -> Self {
+        let outage_end = env.now() + setup.sink_outage;
+        Self { env: env.clone(), setup: setup.clone(), outage_end }
+    }
+
     async fn open(&self, uri: &str) -> Result<Arc<dyn ObjectStore>, PipelineError> {
-        match &self.shared_sink {
+        match &self.setup.shared_sink {
             Some(store) if uri == LOCAL_SINK => Ok(store.client(&self.env)),
             _ => open_folder(&self.env, uri).await,
         }
@@ -296,7 +313,12 @@ impl pipeline::Host for Folders {
         _: CaptureId,
         uri: &str,
     ) -> Result<(Arc<dyn ObjectStore>, SinkOptions), PipelineError> {
-        Ok((self.open(uri).await?, sink_options(uri)?.0))
+        if self.env.now() < self.outage_end && repick(&self.env, &[true, true, false]) {
+            return Err(PipelineError::Config(OUTAGE.to_owned()));
+        }
+        let (mut options, _) = sink_options(uri)?;
+        options.file_expiration_days = self.setup.expiration_days;
+        Ok((self.open(uri).await?, options))
     }
 
     async fn redo(&self, uri: &str) -> Result<(Arc<dyn ObjectStore>, RedoOptions), PipelineError> {

@@ -12,8 +12,8 @@ use crashlab_core::sink::Consumer;
 use crashlab_env::meta_store::MetaError;
 
 use super::plan::{self, Op};
-use super::running::Folders;
-use crate::checkers::{acked_durable, recoverable, unexplained};
+use super::running::{Folders, Setup};
+use crate::checkers::{acked_durable, damage_noticed, recoverable, unexplained};
 use crate::excuses::{Call, DISK_FAULT, is_outage};
 use crate::fixtures::local::{ADDRESS, NODE};
 use crate::fixtures::source::plan::SourceOp;
@@ -122,7 +122,7 @@ async fn serve(env: &SimEnv) -> Result<(), SourceError> {
     let meta =
         LocalMeta::open(env.clone().into(), "meta".into()).await.map_err(RegionError::Wal)?;
     let meta = Arc::new(meta);
-    let host = Arc::new(Folders { env: env.clone(), shared_sink: None });
+    let host = Arc::new(Folders::new(env, &Setup::default()));
     let options = NodeOptions::default();
     let report = Box::new(|_: &SourceError| {});
     let local = Local::start(
@@ -268,7 +268,8 @@ impl Run {
                 Consumer::new(plan::format_of(feed.parameters)).map_err(recoverable::failed)?;
             let checkpoint = recoverable::at_once(consumer.catch_up(&objects))?;
             if checkpoint.map_err(recoverable::failed)? >= Some(ts) {
-                return Ok(consumer);
+                let Some(file) = damage_noticed::unrecorded(&objects) else { return Ok(consumer) };
+                self.world.waiting_for(format_args!("a record of {}{file}", feed.folder));
             }
         }
     }

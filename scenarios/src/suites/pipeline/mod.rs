@@ -67,6 +67,7 @@ impl Scenario for Pipeline {
             TABLE_ORDER,
             FILES_IMMUTABLE,
             WATERMARK_ORDER,
+            DAMAGE_NOTICED,
         ];
         source::declare(About::new("pipeline", summary).invariants(&invariants))
             .faults(&[FaultKind::DiskLoss])

@@ -45,6 +45,7 @@ impl Scenario for Redo {
             WATERMARK_MONOTONIC,
             NO_PHANTOM,
             RECOVERABLE,
+            DAMAGE_NOTICED,
             Invariant::BOUNDED,
         ])
         .faults(FaultKind::NODE_AND_DISK)

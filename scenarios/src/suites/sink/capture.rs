@@ -20,6 +20,9 @@ const ZOMBIE_LIFE: Duration = Duration::from_millis(30);
 /// How long the owner waits after a failure.
 const OWNER_RETRY: Duration = Duration::from_millis(20);
 
+/// One write in this many is given up, and its caller carelessly resolves the table past it.
+const WRITES_PER_ABANDONED: u64 = 200;
+
 #[derive(Clone)]
 pub struct SinkProcess {
     pub node: u8,
@@ -115,7 +118,7 @@ impl SinkProcess {
         let last = tokio::select! {
             last = leave => last,
             last = report => last,
-            last = self.feed(env, writer, table, checkpoint, &stopping) => last,
+            last = self.feed(env, writer, (table, epoch), checkpoint, &stopping) => last,
         };
         note(format!("table {table} has stopped at {}", at(last)));
         self.report(world, table, epoch, last);
@@ -133,7 +136,7 @@ impl SinkProcess {
         &self,
         env: &SimEnv,
         mut writer: TableWriter,
-        table: TableId,
+        (table, epoch): (TableId, u64),
         mut sent: Ts,
         stopping: &Arc<AtomicBool>,
     ) -> Ts {
@@ -145,16 +148,24 @@ impl SinkProcess {
             let (barrier, next) = self.shared.until(due).await;
             sent = next.as_ref().map_or(barrier, |committed| committed.txn.commit_ts);
             if let Some(committed) = next {
-                let (shared, own_world, stopping) =
+                let (shared, own_world, is_stopping) =
                     (self.shared.clone(), env.world().clone(), stopping.clone());
                 let has_rows = !committed.changed.is_empty();
                 let callback = move || {
                     shared.lock().transactions_done += 1;
-                    if has_rows && !stopping.load(Ordering::Relaxed) {
+                    if has_rows && !is_stopping.load(Ordering::Relaxed) {
                         shared.lock().claim(&own_world, "an acknowledgement", table, sent);
                     }
                 };
-                if let Err(error) = writer.write(committed.txn, callback).await {
+                let write = writer.write(committed.txn, callback);
+                if !env.world().is_healed() && env.random().is_multiple_of(WRITES_PER_ABANDONED) {
+                    stopping.store(true, Ordering::Relaxed);
+                    drop(write);
+                    writer.resolve(sent);
+                    self.start_again(env, table, epoch).await;
+                    return pending().await;
+                }
+                if let Err(error) = write.await {
                     self.excuse(env, &error)
                         .unwrap_or_else(|violation| env.world().fail(violation));
                     return pending().await;
@@ -162,6 +173,18 @@ impl SinkProcess {
             }
             writer.resolve(sent);
         }
+    }
+
+    /// Has a table start again on this node, unless it is on its way elsewhere.
+    async fn start_again(&self, env: &SimEnv, table: TableId, epoch: u64) {
+        env.world().note_about(format_args!("table {table}"), "a write to the sink is given up");
+        env.sleep(ZOMBIE_LIFE).await;
+        self.shared.update(|state| {
+            if let Some(placement) = state.placements.get_mut(&table).filter(|it| it.epoch == epoch)
+            {
+                placement.leaving_for.get_or_insert(self.node);
+            }
+        });
     }
 
     fn report(&self, world: &World, table: TableId, epoch: u64, checkpoint: Ts) {

@@ -48,6 +48,7 @@ impl Scenario for Wal {
         .probes(local::PROBES)
         .probes(region::PROBES)
         .probes(region::DIRECTORY_PROBES)
+        .probes(region::COMPACTION_PROBES)
         .bug(local::ACK_BEFORE_SYNC, ACKED_DURABLE)
         .bug(local::DIR_SYNC_MISSING, ACKED_DURABLE)
         .bug(local::NO_CHECKSUM, NO_PHANTOM)
@@ -114,6 +115,7 @@ impl Scenario for WalShared {
             &[object::PROBES, broker::PROBES, region::PROBES, region::OBJECT_PROBES, store::PROBES]
                 .concat(),
         )
+        .probes(region::COMPACTION_PROBES)
         .bug(region::BARRIER_SKIPPED, DURABILITY_BARRIER)
         .bug(region::HISTORY_CHECK_SKIPPED, HISTORY_INTACT)
         .bug(broker::PRUNE_BY_UNSAVED_MARK, RECOVERABLE)

@@ -165,6 +165,11 @@ pub enum Op {
         region: u8,
         abandon: bool,
     },
+    /// Takes one step of a compaction, so that other operations can fall between two steps.
+    Compact {
+        region: u8,
+        abandon: bool,
+    },
     /// Flushes the regions that say they are due.
     FlushDue,
     WaitDurable {
@@ -210,6 +215,7 @@ impl Op {
         match self {
             Self::Write { regions, .. } => regions,
             Self::Flush { region, .. }
+            | Self::Compact { region, .. }
             | Self::WaitDurable { region }
             | Self::Read { region, .. }
             | Self::Scan { region, .. }
@@ -238,6 +244,7 @@ impl fmt::Display for Op {
                 }
             }
             Self::Flush { region, .. } => write!(f, "flush region {region}")?,
+            Self::Compact { region, .. } => write!(f, "compact region {region} by one step")?,
             Self::FlushDue => f.write_str("flush the regions that are due")?,
             Self::WaitDurable { region } => write!(f, "wait until region {region} is durable")?,
             Self::Read { region, key } => write!(f, "read region {region}, then k{key}")?,
@@ -257,9 +264,9 @@ impl fmt::Display for Op {
             Self::Wipe => f.write_str("wipe the log store")?,
         }
         match self {
-            Self::Write { abandon: true, .. } | Self::Flush { abandon: true, .. } => {
-                f.write_str(", giving up early")
-            }
+            Self::Write { abandon: true, .. }
+            | Self::Flush { abandon: true, .. }
+            | Self::Compact { abandon: true, .. } => f.write_str(", giving up early"),
             _ => Ok(()),
         }
     }
@@ -323,6 +330,8 @@ fn usual_operations(regions: u8) -> impl Strategy<Value = Vec<Op>> {
                     .boxed()
             };
             let scan = (region(), 0..12_u8).prop_map(|(region, back)| Op::Scan { region, back });
+            let compact =
+                (region(), one_in(8)).prop_map(|(region, abandon)| Op::Compact { region, abandon });
             swarm::operations(vec![
                 (40, write(1..=1, 1..=1, false)),
                 (10, write(1..=3, 0..=4, false)),
@@ -330,6 +339,7 @@ fn usual_operations(regions: u8) -> impl Strategy<Value = Vec<Op>> {
                 (8, region().prop_map(|region| Op::Flush { region, abandon: false }).boxed()),
                 (1, region().prop_map(|region| Op::Flush { region, abandon: true }).boxed()),
                 (3, Just(Op::FlushDue).boxed()),
+                (4, compact.boxed()),
                 (5, region().prop_map(|region| Op::WaitDurable { region }).boxed()),
                 (3, (region(), 0..keys).prop_map(|(region, key)| Op::Read { region, key }).boxed()),
                 (3, scan.boxed()),

@@ -16,6 +16,9 @@ const SHARED_LENGTH_MAX: u64 = 2;
 /// At rest a process has its main task and the log's.
 const TASKS_AT_REST: usize = 2;
 
+/// No workload uses this region.
+const REWRITTEN: RegionId = RegionId(99);
+
 impl Server {
     /// Every region that is not left idle takes a write and a flush, and then the log needs only its
     /// active segment.
@@ -26,6 +29,12 @@ impl Server {
         let sizes =
             self.context.configured.lock().iter().map(|s| s.tuning().local().segment_size).max();
         converges::check_segment_sizes(self.env.disk(), sizes.unwrap_or_default())?;
+        if !settings.is_shared() && self.env.random().is_multiple_of(16) {
+            match self.check_compaction().await {
+                Ok(()) | Err(CallError::Damaged(_)) => {}
+                Err(error) => return Err(error),
+            }
+        }
         let (mut sound, mut ids) = (Vec::new(), self.known_regions());
         if settings.is_shared() {
             // A shared log is pruned by a flush, so there must be one.
@@ -82,6 +91,18 @@ impl Server {
             converges::check_collected(&file_paths(self.env.disk()), ".log", 1)?;
         }
         Ok(())
+    }
+
+    /// A region in which one key has been rewritten again and again must come down to one data file.
+    async fn check_compaction(&self) -> CallResult {
+        for _ in 0..4 {
+            self.write(&[REWRITTEN], &[RowWrite { key: 0, size: 8, delete: false }], false).await?;
+            self.flush(REWRITTEN, false).await?;
+        }
+        while self.compact(REWRITTEN, false).await? {}
+        let mut files = file_paths(self.env.disk());
+        files.retain(|path| path.contains(&format!("/{REWRITTEN}/")));
+        Ok(converges::check_collected(&files, ".data", 1)?)
     }
 
     /// An abandoned call goes on in the background. A disk error from before the faults stopped may

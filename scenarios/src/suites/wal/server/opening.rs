@@ -64,6 +64,11 @@ impl Context {
     /// Opens the log, and opens and checks every region that the model or the disk knows.
     pub(super) async fn recover(self, env: &SimEnv) -> CallResult<Server> {
         let (server, listed) = self.open(env).await?;
+        if !server.context.settings.is_shared() {
+            for id in server.known_regions().into_iter().filter(|id| !listed.contains(id)) {
+                server.with_model(id, |model| acked_durable::check_absent(id, model))?;
+            }
+        }
         listed.into_iter().for_each(|id| server.with_model(id, |_| ()));
         let (known, settings) = (server.known_regions().into_iter(), &server.context.settings);
         let (noop, logged): (BTreeSet<_>, _) =

@@ -36,6 +36,10 @@ impl Server {
                 self.write(&regions.into_iter().map(id).collect::<Vec<_>>(), &rows, abandon).await
             }
             Op::Flush { region, abandon } => self.flush(id(region), abandon).await,
+            Op::Compact { region, abandon } => {
+                let goes_on = self.compact(id(region), abandon).await;
+                goes_on.map(|goes_on| if goes_on { "more to do" } else { "done" }.to_owned())
+            }
             Op::FlushDue => self.flush_due().await,
             Op::WaitDurable { region } => self.wait_durable(id(region)).await,
             Op::Read { region, key: number } => self.read(id(region), key(number)).await,
@@ -69,7 +73,7 @@ impl Server {
         look(self.context.model.lock().region(id))
     }
 
-    /// Runs a write or a flush, and with `abandon` cancels it after a short random time.
+    /// Runs a write, a flush or a compaction, and with `abandon` cancels it after a short random time.
     async fn change<T>(
         &self,
         (call, ids): (&Call, &[RegionId]),
@@ -182,6 +186,13 @@ impl Server {
             self.promised(id);
         }
         Ok(format!("watermark {watermark}"))
+    }
+
+    /// Says whether more steps follow. No step may change a row, so the model hears nothing of it.
+    pub async fn compact(&self, id: RegionId, abandon: bool) -> CallResult<bool> {
+        let call = self.begin_call();
+        let region = self.region(id).await?;
+        self.change((&call, &[id]), abandon, region.compact()).await
     }
 
     async fn flush_due(&self) -> CallResult<String> {
