@@ -17,8 +17,8 @@ const STAGES: u64 = 5;
 const ROWS_PER_LINE: u64 = 1_000;
 const KILLS: u64 = 10;
 const TABLE: &str = "big.rows";
-/// A row has over 70 bytes, so the 800,000 rows after the first stage would add 56 MB if kept.
-const GROWTH_MB_MAX: u64 = 12;
+/// The last two stages lie 600,000 rows after the first two. A row has over 70 bytes, so those would add 42 MB if kept.
+const GROWTH_MB_MAX: u64 = 9;
 /// This is loose, because the peak depends on how full the buffers happen to get.
 const PEAK_MB_MAX: u64 = 128;
 
@@ -127,7 +127,9 @@ pub(crate) fn run(Args { program }: &Args) -> Result<()> {
     let consumed = process::stdout(&mut server.client(&["consume"]))?;
     let consumed = consumed.iter().filter(|&&byte| byte == b'\n').count() as u64;
     ensure!(consumed == ROWS, "the sink holds {consumed} rows, not {ROWS}");
-    let [first, .., last] = at_rest;
+    // One reading varies by several megabytes.
+    let first = u64::midpoint(at_rest[0], at_rest[1]);
+    let last = u64::midpoint(at_rest[3], at_rest[4]);
     ensure!(last < first + GROWTH_MB_MAX, "its memory at rest grows from {first} to {last} MB");
     let peak = server.megabytes("VmHWM")?;
     ensure!(peak < PEAK_MB_MAX, "its memory peaks at {peak} MB, and must stay under {PEAK_MB_MAX}");
@@ -163,6 +165,7 @@ fn copy_under_kills(server: &mut Server<'_>) -> Result<()> {
     let mut last = 0;
     while server.status()?["changefeeds"][1]["copying"] == true {
         last = server.commit(changes.by_ref().take(1))?;
+        sleep(Duration::from_millis(100));
         peak = peak.max(server.megabytes("VmHWM")?);
         let copied = size_of_folder(&copy);
         if kills < KILLS && copied >= next_kill {
