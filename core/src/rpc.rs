@@ -61,7 +61,10 @@ impl Peer {
             let sent = self.env.now();
             let reply = exchange(&connection, request).await;
             let reply = reply.map_err(|error| failed(error.to_string()))?;
-            self.idle.lock().push((connection, sent));
+            // A server hangs up on a client that takes longer than the deadline to read a reply.
+            if self.env.now() - sent < self.deadline {
+                self.idle.lock().push((connection, sent));
+            }
             Ok(reply)
         };
         self.env.timeout(self.deadline, attempt).await.map_err(|error| failed(error.to_string()))?
