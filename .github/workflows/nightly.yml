@@ -60,7 +60,7 @@ jobs:
         with:
           fetch-depth: 0
       - run: rustup default 1.95
-      - run: sudo .ci/install etcd-server protobuf-compiler libprotobuf-dev
+      - run: .ci/install etcd-server protobuf-compiler libprotobuf-dev
       - run: |
           cargo install --locked --path cdc --features etcd --debug
           install "$(.ci/released build)" ~/.cargo/bin/crashlab-cdc-released
@@ -82,7 +82,21 @@ jobs:
     steps:
       - uses: actions/checkout@v5
       - run: rustup default 1.95 && rustup component add clippy
-      - run: sudo .ci/install protobuf-compiler libprotobuf-dev
+      - run: .ci/install protobuf-compiler libprotobuf-dev
       - run: cargo update
       - run: cargo clippy --workspace --all-targets --all-features -- --deny warnings
       - run: cargo test
+
+  long-checks:
+    runs-on: ubuntu-latest
+    strategy:
+      fail-fast: false
+      matrix:
+        part: [search, bugs, cluster-long, simulation-long, programs, engines, outside, test-entry, benches, coverage]
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0
+      - run: rustup default 1.95 && rustup component add clippy rustfmt
+      - uses: mamba-org/setup-micromamba@v2
+      - run: .ci/full ${{ matrix.part }}

@@ -14,7 +14,18 @@ use crate::process;
 const RATES: [u32; 4] = [10, 30, 60, 100];
 /// The baseline may miss a bug however long it runs, so its searches are cut short.
 const BASELINE_SEEDS: &str = "1,000";
-const TACTICS: [&str; 6] = ["swarm", "probes", "unsynced", "bursts", "stalls", "oracle"];
+const TACTICS: [&str; 10] = [
+    "swarm",
+    "probes",
+    "unsynced",
+    "bursts",
+    "stalls",
+    "oracle",
+    "cues",
+    "focus",
+    "compounds",
+    "kinds",
+];
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
