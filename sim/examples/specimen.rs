@@ -154,7 +154,8 @@ mod linux {
         }
     }
 
-    /// Waits for another thread twice, in a loop that takes a lock and counts its turns.
+    /// Waits for another thread twice, in a loop that takes a lock and counts its turns. Each turn takes one of two
+    /// paths, as if by chance, and the count is printed.
     pub fn poll() {
         static ROUND_AND_TURNS: std::sync::Mutex<(u32, u64)> = std::sync::Mutex::new((0, 0));
         for round in 1..=2 {
@@ -166,8 +167,12 @@ mod linux {
                 && shared.0 < round
             {
                 shared.1 += 1;
+                if shared.1.wrapping_mul(0x9e37_79b9_7f4a_7c15).count_ones() > 32 {
+                    std::hint::black_box(shared.1.to_string());
+                }
             }
         }
+        println!("{} turns", ROUND_AND_TURNS.lock().unwrap().1);
     }
 
     /// Ends with 0 if the call is said not to exist.

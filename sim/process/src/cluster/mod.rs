@@ -131,6 +131,7 @@ impl Cluster {
             lines: None,
             pause_at: None,
             holds: Vec::new(),
+            polling_loops: Vec::new(),
             absent_calls: self.spec.absent_calls.clone(),
             allowed: self.spec.allowed.clone(),
             runs_functions: false,
@@ -138,8 +139,28 @@ impl Cluster {
         }
     }
 
-    /// Supervises the nodes and the client's machine, whose folders start with these images.
+    /// Supervises the nodes and the client's machine, whose folders start with these images. It starts again whenever
+    /// a thread is found polling.
     fn supervise<T: Send>(
+        &self,
+        mut settings: Settings,
+        images: &[Tree],
+        drive: impl Fn(&mut Supervisor<'_>, &[Folder]) -> Result<T, Error> + Sync,
+    ) -> Result<T, Error> {
+        loop {
+            let (result, found) =
+                self.supervise_once(settings.clone(), images, |supervisor, folders| {
+                    let result = drive(supervisor, folders);
+                    Ok((result, supervisor.new_polling_loop.take()))
+                })?;
+            match found {
+                Some(found) => settings.polling_loops.push(found),
+                None => return result,
+            }
+        }
+    }
+
+    fn supervise_once<T: Send>(
         &self,
         settings: Settings,
         images: &[Tree],

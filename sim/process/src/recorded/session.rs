@@ -107,6 +107,7 @@ fn supervise<T: Send>(
         takes_stacks: is_recorded,
         pause_at: None,
         holds: Vec::new(),
+        polling_loops: Vec::new(),
         absent_calls: Vec::new(),
         allowed: launch.allowed.to_vec(),
         runs_functions: matches!(launch.task, Task::Function(_)),

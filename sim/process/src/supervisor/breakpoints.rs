@@ -1,5 +1,5 @@
-//! Stops threads between their calls: to stall one inside a race, to see who catches a panic, and to learn which
-//! lines are executed. A breakpoint fires once, and is set again if it is still wanted.
+//! Stops threads between their calls: to stall one inside a race, to see who catches a panic, to end a turn of
+//! polling, and to learn which lines are executed. A breakpoint fires once, and is set again if it is still wanted.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,9 +9,10 @@ use crashlab_disk::random::{Ratio, Rng};
 use crashlab_harness::Error;
 use crashlab_harness::record::PollId;
 
+use super::polling::Wait;
 use super::sites::Sites;
 use super::spin::Stepped;
-use super::sys::{Registers, Stop, Tid};
+use super::sys::{Registers, Tid};
 use super::{NodeId, Notice, Supervisor, ThreadId};
 use crate::trace::ProcessId;
 
@@ -47,6 +48,8 @@ pub struct Breakpoints {
     /// The watched lines that have been hit since they were set for this poll.
     passed_lines: Vec<u64>,
     lines_set_for: Option<PollId>,
+    /// The polling loops that the process has, by their addresses. One that has turned out to compute has no wait.
+    pub waits: BTreeMap<u64, Option<Wait>>,
 }
 
 impl Breakpoints {
@@ -58,7 +61,13 @@ impl Breakpoints {
         self.shift.is_some()
     }
 
-    fn set(&mut self, tid: Tid, address: u64) {
+    /// The process's code, as it is without traps.
+    pub fn code_at(&self, tid: Tid, address: u64, len: usize) -> Option<Vec<u8>> {
+        let bytes = (address..).zip(tid.read(address, len).ok()?);
+        Some(bytes.map(|(at, byte)| self.replaced.get(&at).copied().unwrap_or(byte)).collect())
+    }
+
+    pub fn set(&mut self, tid: Tid, address: u64) {
         if !self.replaced.contains_key(&address) {
             self.replaced.extend(tid.swap_code(address, TRAP).ok().map(|byte| (address, byte)));
         }
@@ -209,6 +218,8 @@ impl Supervisor<'_> {
         }
         if breakpoints.on_catch == Some(address) {
             return self.note_catch(id, &registers).map(Some);
+        } else if let Some(Some(wait)) = breakpoints.waits.get(&address).copied() {
+            return self.pass_polling_loop(id, address, wait).map(Some);
         } else if self.nodes[thread.node.0].stalls.is_empty() {
             breakpoints.switch_points.clear();
         }
@@ -235,12 +246,7 @@ impl Supervisor<'_> {
         let stack = stack.into_iter().map(|address| address.wrapping_sub(shift)).collect();
         self.notices.push_back(Notice::Caught { node: thread.node, thread: id, stack });
         // The panic can be passed on and caught again before the thread makes any call.
-        let stepped = loop {
-            match self.step_once(tid)? {
-                Err(Stepped::Stopped(Stop::Signalled(libc::SIGSTOP))) => {}
-                other => break other.err().unwrap_or(Stepped::GoesOn),
-            }
-        };
+        let stepped = self.step_exactly(tid, 1)?.err().unwrap_or(Stepped::GoesOn);
         self.processes[process].breakpoints.set(tid, registers.rip);
         Ok(stepped)
     }

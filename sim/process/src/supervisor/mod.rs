@@ -28,6 +28,7 @@ mod instructions;
 mod jobs;
 mod memory;
 mod net;
+mod polling;
 mod proc;
 mod schedule;
 mod sites;
@@ -68,6 +69,7 @@ pub use calls::call_number;
 pub use disk::{Failure, Volume, is_cache};
 pub use jobs::{Body, JobId, Launch, Stream};
 pub use net::Impairment;
+pub use polling::PollingLoop;
 pub use sites::Sites;
 pub use state::ThreadId;
 
@@ -115,6 +117,8 @@ pub struct Settings {
     pub pause_at: Option<u64>,
     /// The threads that an experiment holds back.
     pub holds: Vec<Hold>,
+    /// The loops in which an earlier try at this run has found a thread polling.
+    pub polling_loops: Vec<PollingLoop>,
     /// The calls that fail with `ENOSYS`.
     pub absent_calls: Vec<libc::c_long>,
     /// What nodes may change outside their folders.
@@ -202,7 +206,10 @@ pub struct Supervisor<'a> {
     watchdog: &'a Watchdog,
     /// The stops that came while another thread was awaited.
     early_stops: BTreeMap<Tid, Stop>,
-    loops: BTreeMap<spin::LoopId, spin::LoopKind>,
+    /// How often the running thread has passed a polling loop since it got its turn.
+    polling_turns: u32,
+    /// If this is set, the run is void, and must be made again with this among [`Settings::polling_loops`].
+    pub new_polling_loop: Option<PollingLoop>,
     stacks: Stacks,
     /// Whether the kernel lends descriptors through `pidfd_getfd`, as far as is known.
     can_borrow_directly: bool,
@@ -278,7 +285,8 @@ impl<'a> Supervisor<'a> {
             page,
             watchdog,
             early_stops: BTreeMap::new(),
-            loops: BTreeMap::new(),
+            polling_turns: 0,
+            new_polling_loop: None,
             stacks: Stacks::default(),
             can_borrow_directly: true,
             digest: 0,

@@ -3,10 +3,6 @@
 //! A thread that has run for a while is stepped. If it comes back to the same registers and the same memory,
 //! only another thread can end its loop. It is then parked at the least state of that cycle, which does not
 //! depend on when the watchdog happened to look.
-//!
-//! A loop that polls under a lock often counts its turns as well, and so never repeats a state. It is parked in
-//! the same way once it has run for long, but only for a while, since it may be a computation that ends by itself.
-//! Its count does depend on the watchdog. If that reaches any call, the second run of the seed shows it.
 
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -22,40 +18,18 @@ use super::{Supervisor, ThreadId};
 const CYCLE_LIMITS: RangeInclusive<usize> = 400..=6_000;
 const INSTRUCTIONS_PER_TICK: usize = 100;
 /// A parked thread takes another turn after a time that doubles between these two.
-const REST_MIN: Duration = Duration::from_micros(20);
-const REST_MAX: Duration = Duration::from_millis(10);
+pub const REST_MIN: Duration = Duration::from_micros(20);
+pub const REST_MAX: Duration = Duration::from_millis(10);
 /// The flags that instructions set.
 const STATUS_FLAGS: u64 = 0xcd5;
-/// A loop that takes a lock is suspected of polling after this much CPU time, and is then parked for this long.
-const POLLS_AFTER: Duration = Duration::from_secs(1);
-const POLL_TIME_MAX: Duration = Duration::from_secs(10);
-const LOCK_PREFIX: u8 = 0xf0;
 
 type Position = [u64; 18];
-/// The instruction pointer and the stack pointer.
-type Place = (u64, u64);
 
 pub struct Cycle {
-    start: Start,
+    /// Where the parked thread stands after each turn.
+    start: Position,
     len: usize,
     rest: Duration,
-}
-
-/// Where a parked thread stands after each turn of its loop.
-enum Start {
-    Exactly(Position),
-    Polling { place: Place, code: LoopId, until: Duration },
-}
-
-/// A hash of a loop's addresses.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct LoopId(u64);
-
-/// What a run has learnt about a loop that counts and takes a lock.
-#[derive(Clone, Copy, PartialEq)]
-pub enum LoopKind {
-    Polls,
-    Computes,
 }
 
 /// What has become of a thread that was stepped.
@@ -110,20 +84,8 @@ fn position(tid: Tid) -> Position {
     ]
 }
 
-fn place(tid: Tid) -> Place {
-    let Registers { rip, rsp, .. } = tid.registers();
-    (rip, rsp)
-}
-
-fn cycle_limit(ticks: u32) -> usize {
+pub fn cycle_limit(ticks: u32) -> usize {
     (ticks as usize * INSTRUCTIONS_PER_TICK).clamp(*CYCLE_LIMITS.start(), *CYCLE_LIMITS.end())
-}
-
-/// If `places` repeat at least twice, gives the least rotation of one turn, and the steps from the last place to it.
-fn turn_of(places: &[Place]) -> Option<(&[Place], usize)> {
-    let len = (1..=places.len() / 2).find(|len| places[*len..] == places[..places.len() - len])?;
-    let first = (0..len).min_by_key(|first| &places[*first..first + len])?;
-    Some((&places[first..first + len], (first + len - (places.len() - 1) % len) % len))
 }
 
 impl Supervisor<'_> {
@@ -179,43 +141,7 @@ impl Supervisor<'_> {
         if let Err(stepped) = self.step_over(tid, least)? {
             return Ok(stepped);
         }
-        let start = Start::Exactly(seen[least]);
-        Ok(self.park(id, Cycle { start, len: seen.len(), rest: REST_MIN }.into()))
-    }
-
-    /// The thread does not repeat a state, and has `used` this much CPU time without a call.
-    pub fn park_if_polling(
-        &mut self,
-        id: ThreadId,
-        ticks: u32,
-        used: Duration,
-    ) -> Result<Stepped, Error> {
-        let has_run_long = used >= POLLS_AFTER;
-        if !has_run_long && !self.loops.values().any(|kind| *kind == LoopKind::Polls) {
-            return Ok(Stepped::GoesOn);
-        }
-        let tid = self.threads[id].tid;
-        let mut places = vec![place(tid)];
-        for _ in 0..2 * cycle_limit(ticks) {
-            if let Err(stepped) = self.step_once(tid)? {
-                return Ok(stepped);
-            }
-            places.push(place(tid));
-        }
-        let Some((turn, steps)) = turn_of(&places) else { return Ok(Stepped::GoesOn) };
-        let is_locked =
-            |(rip, _): &Place| tid.read(*rip, 1).is_ok_and(|code| code == [LOCK_PREFIX]);
-        let code = LoopId(turn.iter().fold(0, |hash, (rip, _)| mix(hash, *rip)));
-        if has_run_long && turn.iter().any(is_locked) {
-            self.loops.entry(code).or_insert(LoopKind::Polls);
-        }
-        if self.loops.get(&code) != Some(&LoopKind::Polls) {
-            return Ok(Stepped::GoesOn);
-        } else if let Err(stepped) = self.step_over(tid, steps)? {
-            return Ok(stepped);
-        }
-        let start = Start::Polling { place: turn[0], code, until: self.now + POLL_TIME_MAX };
-        Ok(self.park(id, Cycle { start, len: turn.len(), rest: REST_MIN }.into()))
+        Ok(self.park(id, Cycle { start: seen[least], len: seen.len(), rest: REST_MIN }.into()))
     }
 
     pub fn turn_once_more(
@@ -228,15 +154,7 @@ impl Supervisor<'_> {
         if let Err(stepped) = self.step_over(tid, cycle.len)? {
             return Ok(stepped);
         }
-        let still_waits = match cycle.start {
-            Start::Exactly(start) => position(tid) == start,
-            Start::Polling { code, until, .. } if self.now > until => {
-                self.loops.insert(code, LoopKind::Computes);
-                false
-            }
-            Start::Polling { place: start, .. } => place(tid) == start,
-        };
-        Ok(if still_waits { self.park(id, cycle) } else { Stepped::GoesOn })
+        Ok(if position(tid) == cycle.start { self.park(id, cycle) } else { Stepped::GoesOn })
     }
 
     fn park(&mut self, id: ThreadId, cycle: Box<Cycle>) -> Stepped {
@@ -244,23 +162,5 @@ impl Supervisor<'_> {
         self.hold(id, Some(self.now + cycle.rest));
         self.threads[id].state = State::Spinning(cycle);
         Stepped::Parked
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_loop_is_parked_at_the_same_place_wherever_it_was_stopped() {
-        let turn = [(1, 0), (7, 0), (1, 0), (9, 0), (3, 0)];
-        for (skipped, len) in (0..5).flat_map(|skipped| (10..20).map(move |len| (skipped, len))) {
-            let run = turn.into_iter().cycle().skip(skipped);
-            let places = Vec::from_iter(run.clone().take(len));
-            let (found, steps) = turn_of(&places).unwrap();
-            assert_eq!(found, turn);
-            assert!(run.skip(len - 1 + steps).take(5).eq(turn));
-        }
-        assert_eq!(turn_of(&turn), None);
     }
 }

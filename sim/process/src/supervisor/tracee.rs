@@ -210,6 +210,7 @@ impl Supervisor<'_> {
         self.processes[thread.process].has_run = true;
         self.show_clock(thread.node);
         self.watch_lines_again(id);
+        self.watch_polling_loops(id);
         let result = self.run_code(id);
         self.count_clock_reads();
         result
@@ -278,7 +279,7 @@ impl Supervisor<'_> {
                     let used = self.processes[process].real.cpu_time();
                     let used = used.saturating_sub(*cpu_time_at_first_look.get_or_insert(used));
                     if matches!(next, Stepped::GoesOn) {
-                        next = self.park_if_polling(id, ticks, used)?;
+                        next = self.stop_if_polling(id, ticks, used)?;
                     }
                     if matches!(next, Stepped::GoesOn) && self.has_computed_enough(id, used)? {
                         return Ok(());
