@@ -98,7 +98,8 @@ pub(super) fn steadiness(lab: &Lab<'_>, repeats: bool) -> Option<String> {
                 .to_owned(),
         ),
         _ if failing == tried => None,
-        0 => Some(format!("It needs a narrow race, and fails on none of {tried} other schedules.")),
+        0 if tried == 1 => Some("It passes on the one other schedule that was tried.".to_owned()),
+        0 => Some(format!("It depends on timing, and fails on none of {tried} other schedules.")),
         _ => Some(format!(
             "It depends on timing, and fails on {failing} of {tried} other schedules."
         )),

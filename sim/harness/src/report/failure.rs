@@ -104,6 +104,9 @@ impl Failure {
                         }
                     }
                 }
+                if steps.is_empty() {
+                    writeln!(f, "       it fails in what the test does before or after its steps")?;
+                }
                 let width = steps.len().to_string().len() + 4;
                 (1..)
                     .zip(steps)

@@ -82,10 +82,17 @@ impl fmt::Display for Place {
     }
 }
 
-/// The path, or for a published crate only the part from that crate's folder on.
+/// The path, or for a published crate only the part from that crate's folder on. Of a path on the machine that
+/// built the program, only the last three names are left.
 pub(crate) fn brief_path(file: &str) -> &str {
     let in_registry = file.split_once("/registry/src/").and_then(|(_, rest)| rest.split_once('/'));
-    in_registry.map_or(file, |(_, rest)| rest)
+    let is_elsewhere = file.starts_with('/') && !Path::new(file).exists();
+    let last_names = file.rmatch_indices('/').nth(2).filter(|(at, _)| is_elsewhere && *at > 0);
+    match (in_registry, last_names) {
+        (Some((_, rest)), _) => rest,
+        (None, Some((at, _))) => &file[at + 1..],
+        (None, None) => file,
+    }
 }
 
 /// Some lines of a file, each with its number.
@@ -371,4 +378,18 @@ pub fn describe_stack(test_file: &str, record: &Record, stack: &Stack) -> String
     let places = sources.own_frames(stack).into_iter().map(|place| format!("  {place}"));
     let limits = sources.limits(&[]).into_iter().map(|limit| format!("  {limit}"));
     places.chain(limits).collect::<Vec<_>>().join("\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_path_that_cannot_be_opened_here_loses_its_start() {
+        let here = concat!(env!("CARGO_MANIFEST_DIR"), "/src/explain/source/mod.rs");
+        for whole in [here, "core/src/wal/local/writer.rs", "/build/src/aof.c"] {
+            assert_eq!(brief_path(whole), whole);
+        }
+        assert_eq!(brief_path("/builder/job-17/valkey/src/aof.c"), "valkey/src/aof.c");
+    }
 }
