@@ -222,3 +222,32 @@ fn a_search_that_has_no_time_cannot_tell_and_an_empty_text_accepts_nothing() {
     let explored = unsynced().accept("was lost").accept("long mended").run().unwrap();
     assert_eq!(explored.notes, ["no finding matched the accepted text \"long mended\""]);
 }
+
+#[test]
+fn a_finding_names_only_the_file_systems_on_which_a_search_finds_it_too() {
+    let counted = |profile| {
+        let append = |disk: &Mount, ops: &mut Ops<'_, u8>| {
+            let data = disk.open("data", OpenMode::Write)?;
+            let count = disk.open("count", OpenMode::Write)?;
+            ops.perform(|value| {
+                data.write_all_at(0, &[*value])?;
+                count.write_all_at(0, &[1])?;
+                count.sync()?;
+                Ok(data.sync()?)
+            })
+        };
+        let check = |disk: &Mount, _: &History<u8>| {
+            assert!(disk.read("count")? == [0] || disk.read("data")? == [7]);
+            Ok(())
+        };
+        let create = |disk: &Mount, name| disk.open(name, OpenMode::Create)?.set_len(1);
+        Explorer::new("counted", [7], append, check)
+            .setup(move |disk| Ok(create(disk, "data").and(create(disk, "count"))?))
+            .profile(profile)
+    };
+    counted(Profile::Ordered).run().unwrap();
+    let cause = finding(counted(Profile::Linux)).cause;
+    assert!(cause.contains("It happens on ext4, XFS, btrfs and ZFS."), "{cause}");
+    let cause = finding(explorer(Mistake::NoSync)).cause;
+    assert!(cause.contains("It happens on any file system"), "{cause}");
+}

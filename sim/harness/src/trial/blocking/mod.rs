@@ -67,7 +67,10 @@ impl<'a> BlockingTrial<'a> {
         let failure = plan.faults.iter().find(|fault| !fault.kind.is_crash());
         // What a failed sync drops is settled in the workload, before any crash.
         let spared = options.spared.iter().filter(|_| failure.is_some()).map(|(_, change)| *change);
-        let key = hash_of((steps(plan), failure, spared.clone().collect::<Vec<_>>()));
+        let world = &plan.world;
+        let disk =
+            (world.profile.name(), world.profile_edition as u8, processes::tears_sectors(plan));
+        let key = hash_of((steps(plan), disk, failure, spared.clone().collect::<Vec<_>>()));
         let work = || {
             let disk = plan.world.empty_disk();
             disk.tear_sectors(processes::tears_sectors(plan));
