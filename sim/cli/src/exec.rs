@@ -214,7 +214,12 @@ impl Session<'_> {
         catch_interrupts();
         let failures = Vec::from_iter(case.replay(None, &self.reporter(PathBuf::new(), false))?);
         match failures.first() {
-            Some(failure) => self.tell_failure(failure),
+            Some(failure) => {
+                self.tell_failure(failure);
+                self.tell(format_args!(
+                    "This checked the saved image. To try a fix of the workload, run `exec` again."
+                ));
+            }
             None => self.tell(format_args!("PASSED {}", image.name)),
         }
         self.emit(&json!({ "id": image.name, "digest": case.case.digest, "failures": failures }));
