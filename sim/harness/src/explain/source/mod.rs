@@ -78,7 +78,7 @@ impl Place {
 
 impl fmt::Display for Place {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(format!("{}:{}  {}", self.file, self.line, self.function).trim_end())
+        f.write_str(format!("{}  {}", self.brief(), self.function).trim_end())
     }
 }
 
