@@ -8,6 +8,8 @@ use crate::words::count;
 const CONFIRMATIONS: usize = 4;
 /// The most faults that are deleted in turn. The latest are chosen.
 const FAULTS_MAX: usize = 20;
+/// This many are deleted however long the run is, since the first of a few faults often does the damage.
+const FAULTS_MIN: usize = 3;
 /// More steps than this are given by their numbers alone.
 const STEPS_SPELLED_OUT: usize = 2;
 
@@ -26,7 +28,7 @@ pub(super) fn needed_faults(lab: &Lab<'_>) -> Faults {
     let others = Schedule::from_event(1, lab.schedules().tried);
     let others = others.filter(|schedule| !lab.schedules().failing.contains(schedule));
     let schedules = lab.schedules().failing.iter().copied().chain(others);
-    let tried = lab.affordable(FAULTS_MAX).min(lab.plan.faults.len());
+    let tried = lab.affordable(FAULTS_MAX).max(FAULTS_MIN).min(lab.plan.faults.len());
     let confirmations = lab.affordable(CONFIRMATIONS * tried).div_ceil(tried.max(1));
     let schedules = Vec::from_iter(schedules.take(confirmations));
     let mut faults = Faults { untried: lab.plan.faults.len() - tried, ..Faults::default() };
@@ -81,7 +83,7 @@ impl Faults {
         }
         if self.untried > 0 {
             let untried = count(self.untried, "earlier fault");
-            sentence += &format!(" The run is too long to try it without each of {untried}.");
+            sentence += &format!(" The run is too long to tell whether it needs the {untried}.");
         }
         sentence
     }
