@@ -124,6 +124,16 @@ fn a_node_that_cannot_start_again_is_a_failure_with_its_log() {
 }
 
 #[test]
+fn the_chain_has_the_history_of_a_file_that_a_program_names_without_its_folder() {
+    let first = "echo > state/manifest.txt; sync; rm state/manifest.txt; touch 1 2 3 4 5 6 7 8 9";
+    let later = "echo manifest.txt is missing; exit 7";
+    let node = format!("if mkdir state; then {first}; else {later}; fi; sync; {SOUND}");
+    let found = home_with(&node, ADAPTER).cluster(1, "--seeds 20 --faults kill");
+    let chain = &found.json["failures"][0]["chain"];
+    assert!(chain.to_string().contains("remove_file state/manifest.txt"), "{chain:#}");
+}
+
+#[test]
 fn a_later_version_that_cannot_read_the_files_of_the_earlier_one_is_found() {
     let upgrading_to = |later: &str| {
         home_with(&format!("echo 1 > format; sync; {SOUND}'''\nupgrade = '''{later}"), ADAPTER)

@@ -1,7 +1,8 @@
 //! What a violation is about: the history of its file or key, and where its wrong value came from.
 
 use super::graph::{Graph, sending_of};
-use crate::record::{Entity, Event, EventId, Kind, Payload, Request, written};
+use super::source::Sources;
+use crate::record::{Entity, Event, EventId, Kind, Lane, Payload, Request, written};
 use crate::run::Outcome;
 use crashlab_disk::Action;
 
@@ -11,10 +12,16 @@ const LATEST_CHANGES: usize = 2;
 
 /// Whether `name` is in the text, and not as a part of a longer word or number.
 pub(super) fn mentions(text: &str, name: &str) -> bool {
-    text.match_indices(name).any(|(at, _)| {
+    last_mention(text, name).is_some()
+}
+
+/// Where in the text the last such mention ends.
+fn last_mention(text: &str, name: &str) -> Option<usize> {
+    let last = text.rmatch_indices(name).find(|&(at, _)| {
         !text[..at].ends_with(char::is_alphanumeric)
             && !text[at + name.len()..].starts_with(char::is_alphanumeric)
-    })
+    });
+    last.map(|(at, _)| at + name.len())
 }
 
 /// Whether the call was refused, has failed, or was given up by its caller.
@@ -60,10 +67,28 @@ fn stored_object<'a>(
     named.or_else(|| breaking.next()?.1.payload.entities().into_iter().next())
 }
 
+/// The file that a program's output names last, and the node that has it. Programs often leave out the folder,
+/// and each node has a file of that name, so one on a node that the violation names comes first.
+fn file_of_program(Outcome { record, violation, .. }: &Outcome) -> Option<(Entity<'_>, Lane)> {
+    let message = &violation.as_ref()?.message;
+    let headline = message.lines().next()?;
+    let changes = record.events.iter().filter(|event| event.payload.changes_storage());
+    let files = changes.flat_map(|e| e.payload.entities().into_iter().map(|file| (file, e.lane)));
+    let named = files.filter_map(|(file, node)| {
+        let name = file.name().rsplit('/').next().filter(|name| name.len() >= NAME_LEN_MIN)?;
+        let rank = (mentions(headline, record.name(node)), last_mention(message, name)?);
+        Some((rank, mentions(message, file.name()), (file, node)))
+    });
+    named.max_by_key(|(rank, is_whole_path, _)| (*rank, *is_whole_path)).map(|(.., found)| found)
+}
+
 /// The decisive events of that object: its last changes, its last deletion, and the last call on it that miscarried.
-pub(super) fn history(outcome: &Outcome, graph: &Graph) -> Vec<EventId> {
-    let Some(object) = stored_object(outcome, graph) else { return Vec::new() };
+pub(super) fn history(outcome: &Outcome, graph: &Graph, sources: &Sources) -> Vec<EventId> {
+    let file = sources.is_recorded().then(|| file_of_program(outcome)).flatten();
+    let object = file.map(|(file, _)| file).or_else(|| stored_object(outcome, graph));
+    let Some(object) = object else { return Vec::new() };
     let events = outcome.record.iter().rev();
+    let events = events.filter(|(_, event)| file.is_none_or(|(_, node)| event.lane == node));
     let own = events.filter(|(id, e)| graph.counts(*id) && e.payload.entities().contains(&object));
     let changes = own.clone().filter(|(_, event)| event.payload.changes_storage());
     let deletion = changes.clone().find(|(_, event)| deletes(event, object.name()));

@@ -6,6 +6,7 @@ use crashlab_disk::{Action, Call};
 
 use crate::explain::graph::{Graph, sending_of};
 use crate::explain::leads::{Lead, Leads};
+use crate::explain::source::Sources;
 use crate::explain::subject::{history, mentions};
 use crate::record::{Effect, Event, EventId, Kind, Lane, Payload, Record, Request};
 use crate::run::Outcome;
@@ -34,13 +35,18 @@ const FILLING_SCORE_MIN: f32 = 0.35;
 /// How many events the filling takes from one line.
 const PER_LINE: usize = 2;
 
-pub(super) fn choose(outcome: &Outcome, graph: &Graph, leads: &Leads) -> BTreeSet<EventId> {
+pub(super) fn choose(
+    outcome: &Outcome,
+    graph: &Graph,
+    leads: &Leads,
+    sources: &Sources,
+) -> BTreeSet<EventId> {
     let record = &outcome.record;
     let required = REQUIRED.iter().flat_map(|(lead, most)| leads.events(*lead).iter().take(*most));
     let mut chosen: BTreeSet<EventId> = required.copied().collect();
     chosen.extend(rare_replacement(record, graph));
     chosen.extend(handover(outcome, graph));
-    chosen.extend(history(outcome, graph));
+    chosen.extend(history(outcome, graph, sources));
     let promise = leads.events(Lead::Promise).first();
     chosen.extend(promise.into_iter().flat_map(|promise| last_words_before(record, *promise)));
     chosen.extend(

@@ -50,7 +50,7 @@ pub(super) fn links(
     let record = &outcome.record;
     let formatter = ChainFormatter { record, plan, ranking, sources };
     let mut links: Vec<(Option<PollId>, Option<EventId>, Link)> = Vec::new();
-    let chosen = choose(outcome, graph, leads);
+    let chosen = choose(outcome, graph, leads, sources);
     for id in &chosen {
         if leads.events(Lead::Promise).first() == Some(id) {
             links.extend(formatter.wakeup_of(*id).map(|(poll, link)| (Some(poll), None, link)));
