@@ -9,11 +9,13 @@ use std::sync::Arc;
 use crashlab_env::{ObjectKey, ObjectStore};
 
 use super::index::Index;
-use super::layout::{Directory, METADATA, Stored, classify, file_name, file_number, schema_prefix};
+use super::layout::{
+    Directory, METADATA, Stored, classify, date, file_name, file_number, schema_prefix,
+};
 use super::ledger::Ledger;
 use super::owner::read_metadata;
 use super::record::{self, Record};
-use super::{Metadata, Protocol, SinkError, SinkOptions, format, schema_file};
+use super::{DateSeparator, Metadata, Protocol, SinkError, SinkOptions, format, schema_file};
 use crate::boxed;
 use crate::change::{DdlKind, Replica, TableName, TableSchema};
 use crate::store::Objects;
@@ -27,8 +29,6 @@ struct Listing {
     record: Record,
     /// Every data file that an index covers must be in the record.
     is_recorded: bool,
-    /// The directories of earlier dates have expired.
-    oldest_kept: String,
 }
 
 /// A reader that can follow a sink while it is being written.
@@ -40,6 +40,8 @@ pub struct Consumer {
     snapshot_ts: Option<Ts>,
     changefeed_id: Option<String>,
     ledger: Ledger,
+    /// The earliest day that may have rows that it has not applied.
+    unread_from: Option<String>,
     /// The version that each table, or database, has reached; and a table's shape at it.
     versions: BTreeMap<TableName, (Ts, Option<Arc<TableSchema>>)>,
     /// How many files of each directory have been applied whole.
@@ -65,6 +67,7 @@ impl Consumer {
             snapshot_ts: None,
             changefeed_id: None,
             ledger: Ledger::default(),
+            unread_from: None,
             replica,
             versions,
             consumed,
@@ -90,6 +93,9 @@ impl Consumer {
 
     /// Brings the tables up to the sink's checkpoint, and returns that; `None` if it has none yet.
     /// After an error, the next call goes on where this one stopped.
+    ///
+    /// If the sink's files expire, a new consumer starts at the oldest day that is kept. It fails if a later
+    /// day expires before it has been read.
     #[boxed]
     pub async fn catch_up(&mut self, store: &dyn ObjectStore) -> Result<Option<Ts>, SinkError> {
         let store = Objects(store);
@@ -99,6 +105,12 @@ impl Consumer {
             *self = Self { snapshot_ts: metadata.snapshot_ts, ..Self::new(self.options.clone())? };
         }
         self.changefeed_id.clone_from(&metadata.changefeed_id);
+        if let Some(oldest) = &metadata.oldest_kept
+            && *self.unread_from.get_or_insert_with(|| oldest.clone()) < *oldest
+        {
+            let days = format!("the days before {oldest}, which have expired unread");
+            return Err(SinkError::Missing(days));
+        }
         if let Some((changefeed, pages)) =
             metadata.changefeed_id.as_ref().zip(metadata.ledger_pages)
         {
@@ -135,6 +147,7 @@ impl Consumer {
             self.versions.insert(name, (version, Some(ddl.schema)));
         }
         self.apply_files(store, &listing, checkpoint, |_| true).await?;
+        self.unread_from = Some(date(checkpoint, DateSeparator::Day));
         Ok(Some(checkpoint))
     }
 
@@ -150,22 +163,21 @@ impl Consumer {
             }
         };
         let versions = metadata.snapshot_ts.unwrap_or_default()..=metadata.checkpoint_ts;
-        let oldest_kept = metadata.oldest_kept.clone().unwrap_or_default();
-        let mut listing = Listing { is_recorded, oldest_kept, ..Listing::default() };
-        let is_kept = |key: &&ObjectKey| {
-            let stored = record::parse(key).and_then(|(file, _)| classify(&file, &self.options));
-            match (stored, &metadata.oldest_kept) {
-                (Some(Stored::File(directory, _)), Some(oldest)) => directory.date >= *oldest,
-                _ => true,
-            }
-        };
-        let entered = Vec::from_iter(self.ledger.records.iter().filter(is_kept).cloned());
+        let mut listing = Listing { is_recorded, ..Listing::default() };
+        let oldest_kept = metadata.oldest_kept.as_deref().unwrap_or_default();
+        let entered = Vec::from_iter(self.ledger.records.iter().cloned());
         let listed = store.list("").await?.into_iter().map(|key| (key, false));
         for (key, is_from_ledger) in listed.chain(entered.into_iter().map(|key| (key, true))) {
             let recorded = record::parse(&key);
             let key = recorded.as_ref().map_or(key, |(file, _)| file.clone());
             let is_data_file = |name: &str| file_number(name, &self.options).is_some();
             match classify(&key, &self.options) {
+                // What a purge has left of a day could hold a row and not its deletion.
+                Some(Stored::Index(directory) | Stored::File(directory, _))
+                    if *directory.date < *oldest_kept =>
+                {
+                    continue;
+                }
                 Some(Stored::Schema(name, version)) if versions.contains(&version) => {
                     listing.schemas.insert((version, name), key);
                 }
@@ -260,9 +272,8 @@ impl Consumer {
                 let records = format::decode(&file.data, schema, &self.options);
                 let is_needed =
                     !records.as_ref().is_ok_and(|all| all.iter().all(|(ts, _)| *ts > checkpoint));
-                // A purge deletes the records of an expired day before its files.
-                let is_recorded = listing.is_recorded && directory.date >= listing.oldest_kept;
-                listing.record.check(store, &key, &file.data, is_recorded && is_needed).await?;
+                let must_be_recorded = listing.is_recorded && is_needed;
+                listing.record.check(store, &key, &file.data, must_be_recorded).await?;
                 for (commit_ts, change) in records.map_err(|why| SinkError::malformed(&key, why))? {
                     if commit_ts > checkpoint {
                         finished.insert(physical.clone());

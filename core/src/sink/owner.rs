@@ -173,6 +173,13 @@ impl SinkOwner {
     /// It never lowers it, and fails if somebody else has. Once a day, from 02:00 UTC, it also purges the expired days.
     #[boxed]
     pub async fn write_checkpoint(&mut self, ts: Ts) -> Result<(), SinkError> {
+        self.raise_checkpoint(ts).await?;
+        self.purge_if_due(ts).await
+    }
+
+    /// The same without the purge.
+    #[boxed]
+    pub(crate) async fn raise_checkpoint(&mut self, ts: Ts) -> Result<(), SinkError> {
         match self.written {
             Some((written, _)) if written >= ts => return Ok(()),
             Some((_, at)) => self.env.sleep_until(at + self.options.checkpoint_interval).await,
@@ -207,7 +214,6 @@ impl SinkOwner {
         if is_of_changefeed {
             self.mark(Mark::Checkpoint, ts, self.written.map(|(written, _)| written)).await?;
         }
-        self.purge_if_due(ts).await?;
         self.written = Some((ts, self.env.now()));
         Ok(())
     }
@@ -231,7 +237,7 @@ impl SinkOwner {
             .then(|| date(Ts::from_millis(millis), date_separator))
     }
 
-    async fn purge_if_due(&mut self, checkpoint: Ts) -> Result<(), SinkError> {
+    pub(crate) async fn purge_if_due(&mut self, checkpoint: Ts) -> Result<(), SinkError> {
         let Some(oldest_kept) = self.oldest_kept(checkpoint) else { return Ok(()) };
         let now = self.env.wall_clock().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         let now = now.as_millis() as u64;

@@ -146,6 +146,33 @@ fn expired_days_are_purged_at_two() {
     });
 }
 
+#[test]
+fn a_consumer_that_an_expiry_has_overtaken_fails_and_a_new_one_reads_the_kept_days() {
+    simulated(|env| async move {
+        let store = SimStore::new(env.world(), "store").client(&env);
+        let options = options(Protocol::Csv);
+        let txn = |day: u64| insert("t", Ts::from_millis(day * DAY), day as i64, "");
+        store_all(&env, store.clone(), &options, Vec::from_iter((1..=4).map(txn))).await.unwrap();
+        let key = ObjectKey::new("metadata").unwrap();
+        let announce = async |day: u64, oldest: &str| {
+            let ts = Ts::from_millis(day * DAY).0;
+            let metadata = format!(r#"{{"checkpoint-ts":{ts},"oldest-kept":"{oldest}"}}"#);
+            store.put(&key, metadata.into(), Condition::Always).await.unwrap();
+        };
+        let mut follower = Consumer::new(options.clone()).unwrap();
+        announce(1, "1970-01-01").await;
+        follower.catch_up(&*store).await.unwrap();
+
+        announce(4, "1970-01-04").await;
+        let error = follower.catch_up(&*store).await.unwrap_err();
+        assert!(error.to_string().contains("before 1970-01-04, which have expired"), "{error}");
+        let mut new = Consumer::new(options).unwrap();
+        new.catch_up(&*store).await.unwrap();
+        let rows = new.replica().tables()[&TableName::new("depot", "t")].rows.values();
+        assert_eq!(Vec::from_iter(rows.map(|row| row[0].clone())), [Value::Int(3), Value::Int(4)]);
+    });
+}
+
 /// An environment whose calendar starts at 01:59.
 #[derive(Clone)]
 struct Ahead<E>(E);

@@ -100,10 +100,14 @@ impl Work {
                 }
                 Ok(Step::Checkpoint(checkpoint)) => {
                     self.check_later_claims(&sink).await?;
-                    sink.write_checkpoint(checkpoint).await?;
+                    sink.raise_checkpoint(checkpoint).await?;
                     due = env.now() + interval;
                     env.probe(SLOT_UNCOMMITTED);
                     self.state.send_modify(|state| state.stored = checkpoint);
+                    // No row depends on the purge, so one that fails waits for the next checkpoint.
+                    if let Err(error) = sink.purge_if_due(checkpoint).await {
+                        self.job.report(error.into());
+                    }
                 }
                 Err(_) => {}
             }

@@ -1,5 +1,6 @@
 //! Days pass on a copy of the installation whose sink's files expire. The expired days must go, the
-//! others must stay whole, and a consumer must be able to read the sink at every step of a purge.
+//! others must stay whole, and a consumer must get right rows at every step of a purge. If the store refuses
+//! the purge, the changefeed must go on.
 
 use std::time::SystemTime;
 
@@ -19,6 +20,9 @@ const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 /// A step is too short for a slot to expire.
 const STEPS_PER_DAY: u32 = 3;
 const STEPS: u32 = 4 * STEPS_PER_DAY;
+/// The keys of the short-lived rows begin here.
+const SHORT_LIVED: i64 = 1_000;
+const TABLE: &str = "aged";
 /// A purge has ended this long after the checkpoint that started it.
 const PURGE_TIME: Duration = Duration::from_secs(3);
 
@@ -26,11 +30,13 @@ pub async fn run(world: &World, files: &StoredState) -> Result<(), Stop> {
     let node = machine(world, "copy", files)?;
     let sink = sink_in_store(world, files).await?;
     sink.check(|change| match change.after {
-        None if change.key.as_str().contains("/CDC") => consume(change.objects).map(drop),
+        None if change.key.as_str().contains("/CDC") => check_deletions(change.objects),
         _ => Ok(()),
     });
-    let setup = Setup { shared_sink: Some(sink.clone()), expiration_days: 1, ..Setup::default() };
-    let table = TableName::new("shop", "aged");
+    let retains_files = repick(&world.env(), &[false, false, true]);
+    let shared_sink = Some(sink.clone());
+    let setup = Setup { shared_sink, expiration_days: 1, retains_files, ..Setup::default() };
+    let table = TableName::new("shop", TABLE);
     let steps_per_process = repick(&world.env(), &[1, STEPS]);
     let mut written = Vec::new();
     for first in (0..STEPS).step_by(steps_per_process as usize) {
@@ -43,6 +49,9 @@ pub async fn run(world: &World, files: &StoredState) -> Result<(), Stop> {
             for step in first..first + steps_per_process {
                 let key = i64::from(step);
                 rows.push(((table.clone(), key), local.put(&table, key).await?));
+                // Each step also replaces a short-lived row with the next one.
+                local.delete(&table, SHORT_LIVED + key - 1).await?;
+                local.put(&table, SHORT_LIVED + key).await?;
                 local.await_checkpoint(FIRST).await?;
                 if step + 1 == STEPS {
                     local.env.sleep(PURGE_TIME).await;
@@ -59,8 +68,10 @@ pub async fn run(world: &World, files: &StoredState) -> Result<(), Stop> {
     }
 
     let objects = sink.objects();
-    // A day lasts until 02:00 of the next day but one.
-    check_purged(&objects, node.wall_clock() - DAY - DAY / STEPS_PER_DAY)?;
+    if !retains_files {
+        // A day lasts until 02:00 of the next day but one.
+        check_purged(&objects, node.wall_clock() - DAY - DAY / STEPS_PER_DAY)?;
+    }
     let recent = Rows::from_iter(written.into_iter().rev().take(STEPS_PER_DAY as usize));
     let mut found = consume(&objects)?;
     found.retain(|row, _| recent.contains_key(row));
@@ -71,6 +82,14 @@ fn consume(sink: &Objects) -> Verdict<Rows> {
     let mut consumer = Consumer::new(plan::format_of(LOCAL_SINK)).map_err(recoverable::failed)?;
     recoverable::at_once(consumer.catch_up(sink))?.map_err(recoverable::failed)?;
     Ok(damage_noticed::rows_of(consumer.replica()))
+}
+
+/// A row whose deletion has expired must not come back, so only the newest short-lived row may be there.
+fn check_deletions(sink: &Objects) -> Verdict {
+    let mut found = consume(sink)?;
+    found.retain(|(table, key), _| table.table == TABLE && *key >= SHORT_LIVED);
+    let newest = Rows::from_iter(found.clone().pop_last());
+    damage_noticed::check_rows("the sink", &newest, &found)
 }
 
 /// No file, index or record may be left of a day before that of `time`.

@@ -19,6 +19,7 @@ use crate::checkers::damage_noticed::{self, Rows};
 use crate::checkers::unexplained;
 use crate::fixtures::local::open_folder;
 use crate::fixtures::repick;
+use crate::fixtures::retaining::RetainingStore;
 use crate::models::key_and_text;
 use crate::prelude::*;
 
@@ -44,6 +45,8 @@ pub struct Setup {
     pub sink_outage: Duration,
     /// The sink's files expire after this many days, unless it is 0.
     pub expiration_days: u32,
+    /// The shared sink refuses to delete data files.
+    pub retains_files: bool,
 }
 
 /// What ends the use of an installation.
@@ -225,11 +228,19 @@ impl Running {
     /// Puts a row, and gives its text.
     pub async fn put(&self, table: &TableName, key: i64) -> Result<Arc<str>, Stop> {
         let text: Arc<str> = self.env.node_name().into();
-        let edits = vec![Edit::Put(vec![Value::Int(key), Value::Text(text.clone())])];
-        for placed in self.source.split(table, edits).await.map_err(error)? {
+        self.edit(table, Edit::Put(vec![Value::Int(key), Value::Text(text.clone())])).await?;
+        Ok(text)
+    }
+
+    pub async fn delete(&self, table: &TableName, key: i64) -> Result<(), Stop> {
+        self.edit(table, Edit::Delete(vec![Value::Int(key)])).await
+    }
+
+    async fn edit(&self, table: &TableName, edit: Edit) -> Result<(), Stop> {
+        for placed in self.source.split(table, vec![edit]).await.map_err(error)? {
             self.source.commit(placed).await.map_err(error)?;
         }
-        Ok(text)
+        Ok(())
     }
 
     /// Why `status` shows a changefeed as not running well, if it does. An outage passes, and does not count.
@@ -300,6 +311,9 @@ impl Folders {
 
     async fn open(&self, uri: &str) -> Result<Arc<dyn ObjectStore>, PipelineError> {
         match &self.setup.shared_sink {
+            Some(store) if uri == LOCAL_SINK && self.setup.retains_files => {
+                Ok(Arc::new(RetainingStore(store.client(&self.env))))
+            }
             Some(store) if uri == LOCAL_SINK => Ok(store.client(&self.env)),
             _ => open_folder(&self.env, uri).await,
         }
