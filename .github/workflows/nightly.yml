@@ -89,6 +89,10 @@ jobs:
 
   long-checks:
     runs-on: ubuntu-latest
+    # These parts test Debian's builds of programs, and trace them.
+    container:
+      image: rust:1.95-bookworm
+      options: --privileged
     strategy:
       fail-fast: false
       matrix:
@@ -97,6 +101,7 @@ jobs:
       - uses: actions/checkout@v5
         with:
           fetch-depth: 0
-      - run: rustup default 1.95 && rustup component add clippy rustfmt
+      - run: rustup component add clippy rustfmt && git config --global --add safe.directory '*'
+      - run: .ci/install python3-pip python3-venv
       - uses: mamba-org/setup-micromamba@v2
       - run: .ci/full ${{ matrix.part }}
