@@ -68,7 +68,9 @@ impl Supervisor<'_> {
         ticks: u32,
         used: Duration,
     ) -> Result<Stepped, Error> {
-        if used < POLLS_AFTER || self.settings.polling_loops.len() >= LOOPS_MAX {
+        let can_run_again =
+            self.settings.is_repeatable && self.settings.polling_loops.len() < LOOPS_MAX;
+        if used < POLLS_AFTER || !can_run_again {
             return Ok(Stepped::GoesOn);
         }
         let tid = self.threads[id].tid;
