@@ -127,8 +127,14 @@ fn a_node_that_cannot_start_again_is_a_failure_with_its_log() {
 fn the_chain_has_the_history_of_a_file_that_a_program_names_without_its_folder() {
     let first = "echo > state/manifest.txt; sync; rm state/manifest.txt; touch 1 2 3 4 5 6 7 8 9";
     let later = "echo manifest.txt is missing; exit 7";
-    let node = format!("if mkdir state; then {first}; else {later}; fi; sync; {SOUND}");
-    let found = home_with(&node, ADAPTER).cluster(1, "--seeds 20 --faults kill");
+    // Only `b` fails, and `a` changes its own file of that name later.
+    let healthy = "mkdir state; (sleep 1; echo > state/manifest.txt) &";
+    let faulty = format!("if mkdir state; then {first}; else {later}; fi; sync");
+    let node = format!("if [ $NODE = a ]; then {healthy} else {faulty}; fi; {SOUND}");
+    let home = home_with(&node, SCRIPT);
+    let file = fs::read_to_string(home.path("set.toml")).unwrap();
+    fs::write(home.path("set.toml"), file.replace("['a']", "['a', 'b']")).unwrap();
+    let found = home.cluster(1, "--seeds 20 --faults kill");
     let chain = &found.json["failures"][0]["chain"];
     assert!(chain.to_string().contains("remove_file state/manifest.txt"), "{chain:#}");
 }

@@ -293,7 +293,7 @@ impl Loss<'_> {
         } else if process.is_empty() {
             return format!("by `{syscall}` at {}", record[call].at);
         }
-        let line = frames.first().map(|place| format!(" at {}:{}", place.file, place.line));
+        let line = frames.first().map(|place| format!(" at {}", place.brief()));
         format!("by `{process}` ({syscall}, {}){}", record[call].at, line.unwrap_or_default())
     }
 

@@ -72,6 +72,8 @@ fn stored_object<'a>(
 fn file_of_program(Outcome { record, violation, .. }: &Outcome) -> Option<(Entity<'_>, Lane)> {
     let message = &violation.as_ref()?.message;
     let headline = message.lines().next()?;
+    // The general part before the details can begin with "a", which is also a usual name of a node.
+    let headline = headline.split_once("; ").map_or(headline, |(_, details)| details);
     let changes = record.events.iter().filter(|event| event.payload.changes_storage());
     let files = changes.flat_map(|e| e.payload.entities().into_iter().map(|file| (file, e.lane)));
     let named = files.filter_map(|(file, node)| {
@@ -105,7 +107,10 @@ fn values(text: &str) -> impl Iterator<Item = &str> {
 /// The event in which a value of the violation's message first left the code that computed it. Of several
 /// values it takes the newest, since an older one has been right for longer.
 pub(super) fn origin_of_value(Outcome { record, violation, .. }: &Outcome) -> Option<EventId> {
-    let mut unseen = Vec::from_iter(values(&violation.as_ref()?.message));
+    // The numbers in a program's quoted output are mostly process ids and times.
+    let lines = violation.as_ref()?.message.lines();
+    let own_lines = lines.filter(|line| !line.trim_start().starts_with('|'));
+    let mut unseen = Vec::from_iter(own_lines.flat_map(values));
     let mut origin = None;
     for (id, event) in record.iter() {
         if unseen.is_empty() {
