@@ -68,17 +68,17 @@ fn stored_object<'a>(
 }
 
 /// The file that a program's output names last, and the node that has it. Programs often leave out the folder,
-/// and each node has a file of that name, so one on a node that the violation names comes first.
+/// and each node has a file of that name, so one on the node that has failed comes first.
 fn file_of_program(Outcome { record, violation, .. }: &Outcome) -> Option<(Entity<'_>, Lane)> {
     let message = &violation.as_ref()?.message;
     let headline = message.lines().next()?;
-    // The general part before the details can begin with "a", which is also a usual name of a node.
-    let headline = headline.split_once("; ").map_or(headline, |(_, details)| details);
+    // Only the first word of the details counts, since "a" is both an article and a usual name of a node.
+    let failed_node = headline.split_once("; ").and_then(|(_, details)| details.split(' ').next());
     let changes = record.events.iter().filter(|event| event.payload.changes_storage());
     let files = changes.flat_map(|e| e.payload.entities().into_iter().map(|file| (file, e.lane)));
     let named = files.filter_map(|(file, node)| {
         let name = file.name().rsplit('/').next().filter(|name| name.len() >= NAME_LEN_MIN)?;
-        let rank = (mentions(headline, record.name(node)), last_mention(message, name)?);
+        let rank = (failed_node == Some(record.name(node)), last_mention(message, name)?);
         Some((rank, mentions(message, file.name()), (file, node)))
     });
     named.max_by_key(|(rank, is_whole_path, _)| (*rank, *is_whole_path)).map(|(.., found)| found)
