@@ -16,12 +16,12 @@ impl Invariant {
     pub const NO_DEADLOCK: Self = Self::new("no-deadlock", "The workload comes to an end");
     /// Checked in every run: tasks do not keep waking each other while no time passes.
     pub const NO_LIVELOCK: Self = Self::new("no-livelock", "No task spins without waiting");
-    /// Checked in every run: the scenario finishes soon after [`World::heal`](crate::World::heal).
+    /// Checked in every run: the scenario finishes soon after `World::heal`.
     pub const CONVERGES: Self =
         Self::new("converges", "Once faults stop, the system catches up and cleans up in time");
 
-    /// Checked where a scenario sets bounds: on [lag](crate::World::bound_lag), on
-    /// [failed calls](crate::About::failed_calls_max), or on [a node at rest](crate::Node::check_at_rest).
+    /// Checked where a scenario sets bounds: on lag (`World::bound_lag`), on
+    /// [failed calls](crate::plan::About::failed_calls_max), or on a node at rest (`Node::check_at_rest`).
     pub const BOUNDED: Self = Self::new(
         "bounded",
         "Lag, retries, tasks, calls, memory and files stay within their bounds",
@@ -65,7 +65,7 @@ pub fn is_untrusted(invariant: &str) -> bool {
 }
 
 /// A reason to accept an error or a loss that would otherwise be a violation. A search counts how often
-/// each is [accepted](crate::World::accept).
+/// each is accepted (`World::accept`).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Excuse {
     #[doc(hidden)]

@@ -164,7 +164,7 @@ impl World {
     /// faults and starts the clock on convergence.
     ///
     /// If those faults crash the caller's own node, the phase stays open through its recovery,
-    /// until the next call. A [long outage](crate::About::long_outages) first runs its course.
+    /// until the next call. A [long outage](crashlab_harness::plan::About::long_outages) first runs its course.
     pub async fn heal(&self) {
         let outage_left = || self.0.faults.lock().long_outage_end.saturating_sub(self.now());
         while !outage_left().is_zero() {

@@ -1,8 +1,8 @@
 //! Makes a failure small, and finds out what causes it, how it happened and where to look.
 //!
 //! A shrunk plan replays exactly, so its explanation can afford what a search cannot. It runs the
-//! plan again with small changes ([`experiments`]), follows cause and effect through the record
-//! ([`graph`], [`leads`]), and runs it once more to learn which code was involved ([`source`]).
+//! plan again with small changes (`experiments`), follows cause and effect through the record
+//! (`graph`, `leads`), and runs it once more to learn which code was involved (`source`).
 
 mod answer;
 mod cause;

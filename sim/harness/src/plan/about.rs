@@ -141,7 +141,7 @@ impl About {
         self
     }
 
-    /// Adds the excuses that it may [accept](crate::World::accept).
+    /// Adds the excuses that it may accept (`World::accept`).
     pub fn excuses(mut self, excuses: &[Excuse]) -> Self {
         self.excuses.extend(excuses);
         self
@@ -168,8 +168,8 @@ impl About {
         Self { timeout: Some(timeout), ..self }
     }
 
-    /// The simulated time allowed before [`heal`](crate::World::heal) (an hour by default), and after it
-    /// (a minute). With [`track_progress`](crate::World::track_progress) a run sets the second itself.
+    /// The simulated time allowed before `World::heal` (an hour by default), and after it
+    /// (a minute). With `World::track_progress` a run sets the second itself.
     pub fn time_limits(self, under_faults: Duration, to_converge: Duration) -> Self {
         Self { time_limit: under_faults, converge_limit: to_converge, ..self }
     }

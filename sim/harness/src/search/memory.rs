@@ -3,7 +3,7 @@
 
 /// Makes all threads allocate from glibc's main arena. Call it before any thread starts.
 ///
-/// [`release_free_memory`] cannot shorten the other arenas, each of which would keep up to 64 MB. The
+/// `release_free_memory` cannot shorten the other arenas, each of which would keep up to 64 MB. The
 /// threads of a run take turns, so they do not compete for the one.
 pub fn use_one_arena() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
